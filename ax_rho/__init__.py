@@ -1,0 +1,1 @@
+"""Batched adaptive experiments over people with features, as Ax generation strategies."""

@@ -1,0 +1,1 @@
+"""The mathematics, in torch. Imports neither pandas nor Ax."""

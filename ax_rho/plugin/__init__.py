@@ -1,0 +1,1 @@
+"""The Ax side: nodes, adapter, runner and the records kept on trials."""

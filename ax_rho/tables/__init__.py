@@ -1,0 +1,1 @@
+"""Users' tables: validation, encoding and storage. Imports no Ax."""
