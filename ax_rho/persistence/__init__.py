@@ -1,0 +1,1 @@
+"""Saving and loading that leave the old state or the new one, never a mixture."""
