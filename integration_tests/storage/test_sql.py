@@ -12,6 +12,7 @@ from ax.api.protocols.metric import IMetric
 from ax.api.protocols.runner import IRunner
 from ax.core.trial_status import TrialStatus
 from ax.exceptions.core import ObjectNotFoundError, UserInputError
+from ax.storage.metric_registry import CORE_METRIC_REGISTRY
 from ax.storage.registry_bundle import RegistryBundle
 from ax.storage.sqa_store.db import create_all_tables, get_engine, session_context
 from ax.storage.sqa_store.delete import delete_experiment
@@ -235,7 +236,7 @@ class EchoMetric(IMetric):
 
 def test_run_trials_saves_through_the_revision_check(storage):
     storage.registry_bundle = RegistryBundle(
-        {EchoMetric: None, MapMetric: None}, {InstantRunner: None}
+        {**CORE_METRIC_REGISTRY, EchoMetric: None}, {InstantRunner: None}
     )
     client = new_client(storage)
     client.configure_runner(InstantRunner())
