@@ -1,0 +1,97 @@
+"""Each unit's pull on the estimates, summed into a covariance that allows for clusters."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.inference.cells import Cells
+from ax_rho.core.inference.scores import Scores
+from ax_rho.core.inference.sums import Sums
+from ax_rho.core.inference.two_way import ratio
+
+# A unit that alone decides its fitted value has no residual to inflate.
+MAX_LEVERAGE = 0.99
+
+
+@dataclass(frozen=True)
+class InfluenceSums(Sums):
+    """Totals over independent units or clusters.
+
+    A unit's *part* in a target is the derivative of that estimate in the unit's outcome.
+
+    Attributes:
+        covariance: (..., n_rules, n_rules) of the means.
+        parts: (..., 3, n_targets) sums of part ** 2, the same with the part's sign, and part ** 4.
+        residuals: (..., 2) sums of the residuals' squares and cubes.
+    """
+
+    covariance: Tensor
+    parts: Tensor
+    residuals: Tensor
+
+
+class InfluenceTotals:
+    """Adds up pieces. Only clusters' totals are kept until the end, as they may span batches."""
+
+    def __init__(self, cells: Cells, targets: Tensor) -> None:
+        """`targets` is (n_targets, n_rules): the combinations of means that need an interval."""
+        self._cells = cells
+        self._targets = targets
+        self._sums: list[InfluenceSums] = []
+        mean = cells.fit.mean
+        self._clusters = mean.new_zeros(2, *mean.shape[:-1], 0, mean.shape[-1])
+
+    def add(self, batch: int, scores: Scores) -> None:
+        """Take in a piece of the batch at position `batch` of the fit."""
+        influence, part, residuals = _unit_influence(self._cells, batch, scores)
+        cluster = scores.logged.cluster
+        if cluster is not None:
+            grouped = cluster >= 0
+            self._add_to_clusters(cluster[grouped], torch.stack([influence, part])[..., grouped, :])
+            influence, part = influence[..., ~grouped, :], part[..., ~grouped, :]
+        self._sums = [sum(self._sums, self._sum(influence, part, residuals))]
+
+    def total(self) -> InfluenceSums:
+        """The totals of everything added."""
+        influence, part = self._clusters
+        # A large cluster draws the fit toward itself, which hides some of its error.
+        influence = influence / (1 - part.abs().clamp(max=MAX_LEVERAGE)).sqrt()
+        (alone,) = self._sums
+        return alone + self._sum(influence, part, torch.zeros_like(alone.residuals))
+
+    def _add_to_clusters(self, cluster: Tensor, values: Tensor) -> None:
+        held = self._clusters.shape[-2]
+        if len(cluster) and (needed := int(cluster.max()) + 1) > held:
+            # Growing by half at least keeps the copying linear.
+            extra = max(needed - held, held // 2)
+            self._clusters = torch.nn.functional.pad(self._clusters, (0, 0, 0, extra))
+        self._clusters.index_add_(-2, cluster, values)
+
+    def _sum(self, influence: Tensor, part: Tensor, residuals: Tensor) -> InfluenceSums:
+        part = part @ self._targets.mT
+        square = part.square()
+        parts = [square.sum(-2), square.copysign(part).sum(-2), square.square_().sum(-2)]
+        return InfluenceSums(influence.mT @ influence, torch.stack(parts, -2), residuals)
+
+
+def _unit_influence(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    """Each unit's error in each mean, its part in it, and the totals of the residuals."""
+    fit, row = cells.fit, slice(batch, batch + 1)
+    known = scores.known.unsqueeze(-1)
+    used = (fit.weight[..., row, :] > 0).to(scores.weight)
+    share = scores.weight * ratio(used, cells.sums.weight[..., row, :])
+    prediction = cells.prediction[..., row, :]
+    # Arms are drawn in nearly fixed numbers, so a residual's mean adds no variance: remove it.
+    residual = scores.residual.unsqueeze(-1) + (prediction - fit.fitted[..., row, :])
+    residual *= share.sign()
+    leverage = (share * fit.leverage[..., row, :]).clamp_(max=MAX_LEVERAGE)
+    overfit = torch.as_tensor(scores.logged.overfit).to(share)[..., None, None]
+    error = leverage.neg_().add_(1).rsqrt_().mul_(share).mul_(residual).mul_(overfit)
+    # Other units could have enrolled: their mean prediction would have differed.
+    error.addcmul_(scores.prediction - prediction, ratio(known, cells.sums.units[..., row, :]))
+
+    coefficients = fit.coefficients(batch)
+    square = residual.square()
+    moments = [square.sum((-2, -1)), (square * residual).sum((-2, -1))]
+    return error @ coefficients, share @ coefficients, torch.stack(moments, -1)

@@ -1,0 +1,127 @@
+"""What each unit says about each rule: the parts of its augmented inverse-propensity score."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.inference.sums import Sums
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Some units of one batch.
+
+    Attributes:
+        arm: (..., n_units) index of the arm given.
+        probabilities: (..., n_units, n_arms) the probabilities it was drawn from.
+        outcome: (..., n_units), NaN where unknown.
+        prediction: (..., n_units, n_arms) from a working model. A poor model costs width, not
+            coverage, as long as it has not seen these outcomes or later ones.
+        cluster: (n_units,) a code from 0, the same in every batch, for units whose outcomes may
+            be related; -1 for a unit that stands alone. None if all do.
+        overfit: factor that undoes the shrinking of residuals by a model that did see them.
+    """
+
+    arm: Tensor
+    probabilities: Tensor
+    outcome: Tensor
+    prediction: Tensor
+    cluster: Tensor | None = None
+    overfit: Tensor | float = 1.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Units' scores `prediction + weight * residual`, in parts. Unknown outcomes have zero weight.
+
+    Attributes:
+        logged: the rows scored.
+        weight: (..., n_units, n_rules) the rule's probability of the given arm over the logged one.
+        expected_square: (..., n_units, n_rules) mean of `weight ** 2` over the draw; infinite
+            where the rule picks an arm that had probability 0.
+        prediction: (..., n_units, n_rules) the working model's outcome under the rule.
+    """
+
+    logged: Logged
+    weight: Tensor
+    expected_square: Tensor
+    prediction: Tensor
+
+    @property
+    def known(self) -> Tensor:
+        """(..., n_units) whether the outcome is in."""
+        return ~self.logged.outcome.isnan()
+
+    @property
+    def residual(self) -> Tensor:
+        """(..., n_units) outcome less its prediction; 0 where unknown."""
+        predicted = self.logged.prediction.gather(-1, self.logged.arm.unsqueeze(-1)).squeeze(-1)
+        return (self.logged.outcome - predicted).nan_to_num(0.0)
+
+
+def score_arms(logged: Logged) -> Scores:
+    """Score the rules "everyone gets arm a", one for each arm."""
+    arm = logged.arm.unsqueeze(-1)
+    weight = torch.zeros_like(logged.probabilities).scatter_(-1, arm, _inverse_propensity(logged))
+    return Scores(logged, weight, logged.probabilities.reciprocal(), logged.prediction)
+
+
+def score_rules(logged: Logged, rules: Tensor) -> Scores:
+    """Score `rules`, (..., n_units, n_rules, n_arms): each one's probabilities for each unit."""
+    arm = logged.arm[..., None, None].expand(*rules.shape[:-1], 1)
+    squares = torch.where(rules > 0, rules.square() / logged.probabilities.unsqueeze(-2), 0.0)
+    return Scores(
+        logged,
+        weight=rules.gather(-1, arm).squeeze(-1) * _inverse_propensity(logged),
+        # A rule that picks no arm is not defined in this batch.
+        expected_square=torch.where(rules.sum(-1) > 0, squares.sum(-1), torch.inf),
+        prediction=(rules * logged.prediction.unsqueeze(-2)).sum(-1),
+    )
+
+
+def _inverse_propensity(logged: Logged) -> Tensor:
+    propensity = logged.probabilities.gather(-1, logged.arm.unsqueeze(-1))
+    return torch.where(logged.outcome.isnan().unsqueeze(-1), 0.0, propensity.reciprocal())
+
+
+@dataclass(frozen=True)
+class ScoreSums(Sums):
+    """Totals over a batch's units with known outcomes. Shapes are (..., n_rules) or (..., 1)."""
+
+    units: Tensor
+    nonzero: Tensor
+    not_binary: Tensor
+    uniform_share: Tensor
+    matched: Tensor
+    weight: Tensor
+    weight_square: Tensor
+    weighted_residual: Tensor
+    weighted_square: Tensor
+    expected_square: Tensor
+    prediction: Tensor
+    advantage_square: Tensor
+
+
+def sum_scores(scores: Scores) -> ScoreSums:
+    """Reduce a piece of a batch to its totals."""
+    known = scores.known.unsqueeze(-1)
+    outcome = scores.logged.outcome.nan_to_num(0.0).unsqueeze(-1)
+    prediction = scores.prediction * known
+    units = known.sum(-2).to(outcome)
+    residual = scores.residual
+    first, second = (torch.stack([residual, residual.square()], -2) @ scores.weight).unbind(-2)
+    return ScoreSums(
+        units=units,
+        nonzero=(outcome != 0).sum(-2),
+        not_binary=((outcome != 0) & (outcome != 1)).sum(-2),
+        uniform_share=units / scores.logged.probabilities.shape[-1],
+        matched=scores.weight.sign().sum(-2),
+        weight=scores.weight.sum(-2),
+        weight_square=scores.weight.square().sum(-2),
+        weighted_residual=first,
+        weighted_square=second,
+        expected_square=torch.where(known, scores.expected_square, 0.0).sum(-2),
+        prediction=prediction.sum(-2),
+        advantage_square=(prediction - prediction.mean(-1, keepdim=True)).square().sum(-2),
+    )
