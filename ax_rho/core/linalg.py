@@ -1,0 +1,85 @@
+"""Small tensor routines shared by the model and the allocators."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Rows are processed in blocks of about this many numbers, which keeps temporaries in cache.
+BLOCK_ELEMENTS = 1 << 18
+
+
+def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | None) -> Tensor:
+    """Apply `compute` to blocks of rows (axis -2) of `tables`; a row needs `width` numbers."""
+    first = tables[0]
+    assert first is not None
+    n_rows = first.shape[-2]
+    size = max(16, BLOCK_ELEMENTS // (width * max(1, first.shape[:-2].numel())))
+    if n_rows <= size:
+        return compute(*tables)
+    result = None
+    for start in range(0, n_rows, size):
+        rows = slice(start, start + size)
+        block = compute(*(None if table is None else table[..., rows, :] for table in tables))
+        if result is None:
+            result = block.new_empty(*block.shape[:-2], n_rows, block.shape[-1])
+        result[..., rows, :] = block
+    assert result is not None
+    return result
+
+
+def outer_rows(design: Tensor) -> Tensor:
+    """Each row's outer product, flattened: (..., n, p) -> (..., n, p * p)."""
+    return (design.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
+
+
+def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
+    """x' M_a x for rows (..., n, p) and matrices (..., n_arms, p, p) -> (..., n, n_arms)."""
+    n_arms, width = matrices.shape[-3], matrices.shape[-1]
+    if width <= n_arms:
+        flat = matrices.flatten(-2).mT
+        return by_row_blocks(lambda x: outer_rows(x) @ flat, max(width**2, n_arms), design)
+    stacked = matrices.flatten(-3, -2).mT
+
+    def compute(x: Tensor) -> Tensor:
+        return (x @ stacked).unflatten(-1, (n_arms, width)).mul_(x.unsqueeze(-2)).sum(-1)
+
+    return by_row_blocks(compute, n_arms * width, design)
+
+
+def weighted_gram(design: Tensor, weights: Tensor) -> Tensor:
+    """Sum of w_ia x_i x_i' for weights (..., n, n_arms) -> (..., n_arms, p, p)."""
+    n_arms, width = weights.shape[-1], design.shape[-1]
+    if width <= n_arms:
+        return (weights.mT @ outer_rows(design)).unflatten(-1, (width, width))
+    weighted = (weights.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
+    return (weighted.mT @ design).unflatten(-2, (n_arms, width))
+
+
+def identity_like(matrices: Tensor) -> Tensor:
+    return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+
+
+def inverse_root(precision: Tensor) -> Tensor:
+    """R with R R' = precision^-1, for positive definite (..., d, d)."""
+    if precision.shape[-1] <= 1:
+        return precision.rsqrt()
+    factor = torch.linalg.cholesky(precision)
+    return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False).mT
+
+
+def pad_to(tensor: Tensor, *shape: int, value: float = 0.0) -> Tensor:
+    """Grow the trailing axes to `shape`: arms and columns are only ever appended."""
+    padding = []
+    for have, want in zip(reversed(tensor.shape), reversed(shape), strict=False):
+        padding += [0, want - have]
+    return torch.nn.functional.pad(tensor, padding, value=value) if any(padding) else tensor
+
+
+def normal_draws(n_draws: int, n_dimensions: int, generator: torch.Generator) -> Tensor:
+    """Standard normal draws (n_dimensions, n_draws) on the CPU, spread by a shifted Sobol net."""
+    if n_dimensions > torch.quasirandom.SobolEngine.MAXDIM:
+        return torch.randn(n_dimensions, n_draws, generator=generator, dtype=torch.float64)
+    net = torch.quasirandom.SobolEngine(n_dimensions).draw(n_draws, dtype=torch.float64).T
+    shift = torch.rand(n_dimensions, 1, generator=generator, dtype=torch.float64)
+    return torch.special.ndtri((net + shift).frac().clamp(1e-9, 1 - 1e-9))

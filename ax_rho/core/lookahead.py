@@ -1,0 +1,209 @@
+"""RHO's objective: the expected value of the decision made after more data, and its gradient.
+
+Che, Wang and Namkoong, equation 6, with the joint law of the future posterior means in place
+of each arm's marginal. The draws are held fixed, so plans can be compared exactly.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.linalg import identity_like, inverse_root, normal_draws, weighted_gram
+from ax_rho.core.posterior import Posterior
+
+LEAST_PAIRS = 4096  # of a target context and a draw
+LEAST_DRAWS = 64  # for each target
+TARGETS_PER_DRAW = 16
+FEW_ARMS = 24
+# The maximum is softened at this share of the spread between the leader and its nearest rival.
+# Softer is less noisy and more biased, so it eases off where each target has many draws.
+SOFTNESS, SOFTNESS_WITH_MANY_DRAWS = 0.11, 0.05
+# ... but never so little that the rival's weight underflows when the leader is far ahead.
+WIDEST_GAP = 20.0
+# Keeps a Cholesky factor defined when columns are collinear or an arm gets no units.
+JITTER = 1e-9
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What will be decided at the end: the best arms for each of some target contexts."""
+
+    targets: Tensor  # (..., n_targets, n_columns)
+    weight: Tensor | None = None  # (..., n_targets), summing to one; None is equal
+    offset: Tensor | None = None  # (..., n_targets, n_arms): minus prices; -inf bars an arm
+    best_k: int = 1
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The objective at one allocation, and what its gradient needs."""
+
+    soft_gain: Tensor  # (...,): what the solver compares
+    chosen: Tensor  # (..., n_targets, n_draws): score of the decision, in units of the softness
+    # The soft maximum's Hessian has -tension[a] * tension[b] off its diagonal, and rows sum to 0.
+    tension: Tensor  # (..., n_targets, n_arms, n_draws)
+    own: Tensor  # (..., n_arms, n_columns, n_columns): covariance at the end
+    shared: Tensor  # (..., n_arms, n_columns, n_factors): loadings at the end
+
+
+class Lookahead:
+    """Scores the information (..., n_arms, n_columns, n_columns) that a plan would bring."""
+
+    def __init__(
+        self, posterior: Posterior, decision: Decision, generator: torch.Generator
+    ) -> None:
+        self.best_k = decision.best_k
+        self.own = posterior.own @ posterior.own.mT
+        self.identity = identity_like(self.own)
+        self.shared = posterior.shared
+        if posterior.batch_variance.any():
+            # The coming batches have an unknown effect too: arms compare only within them.
+            effect = torch.zeros_like(posterior.mean)
+            effect[..., 0] = posterior.batch_variance.sqrt()[..., None]
+            self.shared = torch.cat([self.shared, effect[..., None]], -1)
+        n_arms, n_columns, n_factors = self.shared.shape[-3:]
+
+        # Each group of targets has its own draws, which buys more independence for the work.
+        n_targets = decision.targets.shape[-2]
+        self.n_groups = math.ceil(n_targets / TARGETS_PER_DRAW)
+        padded = self.n_groups * math.ceil(n_targets / self.n_groups)
+        rows = torch.arange(padded, device=self.own.device) % n_targets
+        weight = decision.weight
+        if weight is None:
+            weight = self.own.new_full((n_targets,), 1 / n_targets)
+        self.weight = torch.nn.functional.pad(weight, (0, padded - n_targets))
+        self.targets = decision.targets[..., rows, :]
+        means = self.targets @ posterior.mean.mT
+        if decision.offset is not None:
+            means = means + decision.offset[..., rows, :]
+        best = means.topk(self.best_k).values
+        self.value_now = (self.weight * best.mean(-1)).sum(-1)
+        self.gaps = means - best[..., -1:]
+
+        self.half = max(LEAST_DRAWS, LEAST_PAIRS // padded) // 2
+        self.share_of_spread = SOFTNESS if self.n_groups > 1 else SOFTNESS_WITH_MANY_DRAWS
+        # Draws are float32, whose rounding is far below their sampling error; matrices are not.
+        self.own_draws, self.shared_draws = (
+            draws.to(self.own.device, torch.float32)
+            for draws in self._draws(n_arms, n_columns, n_factors, generator)
+        )
+        self.softness: Tensor | None = None
+
+    def _draws(
+        self, n_arms: int, n_columns: int, n_factors: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Standard normals (n_arms, n_columns, n_draws) and (n_factors, n_draws)."""
+        if self.n_groups == 1:
+            normal = normal_draws(self.half, n_factors + n_arms * n_columns, generator)
+            return normal[n_factors:].unflatten(0, (n_arms, n_columns)), normal[:n_factors]
+        # Short stretches of a Sobol net are worse than random draws with exact second moments.
+        own = torch.randn(n_arms, self.n_groups, n_columns, self.half, generator=generator)
+        if 2 * n_columns <= self.half:
+            factor = torch.linalg.cholesky(own @ own.mT / self.half)
+            own = torch.linalg.solve_triangular(factor, own, upper=False)
+        shared = torch.randn(n_factors, self.n_groups * self.half, generator=generator)
+        return own.transpose(1, 2).flatten(2), shared
+
+    def _shifts(self, information: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Draws of the change in the posterior mean, with the covariance that remains."""
+        keep = torch.linalg.inv_ex(information @ self.own + self.identity).inverse
+        surprise = keep @ information
+        size = surprise.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None]
+        root = torch.linalg.cholesky_ex(surprise + (JITTER * size + 1e-300) * self.identity).L
+        shifts = (self.own @ root).float() @ self.own_draws
+        shared = self.shared
+        if shared.shape[-1]:
+            seen = (root.mT @ shared).flatten(-3, -2)
+            schur = seen.mT @ seen
+            factor_root = inverse_root(schur + identity_like(schur))
+            shared = keep.mT @ shared @ factor_root.unsqueeze(-3)
+            loadings = torch.cat([self.shared - shared @ factor_root.mT.unsqueeze(-3), shared], -1)
+            # A change common to all arms averages out; dropping it keeps float32 accurate.
+            loadings -= loadings.mean(-3, keepdim=True)
+            misread = (seen @ factor_root).mT.float() @ self.own_draws.flatten(0, 1)
+            factors = torch.cat([self.shared_draws.expand_as(misread), misread], -2)
+            shifts += (loadings.flatten(-3, -2).float() @ factors).view_as(shifts)
+        return shifts, self.own @ keep, shared
+
+    def _moves(self, targets: Tensor, shifts: Tensor) -> Tensor:
+        """Each target's share of the draws, (..., n_targets, n_arms, n_draws / 2)."""
+        by_group = shifts.unflatten(-1, (self.n_groups, self.half)).transpose(-4, -2).flatten(-2)
+        moves = targets.unflatten(-2, (self.n_groups, -1)) @ by_group
+        return moves.flatten(-3, -2).unflatten(-1, (-1, self.half))
+
+    def _calibrate(self, shifts: Tensor) -> None:
+        """Fix each target's softness from the first allocation that is scored."""
+        moves = self._moves(self.targets.float(), shifts).to(self.own.dtype)
+        leader = self.gaps.abs().argmin(-1, keepdim=True)
+        leading = moves.gather(-2, leader[..., None].expand(*leader.shape, self.half))
+        spread = moves.sub_(leading).square_().mean(-1).sqrt()
+        rival = (2 * spread - self.gaps.abs()).scatter(-1, leader, -math.inf).argmax(-1, True)
+        gap = self.gaps.gather(-1, rival).abs().nan_to_num(posinf=0.0)
+        softness = (self.share_of_spread * spread.gather(-1, rival)).maximum(gap / WIDEST_GAP)
+        # Targets where nothing is at stake get a softness that cannot divide by zero.
+        softness = softness.maximum(1e-6 * softness.amax(-2, keepdim=True)).clamp_min(1e-30)
+        self.softness = softness.squeeze(-1)
+        self.scaled_targets = (self.targets / softness).float()
+        self.scaled_gaps = (self.gaps / softness).clamp(-1e4, 1e4)[..., None].float()
+
+    def __call__(self, information: Tensor) -> Outlook:
+        shifts, own, shared = self._shifts(information)
+        if self.softness is None:
+            self._calibrate(shifts)
+        moves = self._moves(self.scaled_targets, shifts)
+        scores = moves.new_empty(*moves.shape[:-1], 2 * self.half)
+        torch.add(self.scaled_gaps, moves, out=scores[..., : self.half])
+        torch.sub(self.scaled_gaps, moves, out=scores[..., self.half :])
+        if self.best_k == 1:
+            chosen = scores.amax(-2)
+            # Far-behind arms are clamped: products of their weights would be slow denormals.
+            tension = scores.sub_(chosen.unsqueeze(-2)).clamp_min_(-36).exp_()
+            rest = tension.frac().sum(-2)  # All but the winner's 1, which would swamp them.
+            tension /= (1 + rest).unsqueeze(-2)
+            bonus = rest.log1p_()
+        else:
+            top = scores.topk(self.best_k + 1, dim=-2).values
+            chosen = top[..., :-1, :].mean(-2) - self.scaled_gaps.clamp_min(0).sum(-2) / self.best_k
+            odds = scores.sub_(top[..., -2:, :].mean(-2, True)).abs_().clamp_max_(36).neg_().exp_()
+            bonus = odds.log1p().sum(-2) / self.best_k
+            curvature = odds / (1 + odds).square_()
+            tension = curvature / (curvature.sum(-2, keepdim=True) * self.best_k).sqrt()
+        return Outlook(self._average(chosen) + self._average(bonus), chosen, tension, own, shared)
+
+    def _average(self, by_pair: Tensor) -> Tensor:
+        assert self.softness is not None
+        return (by_pair.mean(-1) * (self.softness * self.weight)).sum(-1)
+
+    def value(self, outlook: Outlook) -> Tensor:
+        """Expected mean outcome of the final decision, without the softening, (...,)."""
+        return self.value_now + self._average(outlook.chosen)
+
+    def gradient(self, outlook: Outlook) -> Tensor:
+        """M (..., n_arms, p, p): a unit x on arm a adds `x' M_a x / noise_a` to the value."""
+        assert self.softness is not None
+        shared, tension = outlook.shared, outlook.tension
+        n_arms, _, n_factors = shared.shape[-3:]
+        scale = (self.weight / self.softness / (4 * self.half))[..., None]
+        centred = (shared - shared.mean(-3, keepdim=True)).movedim(-3, -2).flatten(-2)
+        loads = (self.targets @ centred).unflatten(-1, (n_arms, n_factors))
+        if n_arms <= FEW_ARMS + 2 * n_factors:
+            ties = tension @ tension.mT
+            ties.diagonal(dim1=-2, dim2=-1).zero_()
+            diagonal = ties.sum(-1).to(loads.dtype)
+            linked = ties.to(loads.dtype) @ loads
+        else:  # Linear in arms, but the winner's own term must cancel, which takes float64.
+            tension = tension.to(loads.dtype)
+            squares = tension.square().sum(-1, keepdim=True)
+            diagonal = (tension @ tension.sum(-2)[..., None] - squares).squeeze(-1)
+            linked = tension @ (tension.mT @ loads) - squares * loads
+        matrices = outlook.own @ weighted_gram(self.targets, diagonal * scale) @ outlook.own
+        if n_factors:
+            pulled = linked.neg_().addcmul_(diagonal[..., None], loads).mul_(scale[..., None])
+            mixed = (self.targets.mT @ pulled.flatten(-2)).unflatten(-1, (n_arms, n_factors))
+            common = loads.flatten(-3, -2).mT @ pulled.flatten(-3, -2)
+            half = outlook.own @ mixed.movedim(-2, -3) + shared @ common.unsqueeze(-3) / 2
+            half = half @ shared.mT
+            matrices = matrices + half + half.mT
+        return matrices

@@ -1,0 +1,150 @@
+"""A Gaussian belief over each arm's coefficients, and its exact update."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.linalg import identity_like, inverse_root, quadratic_form
+from ax_rho.core.statistics import Statistics
+
+
+class Belief(Protocol):
+    """What any fitted model offers: arm a's mean outcome for a unit x is `x @ mean[a]`."""
+
+    @property
+    def mean(self) -> Tensor:
+        """(n_arms, n_columns)"""
+
+    def variance(self, design: Tensor) -> Tensor:
+        """Uncertainty of each unit's mean outcome, (n_units, n_arms)."""
+
+    def covariance(self, context: Tensor) -> Tensor:
+        """Joint uncertainty of the arms' means at one context (n_columns,): (n_arms, n_arms)."""
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Arm a's coefficients are `mean[a] + own[a] @ u_a + shared[a] @ z`, u_a and z standard normal.
+
+    Only z ties arms together, so every operation is linear in the number of arms.
+    """
+
+    mean: Tensor  # (..., n_arms, n_columns)
+    own: Tensor  # (..., n_arms, n_columns, n_columns)
+    shared: Tensor  # (..., n_arms, n_columns, n_factors)
+    noise_variance: Tensor  # (..., n_arms)
+    batch_variance: Tensor  # (...,): of the effect of a batch not yet seen
+
+    def arm_covariance(self) -> Tensor:
+        """Marginal covariance of each arm's coefficients, (..., n_arms, n_columns, n_columns)."""
+        return self.own @ self.own.mT + self.shared @ self.shared.mT
+
+    def variance(self, design: Tensor) -> Tensor:
+        return quadratic_form(design, self.arm_covariance()).clamp_min(0)
+
+    def covariance(self, context: Tensor) -> Tensor:
+        at = self.at(context)
+        shared = at.shared.squeeze(-2)
+        return shared @ shared.mT + torch.diag_embed(at.own[..., 0, 0] ** 2)
+
+    def at(self, context: Tensor) -> "Posterior":
+        """The featureless posterior of the arms' means at one context (..., n_columns)."""
+        row = context[..., None, None, :]
+        return replace(
+            self,
+            mean=self.mean @ context[..., None],
+            own=(row @ self.own).norm(dim=-1, keepdim=True),
+            shared=row @ self.shared,
+        )
+
+    def times_covariance(self, weights: Tensor) -> Tensor:
+        """The full covariance applied to weights (..., n_arms, n_columns) on the coefficients."""
+        column = weights[..., None]
+        factors = (self.shared.mT @ column).sum(-3, keepdim=True)
+        return (self.own @ (self.own.mT @ column) + self.shared @ factors).squeeze(-1)
+
+    def deviations(self, own_draws: Tensor, shared_draws: Tensor) -> Tensor:
+        """Coefficients less their mean, for draws (n_arms, n_columns, S) and (n_factors, S)."""
+        return self.own @ own_draws + self.shared @ shared_draws
+
+
+@dataclass(frozen=True)
+class Update:
+    """A posterior, with the prior's standard normal variables as the data left them."""
+
+    posterior: Posterior
+    own_mean: Tensor  # (..., n_arms, n_columns)
+    own_variance: Tensor  # the same shape
+    factor_mean: Tensor  # (..., n_factors + n_batches)
+    factor_variance: Tensor  # the same shape
+    residual_square: Tensor  # (..., n_arms)
+    fitted_freedom: Tensor  # (..., n_arms): degrees of freedom that the fit took from each arm
+
+
+def condition(prior: Posterior, data: Statistics, reference: Tensor | None = None) -> Update:
+    """Update `prior` on `data`, each of whose batches has its own unknown effect.
+
+    The joint precision is block-arrow: arms are eliminated first, which leaves a Schur
+    complement over the shared factors and the batch effects. The result describes the average
+    batch, weighted by `reference` (..., n_batches), or by size when that is None.
+    """
+    n_factors = prior.shared.shape[-1]
+    precision = prior.noise_variance.reciprocal()[..., None, None]
+    batch_sd = prior.batch_variance.sqrt()[..., None]
+    level = torch.zeros_like(prior.mean)
+    level[..., 0] = data.centre[..., None]
+    start = (prior.mean - level)[..., None]
+
+    information = data.gram * precision
+    score = data.moment[..., None] * precision - information @ start
+    batch_cross = data.batch_design * (precision * batch_sd[..., None, None])
+    cross = torch.cat([information @ prior.shared, batch_cross], -1)
+    batch_score = data.batch_outcome * (precision[..., 0] * batch_sd[..., None])
+    batch_score = (batch_score - (batch_cross * start).sum(-2)).sum(-2)
+
+    own_root = inverse_root(prior.own.mT @ information @ prior.own + identity_like(information))
+    own = prior.own @ own_root
+    own_cross, own_score = own.mT @ cross, own.mT @ score
+
+    stacked, stacked_cross = prior.shared.flatten(-3, -2), own_cross.flatten(-3, -2)
+    top = stacked.mT @ cross.flatten(-3, -2)
+    batch_block = torch.diag_embed(batch_cross[..., 0, :].sum(-2) * batch_sd)
+    joint = torch.cat([top, torch.cat([top[..., n_factors:].mT, batch_block], -1)], -2)
+    factor_root = inverse_root(joint - stacked_cross.mT @ stacked_cross + identity_like(joint))
+    factor_score = torch.cat([stacked.mT @ score.flatten(-3, -2), batch_score[..., None]], -2)
+    factor_score = factor_score - stacked_cross.mT @ own_score.flatten(-3, -2)
+    factor_mean = factor_root @ (factor_root.mT @ factor_score)
+
+    # Column 0 is the posterior mean; the others are loadings on the new standard factors.
+    factors = torch.cat([factor_mean, factor_root], -1).unsqueeze(-3)
+    own_part = -(own_cross @ factors)
+    own_part[..., :1] += own_score
+    coefficients = prior.shared @ factors[..., :n_factors, :] + own @ own_part
+    coefficients[..., :1] += start
+    effects = factors[..., n_factors:, :] * batch_sd[..., None, None]
+    own_standard = own_root @ own_part
+
+    sizes = data.batch_design[..., 0, :]
+    fitted = (coefficients * (data.gram @ coefficients + 2 * data.batch_design @ effects)).sum(-2)
+    fitted = fitted + sizes @ effects.squeeze(-3).square()
+    explained = (coefficients[..., 0] * data.moment).sum(-1)
+    explained = explained + (effects[..., 0] * data.batch_outcome).sum(-1)
+    own_variance = own_root.square().sum(-1)
+
+    share = sizes.sum(-2) if reference is None else reference
+    share = share / share.sum(-1, keepdim=True).clamp_min(1e-300)
+    coefficients[..., :1, :] += share[..., None, None, :] @ effects
+    posterior = replace(
+        prior, mean=coefficients[..., 0] + level, own=own, shared=coefficients[..., 1:]
+    )
+    return Update(
+        posterior=posterior,
+        own_mean=own_standard[..., 0],
+        own_variance=own_variance + own_standard[..., 1:].square().sum(-1),
+        factor_mean=factor_mean.squeeze(-1),
+        factor_variance=factor_root.square().sum(-1),
+        residual_square=(data.square - 2 * explained + fitted[..., 0]).clamp_min(0),
+        fitted_freedom=(1 - own_variance).sum(-1) + fitted[..., 1:].sum(-1) * precision[..., 0, 0],
+    )
