@@ -1,0 +1,26 @@
+"""Problems to compare strategies on."""
+
+from ax_rho.comparison.problems import datasets
+from ax_rho.comparison.problems.arm_means import FixedArms, RandomArms, TimeSeries
+from ax_rho.comparison.problems.base import Limit, Problem, Units, World
+from ax_rho.comparison.problems.low_rank import LowRank
+from ax_rho.comparison.problems.replay import DataExhaustedError, Replay
+from ax_rho.comparison.problems.reward_matrix import RewardMatrix
+from ax_rho.comparison.problems.studies import DayOfWeek, Personalization
+
+__all__ = [
+    "DataExhaustedError",
+    "DayOfWeek",
+    "FixedArms",
+    "Limit",
+    "LowRank",
+    "Personalization",
+    "Problem",
+    "RandomArms",
+    "Replay",
+    "RewardMatrix",
+    "TimeSeries",
+    "Units",
+    "World",
+    "datasets",
+]

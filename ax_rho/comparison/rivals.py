@@ -1,0 +1,87 @@
+"""Ax's own strategies, configured to run well on repeated batches of the same arms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ax.adapter.registry import Generators, Mixed_transforms, TS_trans, Y_trans
+from ax.adapter.transforms.merge_repeated_measurements import MergeRepeatedMeasurements
+from ax.generation_strategy.generation_node import GenerationNode
+from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.generation_strategy.generator_spec import GeneratorSpec
+from ax.generation_strategy.transition_criterion import MinTrials
+from ax.generators.torch.botorch_modular.acquisition import Acquisition
+from ax.storage.botorch_modular_registry import register_acquisition
+from botorch.acquisition.logei import qLogNoisyExpectedImprovement
+from torch import Tensor
+
+MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
+SOBOL_POINTS_PER_ARM = 8  # with one, a third of the arms would be missing from each batch
+
+
+class RepeatingAcquisition(Acquisition):
+    """Lets BoTorch choose an arm that already has data.
+
+    In a discrete space Ax excludes observed arms, and stops once each has been tried. The
+    acquisition function is built by then, so it keeps them as its baseline.
+    """
+
+    def optimize(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        observed, self.X_observed = self.X_observed, None  # type: ignore[has-type]
+        try:
+            return super().optimize(*args, **kwargs)
+        finally:
+            self.X_observed = observed
+
+
+register_acquisition(RepeatingAcquisition)
+
+
+def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
+    """Six built-in strategies for a space of `n_arms` choices, by name.
+
+    The adaptive ones start with one even batch, and pool each arm's data over batches. The
+    Thompson samplers keep every arm that has any weight: by default Ax drops those below
+    2 / n_arms, which fails when no arm is ahead. The GP shares each batch evenly among a third
+    of the arms, two at least.
+    """
+
+    def sampler(name: str, generator: Generators, topk: int = 1) -> GenerationStrategy:
+        options = {"transforms": [MergeRepeatedMeasurements, *TS_trans], "min_weight": 0.0}
+        return _after_even_batch(_node(name, generator, n_arms, **options, topk=topk), n_arms)
+
+    gp = _node(
+        "botorch",
+        Generators.BOTORCH_MODULAR,
+        min(max(2, math.ceil(n_arms / 3)), MOST_GP_ARMS),
+        transforms=[MergeRepeatedMeasurements, *Mixed_transforms, *Y_trans],
+        acquisition_class=RepeatingAcquisition,
+        botorch_acqf_class=qLogNoisyExpectedImprovement,
+    )
+    sobol = _node("sobol", Generators.SOBOL, SOBOL_POINTS_PER_ARM * n_arms, deduplicate=False)
+    strategies = [
+        GenerationStrategy(name="factorial", nodes=[_factorial(n_arms)]),
+        sampler("thompson", Generators.THOMPSON),
+        sampler("thompson_top2", Generators.THOMPSON, topk=2),
+        sampler("eb_thompson", Generators.EMPIRICAL_BAYES_THOMPSON),
+        GenerationStrategy(name="sobol", nodes=[sobol]),
+        _after_even_batch(gp, n_arms),
+    ]
+    return {strategy.name: strategy for strategy in strategies}
+
+
+def _node(
+    name: str, generator: Generators, n: int, then: str | None = None, **options: Any
+) -> GenerationNode:
+    spec = GeneratorSpec(generator, generator_kwargs=options, generator_gen_kwargs={"n": n})
+    criteria = [MinTrials(threshold=1, transition_to=then)] if then else []
+    return GenerationNode(name=name, generator_specs=[spec], transition_criteria=criteria)
+
+
+def _factorial(n_arms: int, then: str | None = None) -> GenerationNode:
+    return _node("factorial", Generators.FACTORIAL, n_arms, then, max_cardinality=n_arms)
+
+
+def _after_even_batch(node: GenerationNode, n_arms: int) -> GenerationStrategy:
+    return GenerationStrategy(name=node.name, nodes=[_factorial(n_arms, node.name), node])
