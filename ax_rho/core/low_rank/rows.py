@@ -1,0 +1,93 @@
+"""Observed rows, and the sums over arms and batches that every low-rank fit needs."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+SAMPLE_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row for each observed unit. A row's noise variance is the model's over its weight."""
+
+    design: Tensor  # (n_rows, n_columns); column 0 is the constant 1
+    arm: Tensor  # (n_rows,), long
+    outcome: Tensor  # (n_rows,)
+    weight: Tensor  # (n_rows,), positive
+    batch: Tensor  # (n_rows,), long: rows with the same label share a batch effect
+    n_arms: int
+
+    def __len__(self) -> int:
+        return len(self.outcome)
+
+    def subset(self, index: Tensor) -> "Rows":
+        names = ("design", "arm", "outcome", "weight", "batch")
+        return replace(self, **{name: getattr(self, name)[index] for name in names})
+
+    def sample_design(self) -> Tensor:
+        """Up to `SAMPLE_ROWS` evenly spaced rows of the design."""
+        return self.design[:: math.ceil(len(self) / SAMPLE_ROWS)]
+
+    @cached_property
+    def batch_position(self) -> Tensor:
+        """Batch labels renumbered from 0 without gaps, (n_rows,)."""
+        return self.batch.unique(return_inverse=True)[1]
+
+    @cached_property
+    def batch_weight(self) -> Tensor:
+        return torch.bincount(self.batch_position, self.weight).to(self.weight)
+
+    @cached_property
+    def arm_weight(self) -> Tensor:
+        return torch.bincount(self.arm, self.weight, minlength=self.n_arms).to(self.weight)
+
+    def within_batches(self, values: Tensor) -> Tensor:
+        """`values` (n_rows,) less the weighted mean of their batch."""
+        totals = torch.bincount(self.batch_position, self.weight * values)
+        return values - (totals / self.batch_weight)[self.batch_position]
+
+    def outcome_scale(self) -> tuple[float, float]:
+        """The outcomes' mean, and their spread within batches (never zero)."""
+        if len(self) == 0:
+            return 0.0, 1.0
+        centre = float(self.weight @ self.outcome / self.weight.sum())
+        centred = self.outcome - centre
+        overall = float(self.weight @ centred.square() / len(self)) ** 0.5
+        within = float(self.weight @ self.within_batches(centred).square() / len(self)) ** 0.5
+        if overall <= 1e-14 * abs(centre):
+            return centre, abs(centre) or 1.0
+        return centre, within if within > 1e-4 * overall else overall
+
+
+class ArmGroups:
+    """Each arm's rows, for sums that never spread the design over arms times columns."""
+
+    def __init__(self, arm: Tensor, n_arms: int) -> None:
+        self.order = arm.argsort(stable=True)
+        self.sizes = torch.bincount(arm, minlength=n_arms)
+        self.starts = self.sizes.cumsum(0) - self.sizes
+
+    def members(self) -> tuple[Tensor, ...]:
+        return self.order.split(self.sizes.tolist())
+
+    def total(self, weights: Tensor, values: Tensor) -> Tensor:
+        """Each arm's sum of `w_i v_i'`: (n_rows, d) and (n_rows, c) -> (n_arms, d, c)."""
+        n_rows, width = weights.shape
+        offsets = self.starts + n_rows * torch.arange(width, device=weights.device)[:, None]
+        sums = torch.nn.functional.embedding_bag(
+            self.order.repeat(width),
+            values,
+            offsets.flatten(),
+            mode="sum",
+            per_sample_weights=weights[self.order].T.flatten(),
+        )
+        return sums.unflatten(0, (width, -1)).transpose(0, 1)
+
+
+def normal(generator: torch.Generator, like: Tensor, *shape: int) -> Tensor:
+    """Standard normal draws; single precision is ample for noise, and several times faster."""
+    return torch.randn(shape, generator=generator, dtype=torch.float32).to(like)
