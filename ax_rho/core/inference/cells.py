@@ -25,6 +25,8 @@ class Cells:
         prediction: mean prediction over the batch.
         expected_units: (..., n_rules) effective units that the logged probabilities promised.
         changing: (...,) whether effects differ between batches, so that all units count alike.
+        level_gap: (..., 1) how much higher means would be if the batches left out for want of
+            overlap were counted on the working model's word. It may be drift or the model's error.
         fit: the two-way fit of `prediction` plus the weighted mean of the residuals.
     """
 
@@ -32,6 +34,7 @@ class Cells:
     prediction: Tensor
     expected_units: Tensor
     changing: Tensor
+    level_gap: Tensor
     fit: TwoWayFit
 
 
@@ -78,6 +81,9 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
 
     weight = unit_weight * sums.weight
     batch_weight = batch_weight * sums.units * (weight.sum(-1, keepdim=True) > 0)
+    batch_share = ratio(batch_weight, batch_weight.sum(-2, keepdim=True))
+    left_out = ratio(sums.units, sums.units.sum(-2, keepdim=True)) - batch_share
+    model_level = prediction.mean(-1, keepdim=True) + ratio(sums.residual, sums.units)
     expected = unit_weight * sums.units
     return Cells(
         sums=sums,
@@ -86,7 +92,8 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
             expected.sum(-2).square(), ratio(expected * unit_weight, rate).sum(-2)
         ),
         changing=changing,
-        fit=fit_two_way(value, weight, ratio(batch_weight, batch_weight.sum(-2, keepdim=True))),
+        level_gap=(left_out * model_level).sum(-2) * (paced_by is None),
+        fit=fit_two_way(value, weight, batch_share),
     )
 
 

@@ -29,6 +29,7 @@ class Estimates:
         degrees_of_freedom: (..., n_targets) of the variance (Satterthwaite).
         rare_step: (..., n_targets, 2) how far one more rare outcome would move the estimate, on
             the side that is added and on the side that is subtracted. 0 for symmetric outcomes.
+        level_gap: (..., n_targets) a shift that intervals must also cover; see `Cells`.
         trusted: (..., n_targets) whether there is enough data for an interval.
         effective_units: (..., n_rules) size of a plain sample that would be as informative.
         cells: the per-batch totals and weights behind all this.
@@ -38,6 +39,7 @@ class Estimates:
     covariance: Tensor
     degrees_of_freedom: Tensor
     rare_step: Tensor
+    level_gap: Tensor
     trusted: Tensor
     effective_units: Tensor
     cells: Cells
@@ -113,6 +115,7 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
         covariance=targets @ influence.covariance @ targets.mT,
         degrees_of_freedom=(ratio(part2.square(), part4) - 1 - is_contrast.to(mean)).clamp(min=1),
         rare_step=sides,
+        level_gap=cells.level_gap * targets.sum(-1),
         trusted=for_targets(enough),
         effective_units=effective,
         cells=cells,

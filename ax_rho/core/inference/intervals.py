@@ -36,7 +36,8 @@ def interval(
     below = torch.minimum(shift - half_width, 2 * steps.amin(-1))
     above = torch.maximum(shift + half_width, 2 * steps.amax(-1))
     value = torch.where(estimates.trusted, estimates.value, torch.nan)
-    return value + below, value + above
+    gap = estimates.level_gap
+    return value + below + gap.clamp(max=0), value + above + gap.clamp(min=0)
 
 
 def _sequence_boundary(estimates: Estimates, miss: float) -> Tensor:

@@ -93,6 +93,7 @@ class ScoreSums(Sums):
     nonzero: Tensor
     not_binary: Tensor
     uniform_share: Tensor
+    residual: Tensor
     matched: Tensor
     weight: Tensor
     weight_square: Tensor
@@ -116,6 +117,7 @@ def sum_scores(scores: Scores) -> ScoreSums:
         nonzero=(outcome != 0).sum(-2),
         not_binary=((outcome != 0) & (outcome != 1)).sum(-2),
         uniform_share=units / scores.logged.probabilities.shape[-1],
+        residual=residual.sum(-1, keepdim=True),
         matched=scores.weight.sign().sum(-2),
         weight=scores.weight.sum(-2),
         weight_square=scores.weight.square().sum(-2),

@@ -62,4 +62,5 @@ def correct_for_selection(
     widening = torch.as_tensor(stats.t.isf(miss / 2, degrees) / stats.norm.isf(miss / 2)).to(value)
     shift = torch.where(error > 0, low * error * widening, 0.0)
     estimate, lower, upper = (value + shift).unbind(-1)
-    return estimate, lower, upper
+    gap = estimates.level_gap.gather(-1, target).squeeze(-1)
+    return estimate, lower + gap.clamp(max=0), upper + gap.clamp(min=0)

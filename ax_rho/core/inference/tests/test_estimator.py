@@ -226,3 +226,13 @@ def test_a_personalised_rule_is_valued_with_the_stated_coverage(rng, paced_by):
     result = estimate(lambda: pieces, differences_from(1, 2)[:1], paced_by=paced_by)[None]
     held = coverage(interval(result), tensor([1, 0.5, 0.5]))
     assert_close(held, tensor([0.95] * 3), atol=0.02, rtol=0)
+
+
+def test_a_batch_without_overlap_is_left_out_and_its_drift_widens_only_the_means(rng):
+    first = drawn_batch(rng, [0.5, 0.5], normal(rng, 400, 2))
+    side = torch.nn.functional.one_hot(torch.arange(400) % 2).double()
+    targeted = drawn_batch(rng, side.clamp(1e-6, 1 - 1e-6), normal(rng, 400, 2) + 6)
+    alone, both = estimate_arms([first]), estimate_arms([first, targeted])
+    assert_close(both.value, alone.value)
+    assert_close(interval(both)[0], interval(alone)[0])
+    assert_close(interval(both)[1], interval(alone)[1] + tensor([3, 3, 0, 0]), atol=0.1, rtol=0)

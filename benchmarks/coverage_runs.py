@@ -1,0 +1,164 @@
+"""Simulated experiments for the coverage study, assigned by the package's own allocators.
+
+A run is five batches, with the strategy's default model and floor. Runs are a leading dimension.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.allocators import Rho, TopTwo, steady_situation
+from ax_rho.core.draw import draw, pick, rounding_slack, stratified_uniform
+from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
+from ax_rho.core.inference.scores import Logged
+from ax_rho.core.limits import FeasibleSet, Limit
+from ax_rho.core.low_rank.bandit import LEAST_SIDE, Real, Round
+from ax_rho.core.low_rank.rows import Rows
+from ax_rho.core.low_rank.sampling import tempered_spread
+from ax_rho.core.model import fit
+from ax_rho.core.policy import default_floor, with_floor
+from ax_rho.core.posterior import Posterior
+from ax_rho.core.statistics import combine, summarise
+from ax_rho.core.thompson import top_two_policy
+
+N_BATCHES = 5
+STRATEGIES = ["rho", "top_two", "real"]
+PLANNING_SAMPLE = 128
+COST = torch.tensor([0.0, 1.0, 1.0, 2.0], dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Arm a's mean is `effects[a]`, plus `drift` a batch, plus terms in the features of mean 0."""
+
+    effects: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+    batch_size: int = 500
+    n_features: int = 2
+    drift: float = 0.0
+    arm_drift: float = 0.0
+    arm_slopes: float = 0.0
+    binary: bool = False
+    nonlinear: bool = False
+    budget: float | None = None
+
+    @property
+    def arm_signs(self) -> Tensor:
+        """How strongly each arm follows what differs by arm: 0, 1, -1, 1/2, 0, 1, ..."""
+        return torch.tensor([0.0, 1.0, -1.0, 0.5]).double()[torch.arange(len(self.effects)) % 4]
+
+    def arm_means(self, batch: int) -> Tensor:
+        trend = self.drift + self.arm_drift * self.arm_signs
+        return torch.tensor(self.effects, dtype=torch.float64) + trend * batch
+
+    def outcomes(self, design: Tensor, batch: int, arm: Tensor, rng: torch.Generator) -> Tensor:
+        x, z = design[..., 1], design[..., 2]
+        mean = self.arm_means(batch)[arm]
+        if self.binary:
+            return torch.bernoulli(mean * (1 + 0.5 * x.tanh()), generator=rng)
+        if self.nonlinear:
+            terms = torch.stack([(x**2 - 1) / 2, (2 * x).sin(), x * z, z.sign() / 2], -1)
+            mean = mean + terms.gather(-1, arm[..., None])[..., 0]
+        mean = mean + 0.5 * x + self.arm_slopes * self.arm_signs[arm] * z
+        return mean + torch.randn(x.shape, generator=rng, dtype=x.dtype)
+
+
+SMALL_EFFECTS = (0.0, 0.0, 0.1, 0.2)
+RARE_RATES = (0.015, 0.015, 0.02, 0.03)
+SCENARIOS = {
+    "equal": Scenario(),
+    "winner": Scenario(effects=(0.0, 0.0, 0.1, 0.5)),
+    "drift": Scenario(effects=SMALL_EFFECTS, drift=1.0),
+    "rare": Scenario(effects=RARE_RATES, binary=True, batch_size=2000),
+    "nonlinear": Scenario(effects=SMALL_EFFECTS, nonlinear=True),
+    "budget": Scenario(effects=(0.0, 0.1, 0.2, 0.3), budget=0.6),
+    "few_successes": Scenario(effects=RARE_RATES, binary=True),
+    "changing": Scenario(effects=SMALL_EFFECTS, arm_drift=0.1),
+    "low_rank": Scenario(effects=SMALL_EFFECTS * 2, n_features=6, arm_slopes=0.5),
+}
+
+
+def batch_floor(strategy: str, batch: int) -> float:
+    return default_floor(batch + 1, earn=float(strategy == "real"))
+
+
+def linear_scores(
+    strategy: str, posterior: Posterior, design: Tensor, batch: int, rng: torch.Generator
+) -> Tensor:
+    left = N_BATCHES - batch
+    if strategy == "real":
+        # What `Real.plan` does with so few arms, for all runs at once.
+        spread = tempered_spread(left)
+        tempered = replace(posterior, own=posterior.own * spread, shared=posterior.shared * spread)
+        return top_two_policy(tempered, rng, coin=1.0).log_weights(design, None)
+    situation = steady_situation(
+        design[:, :PLANNING_SAMPLE],
+        left,
+        batch_size=design.shape[-2],
+        floor=batch_floor(strategy, batch),
+    )
+    allocator = Rho() if strategy == "rho" else TopTwo()
+    return allocator.plan(posterior, situation, rng).policy.log_weights(design, None)
+
+
+def low_rank_scores(
+    log: list[Logged], designs: list[Tensor], memories: list[dict], rng: torch.Generator
+) -> Tensor:
+    """REAL's scores for the last of `designs`, one run at a time. Updates `memories`."""
+    (_, size, n_columns), n_arms = designs[-1].shape, log[0].probabilities.shape[-1]
+    past = torch.cat(designs[:-1], 1)
+    arm, outcome = torch.cat([b.arm for b in log], 1), torch.cat([b.outcome for b in log], 1)
+    label = torch.arange(len(log)).repeat_interleave(size)
+    scores = []
+    for run, memory in enumerate(memories):
+        rows = Rows(past[run], arm[run], outcome[run], past[run, :, 0], label, n_arms)
+        shape = len(rows), n_arms, n_columns, size, len(log), N_BATCHES - len(log)
+        plan = Real().plan(Round(lambda rows=rows: rows, *shape, memory), rng)
+        memories[run] = plan.memory or memory
+        scores.append(plan.policy.log_weights(designs[-1][run], None))
+    return torch.stack(scores)
+
+
+def assign(
+    scores: Tensor, design: Tensor, floor: float, budget: float | None, rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Probabilities and arms. Units are in random order already."""
+    _, size, n_arms = scores.shape
+    order = torch.arange(size)
+    if budget is None:
+        probabilities = with_floor(scores, floor)
+        uniform = stratified_uniform(order.expand(scores.shape[:-1]), rng)
+        return probabilities, pick(probabilities, uniform)
+    limit = Limit("cost", COST, budget, slack=rounding_slack([COST])[0] / size)
+    ones, reserved = design[0, :, :1], design.new_full((1, n_arms), floor / n_arms)
+    limits = FeasibleSet(design[0], ones[:, 0] / size, ones, reserved, None, [limit])
+    projected = [limits.project(run, 1e-6) for run in scores]
+    return torch.stack(projected), torch.stack([draw(p, order, rng, [COST]) for p in projected])
+
+
+def simulate(strategy: str, scenario: Scenario, runs: int, rng: torch.Generator) -> list[Logged]:
+    """Each batch's rows, with predictions from the batches before it."""
+    shape, n_arms = (runs, scenario.batch_size, 1 + scenario.n_features), len(scenario.effects)
+    log, designs, history, memories = [], [], [], [{} for _ in range(runs)]
+    for batch in range(N_BATCHES):
+        design = torch.randn(shape, generator=rng, dtype=torch.float64)
+        design[..., 0] = 1
+        designs.append(design)
+        posterior = fit(combine(history)) if history else None
+        if posterior is None:
+            scores = design.new_zeros(*shape[:2], n_arms)
+        elif strategy == "real" and min(n_arms, shape[-1]) >= LEAST_SIDE:
+            scores = low_rank_scores(log, designs, memories, rng)
+        else:
+            scores = linear_scores(strategy, posterior, design, batch, rng)
+        floor = batch_floor(strategy, batch)
+        probabilities, arm = assign(scores, design, floor, scenario.budget, rng)
+        outcome = scenario.outcomes(design, batch, arm, rng)
+        history.append(summarise(design, arm, outcome, n_arms))
+        if posterior is None:
+            slopes, overfit = shared_slopes(sum_regression(design, arm, outcome, n_arms))
+            prediction = (design @ slopes).expand_as(probabilities)
+        else:
+            prediction, overfit = design @ posterior.mean.mT, 1.0
+        log.append(Logged(arm, probabilities, outcome, prediction, overfit=overfit))
+    return log
