@@ -1,6 +1,6 @@
 """The four rivals of the REAL-Bandit slides, run in batches. Each arm is learned on its own.
 
-    python -m benchmarks.real_baselines [NAME ...] [--full-rank]
+    python -m benchmarks.real_baselines [NAME ...] [--setting 'rank 10']
 
 prints the tuning grid, on a seed that no reported figure uses. The rivals are told the noise,
 the size of the coefficients and that there is no intercept; `real_strategy` is told nothing.
@@ -18,13 +18,22 @@ from scipy.linalg import cho_factor, cho_solve
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import lasso_path
 
+from ax_rho.comparison.problems.base import Problem
 from ax_rho.comparison.problems.low_rank import LowRank
 
+SETTINGS = {
+    "slides": LowRank(),
+    "rank 1": LowRank(rank=1),
+    "rank 10": LowRank(rank=10),
+    "50 arms": LowRank(n_arms=50),
+    "1,000 arms": LowRank(n_arms=1000),
+    "full rank": LowRank(rank=None),
+}
 TUNING_SEED = 1000
 REFIT_GROWTH = 1.05  # An arm's lasso or least squares is refitted once its rows grow this much.
 
 
-class Baseline(ABC):
+class Player(ABC):
     @abstractmethod
     def choose(self, features: np.ndarray) -> np.ndarray:
         """An arm index for each row of (n_units, n_features)."""
@@ -34,7 +43,7 @@ class Baseline(ABC):
         """Learn from the batch last chosen."""
 
 
-class _Ridge(Baseline):
+class _Ridge(Player):
     """Bayesian ridge regression for each arm, under the study's own prior and noise."""
 
     def __init__(self, problem: LowRank, rng: np.random.Generator, width: float) -> None:
@@ -107,7 +116,7 @@ class _Regressions:
         return due
 
 
-class _ForcedSampling(Baseline):
+class _ForcedSampling(Player):
     """Forced pulls at doubling intervals; the forced estimate screens, the full one chooses."""
 
     def __init__(self, problem: LowRank, rng: np.random.Generator, q: int, gap: float) -> None:
@@ -192,30 +201,41 @@ TUNED = {
     "OFUL": {"width": 0.001},
     "Thompson": {"width": 0.03},
 }
+# Thompson sampling is tuned again for each setting; these differ from the slides' study.
+THOMPSON_WIDTH = {"rank 10": 0.3, "50 arms": 0.1, "full rank": 0.4}
 
 
-def regret_curve(problem: LowRank, name: str, seed: int, **settings: float) -> np.ndarray:
-    """Cumulative regret after each batch, under `settings` or else the tuned ones."""
+def tuned_settings(name: str, setting: str) -> dict[str, float]:
+    if name == "Thompson" and setting in THOMPSON_WIDTH:
+        return {"width": THOMPSON_WIDTH[setting]}
+    return TUNED[name]
+
+
+def play(problem: Problem, player: Player, seed: int) -> np.ndarray:
+    """Cumulative regret after each batch. A seed gives every player the same units and luck."""
     world = problem.world(np.random.default_rng(seed))
-    baseline = GRIDS[name][0](
-        problem, np.random.default_rng([seed, 1]), **(settings or TUNED[name])
-    )
     regret = []
     for _ in range(problem.batches):
         units = world.next_batch()
         features = np.column_stack(list(units.features.values()))
-        arms = baseline.choose(features)
-        baseline.update(features, arms, world.observe(arms))
+        arms = player.choose(features)
+        player.update(features, arms, world.observe(arms))
         regret.append((units.means.max(1) - units.means[np.arange(len(arms)), arms]).sum())
     return np.cumsum(regret)
+
+
+def regret_curve(problem: LowRank, name: str, seed: int, **settings: float) -> np.ndarray:
+    """A rival's cumulative regret, under `settings` or else those tuned on the slides' study."""
+    rng = np.random.default_rng([seed, 1])
+    return play(problem, GRIDS[name][0](problem, rng, **(settings or TUNED[name])), seed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(GRIDS))
-    parser.add_argument("--full-rank", action="store_true")
+    parser.add_argument("--setting", choices=SETTINGS, default="slides")
     arguments = parser.parse_args()
-    problem = LowRank(rank=None if arguments.full_rank else 3)
+    problem = SETTINGS[arguments.setting]
     for name in arguments.names:
         grid = GRIDS[name][1]
         for values in itertools.product(*grid.values()):

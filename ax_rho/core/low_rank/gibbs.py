@@ -127,6 +127,19 @@ def _group_variances(data: RotatedRows, chain: Chain, law: Conditional) -> Chain
     )
 
 
+def remainder_grid(data: RotatedRows) -> tuple[Tensor, Tensor]:
+    """The values that `Chain.remainder_ratio` may take, and their log prior."""
+    steps = torch.arange(GRID_POINTS).to(data.energy)
+    ratios = LEAST_REMAINDER / data.energy.mean() * (GRID_STEP * steps).exp()
+    # A half-Cauchy prior on the remainder's spread in one coefficient.
+    relative = ratios / TYPICAL_REMAINDER**2
+    log_prior = relative.log() / 2 - relative.log1p()
+    # The first point stands for every smaller size, which the data cannot tell apart.
+    ratios[0] *= NEGLIGIBLE
+    log_prior[0] += math.log(2 / GRID_STEP)
+    return ratios, log_prior
+
+
 def _draw_noise(
     data: RotatedRows,
     chain: Chain,
@@ -136,14 +149,7 @@ def _draw_noise(
     generator: torch.Generator,
 ) -> Chain:
     """Draw the remainder's size with the noise integrated out, then set the noise."""
-    steps = torch.arange(GRID_POINTS).to(residual)
-    ratios = LEAST_REMAINDER / data.energy.mean() * (GRID_STEP * steps).exp()
-    # A half-Cauchy prior on the remainder's spread in one coefficient.
-    relative = ratios / TYPICAL_REMAINDER**2
-    log_prior = relative.log() / 2 - relative.log1p()
-    # The first point stands for every smaller size, which the data cannot tell apart.
-    ratios[0] *= NEGLIGIBLE
-    log_prior[0] += math.log(2 / GRID_STEP)
+    ratios, log_prior = remainder_grid(data)
     inflation = (ratios[:, None] * data.energy).add_(1)
     log_determinant = inflation.log().sum(-1)
     square = inflation.reciprocal_() @ residual.square() + dropped_square

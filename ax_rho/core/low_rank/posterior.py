@@ -18,8 +18,9 @@ SPARE_FACTORS = 3
 # A factor is found once the data say this many times more about its direction than the prior.
 FOUND = 2.0
 # Sweeps are many while rows are few beside the unknowns, which is when the chain mixes slowly.
-LEAST_SWEEPS, MOST_SWEEPS, SWEEP_ROWS = 4, 20, 100
-COLD_START_FACTOR = 3
+LEAST_SWEEPS, MOST_SWEEPS = 4, 20
+FEW_ROWS_PER_UNKNOWN = 0.4
+COLD_SWEEPS = 30
 KEPT_SWEEPS = 8
 LEAST_DRAWS, MOST_DRAWS, DRAWN_NUMBERS = 32, 256, 1 << 20
 
@@ -53,8 +54,17 @@ def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:
         shared_variance=basis.new_tensor(gibbs.SHARED_GUESS),
         batch_variance=basis.new_tensor(1.0),
         noise_variance=basis.new_tensor(noise),
-        remainder_ratio=gibbs.LEAST_REMAINDER / data.energy.mean(),
+        remainder_ratio=gibbs.remainder_grid(data)[0][0],
     )
+
+
+def _warm_chain(memory: dict[str, Tensor], data: RotatedRows) -> Chain:
+    chain = Chain(**memory)
+    # A ratio on today's grid lets the first sweep share its Gram matrix with the later ones.
+    ratios, _ = gibbs.remainder_grid(data)
+    nearest = ratios[(ratios / chain.remainder_ratio).log().abs().argmin()]
+    basis = pad_to(chain.basis, data.n_columns, chain.basis.shape[1])
+    return replace(chain, basis=basis, remainder_ratio=nearest)
 
 
 def _found(data: RotatedRows, chain: Chain, law: Conditional) -> Tensor:
@@ -131,13 +141,13 @@ def fit_low_rank(
 ) -> LowRankFit:
     """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows."""
     data = RotatedRows(rows)
-    n_sweeps = min(MOST_SWEEPS, max(LEAST_SWEEPS, SWEEP_ROWS * data.n_columns // len(rows)))
     if memory:
-        chain = Chain(**{field.name: memory[field.name] for field in fields(Chain)})
-        chain = replace(chain, basis=pad_to(chain.basis, data.n_columns, chain.basis.shape[1]))
+        chain = _warm_chain(memory, data)
+        unknowns = len(chain.arm_variance) * (data.n_arms + data.n_columns)
+        scarcity = min(1.0, FEW_ROWS_PER_UNKNOWN * unknowns / len(rows))
+        n_sweeps = max(LEAST_SWEEPS, round(MOST_SWEEPS * scarcity**2))
     else:
-        chain = _cold_chain(rows, data, rank)
-        n_sweeps = COLD_START_FACTOR * max(n_sweeps, MOST_SWEEPS // 2)
+        chain, n_sweeps = _cold_chain(rows, data, rank), COLD_SWEEPS
     known_noise = None if noise_variance is None else noise_variance / data.scale**2
     side = min(data.n_arms, data.n_columns)
     most = min(LARGEST_RANK, side // 2) if rank is None else min(rank, side)

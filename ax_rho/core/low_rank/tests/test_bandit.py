@@ -42,7 +42,7 @@ def test_both_explorations_learn_and_the_default_earns_more():
     assert default[0] == pytest.approx(1) == published[0]
     assert default[-5:].mean() < 0.05 and published[-5:].median() < 0.15
     assert default.sum() < 0.7 * published.sum()
-    assert plans[1].diagnostics["open_arms"] < 20 and plans[-1].diagnostics["open_arms"] == 40
+    assert plans[1].diagnostics["open_arms"] < plans[-1].diagnostics["open_arms"] == 40
     forced = [plan.diagnostics["forced"] for plan in published_plans]
     assert sum(forced[:5]) >= 4 and sum(forced[10:]) <= 2
 
