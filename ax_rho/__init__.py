@@ -1,1 +1,37 @@
 """Batched adaptive experiments over people with features, as Ax generation strategies."""
+
+from ax_rho.client import BatchClient
+from ax_rho.core.limits import InfeasibleLimits
+from ax_rho.core.model import Prior
+from ax_rho.errors import InputError
+from ax_rho.persistence.errors import ConflictError, DamagedStateError, NewerFormatError
+from ax_rho.plugin.batch_policy import BatchPolicy
+from ax_rho.plugin.runner import KnownMetric, UnitMetric, UnitRunner
+from ax_rho.plugin.settings import Share
+from ax_rho.plugin.strategies import (
+    rho_node,
+    rho_strategy,
+    top_two_node,
+    top_two_strategy,
+    uniform_strategy,
+)
+
+__all__ = [
+    "BatchClient",
+    "BatchPolicy",
+    "ConflictError",
+    "DamagedStateError",
+    "InfeasibleLimits",
+    "InputError",
+    "KnownMetric",
+    "NewerFormatError",
+    "Prior",
+    "Share",
+    "UnitMetric",
+    "UnitRunner",
+    "rho_node",
+    "rho_strategy",
+    "top_two_node",
+    "top_two_strategy",
+    "uniform_strategy",
+]

@@ -269,7 +269,9 @@ class FeasibleSet:
                 continue
             alone = self._with([limit])
             best, _ = others.maximise(-limit.values * self.members[:, limit.group, None])
-            bound = round(alone.usage(best)[0] / alone.ranges[0], 6) * alone.ranges[0]
+            bound = (
+                round((alone.usage(best)[0] + limit.slack) / alone.ranges[0], 6) * alone.ranges[0]
+            )
             remedies.append(f"{limit.name} is {bound * limit.to_stated + 0.0:.4g}")
             for other, price in zip(others.limits, others.prices, strict=True):
                 if price > 0 and other.name not in names:

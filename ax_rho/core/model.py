@@ -159,19 +159,21 @@ def fit(
     structure: Structure = DEFAULT_STRUCTURE,
     past_batches: int = 0,
     cautious: bool = False,
+    noise_variance: float | None = None,
 ) -> Posterior:
     """The posterior given `data`, under `prior` or under scales learned by marginal likelihood.
 
     The first `past_batches` batches come from another experiment, and set the reported level
     only while there is no other. `cautious` widens the learned scales before the last update:
-    a guardrail must not take an arm for safe because the others are.
+    a guardrail must not take an arm for safe because the others are. With `noise_variance`,
+    only the scales are learned.
     """
     layout = _Layout(structure, data)
     reference = data.batch_design[..., 0, :].sum(-2)
     if past_batches < reference.shape[-1]:
         reference[..., :past_batches] = 0
     if prior is None:
-        return _learn(layout, reference, cautious)
+        return _learn(layout, reference, cautious, noise_variance)
     variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
     variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
     stated = layout.prior(
@@ -221,7 +223,9 @@ def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
     return noise.maximum(LEAST_NOISE_SHARE * variance[..., None])
 
 
-def _learn(layout: _Layout, reference: Tensor, cautious: bool) -> Posterior:
+def _learn(
+    layout: _Layout, reference: Tensor, cautious: bool, known_noise: float | None
+) -> Posterior:
     """Fisher scoring on the log variances of the groups, alternating with the noise."""
     data = layout.data
     variance = _outcome_variance(data)
@@ -237,6 +241,8 @@ def _learn(layout: _Layout, reference: Tensor, cautious: bool) -> Posterior:
     between = (data.square.sum(-1) - data.spread[..., 0]) / data.count.sum(-1).clamp_min(1)
     log_variance[..., layout.BATCH] = between.maximum(centre[..., layout.BATCH].exp()).log()
     noise = variance[..., None].expand_as(data.square)
+    if known_noise is not None:
+        noise = torch.full_like(noise, known_noise)
     reach = torch.full_like(centre, 2.0)
     step = torch.zeros_like(centre)
     settled = torch.zeros_like(variance, dtype=torch.bool)[..., None]
@@ -257,7 +263,7 @@ def _learn(layout: _Layout, reference: Tensor, cautious: bool) -> Posterior:
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
         step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
-        new_noise = _noise(update, data, variance)
+        new_noise = _noise(update, data, variance) if known_noise is None else noise
         change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
         settled = settled | (change < SETTLED_LOG_CHANGE)
         if settled.all():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import identity_like, inverse_root, quadratic_form
-from ax_rho.core.statistics import Statistics
+from ax_rho.core.statistics import Statistics, rows_by_arm
 
 
 class Belief(Protocol):
@@ -43,6 +43,14 @@ class Posterior:
 
     def variance(self, design: Tensor) -> Tensor:
         return quadratic_form(design, self.arm_covariance()).clamp_min(0)
+
+    def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
+        """The variance of each unit's mean under one arm (n_units,), without the other arms'."""
+        variance, covariance = torch.empty_like(design[:, 0]), self.arm_covariance()
+        for index, rows in enumerate(rows_by_arm(arm, len(covariance))):
+            if len(rows):
+                variance[rows] = quadratic_form(design[rows], covariance[index, None])[:, 0]
+        return variance.clamp_min_(0)
 
     def covariance(self, context: Tensor) -> Tensor:
         at = self.at(context)

@@ -50,16 +50,19 @@ class Statistics:
         )
 
 
+def rows_by_arm(arm: Tensor, n_arms: int) -> tuple[Tensor, ...]:
+    # A stable sort of 16-bit keys is a radix sort; the limit on arms keeps them in range.
+    order = arm.to(torch.int16).argsort(stable=True)
+    return order.split(torch.bincount(arm, minlength=n_arms).tolist())
+
+
 def gram_by_arm(design: Tensor, arm: Tensor, n_arms: int, weight: Tensor | None = None) -> Tensor:
     """Sum of w x x' over each arm's rows: (..., n, p) -> (..., n_arms, p, p)."""
     if design.dim() > 2:
         members = torch.nn.functional.one_hot(arm, n_arms).to(design)
         return weighted_gram(design, members if weight is None else members * weight[..., None])
     rows = design if weight is None else design * weight.sqrt()[:, None]
-    sizes = torch.bincount(arm, minlength=n_arms).tolist()
-    # A stable sort of 16-bit keys is a radix sort; the limit on arms keeps them in range.
-    order = arm.to(torch.int16).argsort(stable=True)
-    blocks = (rows.index_select(0, members) for members in order.split(sizes))
+    blocks = (rows.index_select(0, members) for members in rows_by_arm(arm, n_arms))
     return torch.stack([block.T @ block for block in blocks])
 
 
@@ -74,7 +77,7 @@ def summarise(
     """Statistics of one batch: design (..., n, p); arm, outcome and weight (..., n).
 
     A weight counts as that many units. Where a row is the mean of `weight` units,
-    `within_variance` (..., n) is their sample variance.
+    `within_variance` (..., n) is their sample variance, or NaN if that is not known.
     """
     units = torch.ones_like(outcome) if weight is None else weight
     centre = (units * outcome).sum(-1) / units.sum(-1).clamp_min(1e-300)
@@ -85,7 +88,8 @@ def summarise(
     count = gram[..., 0, 0]
     fourth = (units * residual.square().square()).sum(-1)
     if within_variance is not None:
-        freedom = (units - 1).clamp_min(0)
+        freedom = (units - 1).clamp_min(0) * within_variance.isfinite()
+        within_variance = within_variance.nan_to_num()
         square = square.scatter_add(-1, arm, freedom * within_variance)
         count = torch.zeros_like(count).scatter_add(-1, arm, freedom + 1)
         fourth = fourth + 3 * (freedom * within_variance**2).sum(-1)

@@ -1,1 +1,1 @@
-"""Users' tables: validation, encoding and storage. Imports no Ax."""
+"""Users' tables: validation, encoding and storage. Takes only error classes from Ax."""

@@ -1,0 +1,357 @@
+"""`BatchClient`: Ax's `Client` with verbs for batches of people."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.api.types import TOutcome, TParameterization
+from ax.core.arm import Arm
+from ax.core.experiment import Experiment
+from ax.exceptions.core import UnsupportedError
+from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.utils.common.random import with_rng_seed
+
+from ax_rho.core.posterior import Posterior
+from ax_rho.errors import InputError
+from ax_rho.persistence.client import StoredClient
+from ax_rho.plugin import assignment, catalogue, decisions, evidence
+from ax_rho.plugin.adapter import predictions
+from ax_rho.plugin.assignment import Arrivals
+from ax_rho.plugin.batch_policy import BatchPolicy
+from ax_rho.plugin.botorch_model import ArmModel
+from ax_rho.plugin.cohort import Reader
+from ax_rho.plugin.goals import Goals, target_of
+from ax_rho.plugin.ledger import Ledger, own_properties
+from ax_rho.plugin.methods import belief
+from ax_rho.plugin.node import ARRIVALS, BatchNode
+from ax_rho.plugin.outcomes import Missing, close, merge_outcomes, observed_metrics, publish
+from ax_rho.plugin.population import mean_context
+from ax_rho.plugin.records import Piece, Record
+from ax_rho.plugin.runner import attach_units
+from ax_rho.plugin.settings import ArmSelector
+from ax_rho.tables.frames import select
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix
+
+
+class BatchClient(StoredClient):
+    """Runs an experiment in batches of units. A call that fails changes nothing."""
+
+    @property
+    def experiment(self) -> Experiment:
+        """The Ax experiment, which is the whole state."""
+        return self._experiment
+
+    @property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._experiment)
+
+    def _check_loaded(self) -> None:
+        for record in self._ledger.all_records:
+            record.verify()
+
+    # Setting up
+
+    def configure_experiment_from_arms(
+        self, table: pd.DataFrame, *, id_column: str | None = None, name: str | None = None
+    ) -> None:
+        """Make a row of `table` an arm. Its other columns are attributes or known metrics.
+
+        The id is `id_column`; or else a column named arm, arm_id, id or name; or else the first
+        text column without repeats; or else the row number, as the parameter `arm`.
+        """
+        if self._maybe_experiment is not None:
+            raise UnsupportedError("The experiment is already configured; use a new client.")
+        space, text = catalogue.catalogue_space(table, id_column)
+        experiment = Experiment(space, name=name)
+        own_properties(experiment)["catalogue"] = text
+        self.set_experiment(experiment)
+
+    def set_status_quo(self, parameters: TParameterization, arm_name: str = "status_quo") -> None:
+        """Name the arm that `baseline` and `control_share` refer to. No trial is made."""
+        with self._transaction():
+            space = self._experiment.search_space
+            space.check_types(dict(parameters), allow_extra_params=False, raise_error=True)
+            arm = space.cast_arm(Arm(dict(parameters)))
+            known = self._experiment.arms_by_signature.get(arm.signature)
+            self._experiment.status_quo = known or Arm(arm.parameters, arm_name)
+
+    def set_generation_strategy(self, generation_strategy: GenerationStrategy) -> None:
+        """As in Ax. In mid-run, this revises the horizon, the forecast or the limits."""
+        with self._transaction():
+            super().set_generation_strategy(generation_strategy)
+            nodes = [generation_strategy.current_node, *generation_strategy.nodes_by_name.values()]
+            if (ours := next((n for n in nodes if isinstance(n, BatchNode)), None)) is not None:
+                own_properties(self._experiment)["strategy"] = ours.strategy
+                named = sorted(Goals.metrics_in(ours.settings.constraints))
+                config = self._experiment.optimization_config
+                if config and (
+                    new := [name for name in named if name not in self._experiment.metrics]
+                ):
+                    self.configure_tracking_metrics(new)
+                _ = self._ledger.arms, self._ledger.encoding  # Both refuse what is not handled.
+
+    def add_arms(self, table: pd.DataFrame) -> None:
+        """Offer new arms from the next batch on: a column for each parameter with new values."""
+        with self._transaction():
+            catalogue.add_arms(self._experiment, table)
+
+    def retire_arms(self, *arms: ArmSelector) -> None:
+        """Stop assigning and recommending arms. Their data stays in the model."""
+        with self._transaction():
+            catalogue.retire_arms(self._experiment, arms)
+
+    # Running
+
+    def get_next_batch(
+        self,
+        units: pd.DataFrame,
+        *,
+        key: str | None = None,
+        keep: Sequence[str] = (),
+        expected_units: int | None = None,
+    ) -> pd.DataFrame:
+        """Assign an arm to each unit, as one batch trial.
+
+        Args:
+            units: `unit_id` and the columns that the strategy names. Others are not stored.
+            key: A name for this batch. A retry with it returns the same assignment.
+            keep: Further columns to store, for results by group.
+            expected_units: The size of the whole batch, if the rest will come by `add_units`.
+
+        Returns:
+            `unit_id`, `trial_index`, `arm_name`, each parameter and `propensity`, row for row.
+        """
+        if self._maybe_generation_strategy is None:
+            raise InputError("There is no strategy yet; call set_generation_strategy first.")
+        ledger = self._ledger
+        arrivals = Arrivals.of(ledger, units, keep, expected_units)
+        if (
+            key is not None
+            and (earlier := assignment.retried(ledger, str(key), arrivals)) is not None
+        ):
+            return earlier
+        with self._transaction() as changed:
+            for record in ledger.records:
+                if record.stored["accepting_units"]:
+                    publish(ledger, record.updated(accepting_units=False))
+                    changed.add(record.index)
+            ledger.memo.put(ARRIVALS, None, arrivals)
+            try:
+                (runs,) = self._generate(ledger)
+            finally:
+                ledger.memo.put(ARRIVALS, None, None)
+            trial = self._experiment.new_batch_trial(generator_runs=runs)
+            attach_units(trial, lambda _: arrivals)
+            trial.mark_running(no_runner_required=True)
+            changed.add(trial.index)
+            ledger = self._ledger
+            record = assignment.keyed(ledger.record(trial.index), key)
+        return self._assigned(ledger, record.pieces[0], arrivals)
+
+    def _generate(self, ledger: Ledger) -> list[list[Any]]:
+        strategy = self._generation_strategy
+        strategy.current_generator_run_limit()  # Makes any transition that is due.
+        node, n_arms = strategy.current_node, None
+        if isinstance(node, BatchNode):
+            return strategy.gen(self._experiment)
+        # Left to themselves, Ax's generators give one arm, and draw on the global seed.
+        if not any("n" in spec.generator_gen_kwargs for spec in node.generator_specs):
+            n_arms = int(ledger.arms.live.sum())
+        with with_rng_seed(ledger.salt("Ax", ledger.next_index) % 2**32):
+            return strategy.gen(self._experiment, n=n_arms)
+
+    @staticmethod
+    def _assigned(ledger: Ledger, piece: Piece, arrivals: Arrivals) -> pd.DataFrame:
+        table = assignment.assignment_table(ledger, piece).set_axis(arrivals.frame.index)
+        return table.assign(unit_id=arrivals.frame[UNIT_ID].array)
+
+    def add_units(
+        self, units: pd.DataFrame, *, key: str | None = None, keep: Sequence[str] = ()
+    ) -> pd.DataFrame:
+        """Assign more units under the latest batch's policy, as `get_next_batch` does."""
+        ledger = self._ledger
+        arrivals, record = Arrivals.of(ledger, units, keep), ledger.record()
+        if (
+            key is not None
+            and (earlier := assignment.retried(ledger, str(key), arrivals)) is not None
+        ):
+            return earlier
+        if not record.trial.status.is_running:
+            raise InputError(
+                f"Trial {record.index} is {record.trial.status.name.lower()}. To keep a batch open "
+                "for more units, give get_next_batch `expected_units`."
+            )
+        with self._transaction() as changed:
+            record = assignment.keyed(assignment.add_piece(ledger, record, arrivals), key)
+            changed.add(record.index)
+        return self._assigned(self._ledger, record.pieces[-1], arrivals)
+
+    def attach_outcomes(self, outcomes: pd.DataFrame, *, correct: bool = False) -> None:
+        """Record outcomes, in any order and any number of calls. An empty cell is not yet known.
+
+        Args:
+            outcomes: `unit_id` and a column for each metric at hand; `trial_index` too
+                where an id is in more than one batch.
+            correct: Let a new value replace a different one that was attached before.
+        """
+        with self._transaction() as changed:
+            ledger = self._ledger
+            for record in merge_outcomes(ledger, outcomes, correct=correct):
+                publish(ledger, record)
+                changed.add(record.index)
+
+    def close_batch(
+        self,
+        trial_index: int | None = None,
+        *,
+        missing: Missing | Mapping[str, Missing] | None = None,
+    ) -> None:
+        """Complete a batch, by default the latest, without waiting for more units or outcomes.
+
+        Args:
+            missing: What an absent outcome means: "zero", as in a log of converters only, or
+                "unknown", which leaves the unit out. Give one for all metrics or one for each.
+        """
+        with self._transaction() as changed:
+            ledger = self._ledger
+            changed.add(close(ledger, ledger.record(trial_index), missing).index)
+
+    # Reading back
+
+    def _records(self, ledger: Ledger, trial_index: int | None) -> list[Record]:
+        return (
+            ledger.all_records or [ledger.record()]
+            if trial_index is None
+            else [ledger.record(trial_index)]
+        )
+
+    def get_assignments(self, trial_index: int | None = None) -> pd.DataFrame:
+        """What `get_next_batch` returned, for one batch or for all."""
+        ledger = self._ledger
+        pieces = (piece for record in self._records(ledger, trial_index) for piece in record.pieces)
+        return pd.concat(
+            [assignment.assignment_table(ledger, p) for p in pieces], ignore_index=True
+        )
+
+    def get_probabilities(self, trial_index: int | None = None) -> pd.DataFrame:
+        """Each unit's logged probability of every arm, for one batch or for all.
+
+        There is a column for each arm name, and the index is (`trial_index`, `unit_id`).
+        """
+        ledger, tables = self._ledger, []
+        for record in self._records(ledger, trial_index):
+            for piece in record.pieces:
+                values, ids = piece.probabilities().contiguous().numpy(), piece.units[UNIT_ID]
+                index = pd.MultiIndex.from_arrays(
+                    [np.full(len(ids), record.index), ids], names=["trial_index", UNIT_ID]
+                )
+                names = list(ledger.arms.names[: values.shape[1]])
+                tables.append(pd.DataFrame(values, index, names, copy=False))
+        return tables[0] if len(tables) == 1 else pd.concat(tables).fillna(0.0)
+
+    def get_plans(self) -> pd.DataFrame:
+        """A row for each batch: its size, the plan's value, why planning stopped, and its terms."""
+        rows = []
+        for record in self._ledger.all_records:
+            run = record.trial.generator_runs[0]
+            report = {
+                k: v for k, v in (run.gen_metadata or {}).items() if not k.startswith("ax_rho")
+            }
+            rows.append(
+                {"trial_index": record.index, "node": run._generation_node_name}
+                | {"n_units": record.n_units, **report}
+                | {"unprotected_share": record.stored["unprotected_share"]}
+            )
+        return pd.DataFrame(rows)
+
+    def get_policy(self, trial_index: int | None = None) -> BatchPolicy:
+        """A batch's policy, by default the latest's, to apply to other people."""
+        ledger = self._ledger
+        return assignment.stored_policy(ledger, ledger.record(trial_index))
+
+    def export_policy(
+        self, filepath: str | os.PathLike[str], trial_index: int | None = None
+    ) -> None:
+        """Write `get_policy` to a JSON file, which `BatchPolicy.load` reads."""
+        self.get_policy(trial_index).save(filepath)
+
+    # Deciding
+
+    def recommend(self, people: pd.DataFrame) -> pd.DataFrame:
+        """The best arm for each person, within eligibility and the outcome constraints.
+
+        Returns:
+            Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
+            `sem` of the objective for that person on that arm.
+        """
+        ledger = self._ledger
+        decisions.require_evidence(ledger)
+        columns = [*ledger.features, *ledger.rule_columns]
+        frame = select(people, columns, "The people table", [UNIT_ID])
+        ledger = ledger.covering(frame)
+        cohort, fitted = Reader.of(ledger).read(frame), belief(ledger, ledger.goals.objective)
+        order = None
+        if ledger.goals.bounds and UNIT_ID in frame:
+            order = torch.from_numpy(
+                np.argsort(mix(keys_of(frame[UNIT_ID]), ledger.salt("people")))
+            )
+        design, sign = cohort.design.to(fitted.mean), ledger.goals.reporting_sign
+        arm = decisions.choose(ledger, fitted, cohort, order) if len(frame) else design[:, 0].long()
+        if isinstance(fitted, Posterior):
+            variance = fitted.variance_of(design, arm)
+        else:
+            variance = fitted.variance(design).gather(1, arm[:, None])[:, 0]
+        table = ledger.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
+        if UNIT_ID in frame:
+            table.insert(0, UNIT_ID, frame[UNIT_ID].array)
+        mean = (design * fitted.mean[arm]).sum(-1)
+        return table.assign(
+            mean=sign * mean.cpu().numpy(), sem=abs(sign) * variance.sqrt().cpu().numpy()
+        )
+
+    def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
+        """The best `k` arms that meet the constraints, by default the strategy's `best_k`.
+
+        Returns:
+            Best first: `arm_name`, each parameter, and the objective's `mean` and `sem`.
+        """
+        ledger = self._ledger
+        best = decisions.ranked_arms(ledger)[: k or ledger.settings.best_k].cpu()
+        fitted, sign = belief(ledger, ledger.goals.objective), ledger.goals.reporting_sign
+        context = mean_context(ledger).to(fitted.mean)
+        mean, sem = (fitted.mean @ context).cpu(), fitted.variance(context[None])[0].sqrt().cpu()
+        table = ledger.arms.table.take(best.numpy()).reset_index(drop=True)
+        return table.assign(mean=sign * mean[best].numpy(), sem=abs(sign) * sem[best].numpy())
+
+    def get_best_parameterization(
+        self, use_model_predictions: bool = True
+    ) -> tuple[TParameterization, TOutcome, int, str]:
+        """The best single arm on all data so far.
+
+        Returns:
+            Its parameters; each metric's (mean, sem); the last trial that holds it, or -1 if
+            none does; and its name.
+        """
+        if not use_model_predictions:
+            raise UnsupportedError(
+                "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
+            )
+        ledger = self._ledger
+        best = int(decisions.ranked_arms(ledger)[0])
+        name, found = ledger.arms.names[best], predictions(ledger)
+        outcome = {
+            m: (float(mean[best]), float(var[best]) ** 0.5) for m, (mean, var) in found.items()
+        }
+        trial = max((t.index for t in ledger.trials if name in t.arms_by_name), default=-1)
+        return dict(ledger.arms.parameters[best]), outcome, trial, name
+
+    def get_model(self, metric: str | None = None) -> ArmModel:
+        """The linear model's posterior of a metric, by default the objective, as a BoTorch model."""
+        ledger = self._ledger
+        if metric is not None and metric not in observed_metrics(ledger):
+            raise InputError(f"{metric!r} is not one of {observed_metrics(ledger)}.")
+        target = ledger.goals.objective if metric is None else target_of(metric)
+        return ArmModel(evidence.posterior(ledger, target), ledger.encoding, ledger.arms.names)

@@ -1,0 +1,44 @@
+"""How much a row counts in the model when it shares a cluster or a person with others."""
+
+import numpy as np
+
+LEAST_WEIGHT = 1e-3
+
+
+def residuals(arm: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """Outcomes less their arm's mean, scaled to unit variance."""
+    means = np.bincount(arm, outcome) / np.maximum(np.bincount(arm), 1)
+    residual = outcome - means[arm]
+    return residual / (residual.std() or 1.0)
+
+
+def cluster_weights(cluster: np.ndarray, arm: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """One over each row's design effect, `1 + (size - 1) * correlation within clusters`."""
+    _, first, member, size = np.unique(cluster, True, True, True)
+    residual = residuals(arm, outcome)
+    pairs = (size * (size - 1)).sum()
+    if pairs == 0:
+        return np.ones(len(arm))
+    products = np.square(np.bincount(member, residual)).sum() - np.square(residual).sum()
+    # Arm means absorb one cluster each; with none to spare, a cluster counts as one unit.
+    spare = 1 - len(np.unique(arm[first])) / len(size)
+    correlation = np.clip(products / pairs / spare, 0, 1) if spare > 0 else 1.0
+    return 1 / (1 + (size[member] - 1) * correlation)
+
+
+def repeat_weights(
+    pair: np.ndarray, residual: np.ndarray, earlier_pair: np.ndarray, earlier_residual: np.ndarray
+) -> np.ndarray:
+    """What a row adds when the same person, or cluster, has had the same arm before.
+
+    A `pair` identifies the two. k looks with correlation r are worth `k / (1 + (k - 1) r)`.
+    """
+    seen, member, looks = np.unique(earlier_pair, return_inverse=True, return_counts=True)
+    position = np.searchsorted(seen, pair).clip(max=len(seen) - 1)
+    repeated = seen[position] == pair
+    if not repeated.any():
+        return np.ones(len(pair))
+    before = (np.bincount(member, earlier_residual) / looks)[position[repeated]]
+    r = np.clip(np.mean(before * residual[repeated]), 0, 1 - LEAST_WEIGHT)
+    k = np.where(repeated, looks[position], 0)
+    return np.maximum((k + 1) / (1 + k * r) - k / (1 + (k - 1) * r), LEAST_WEIGHT)

@@ -1,0 +1,153 @@
+"""The linear model fitted to an experiment. A round reads only the rows that are new."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ax_rho.core.linalg import pad_to
+from ax_rho.core.model import fit, no_data
+from ax_rho.core.posterior import Posterior
+from ax_rho.core.statistics import Statistics, combine, gram_by_arm, summarise
+from ax_rho.errors import InputError
+from ax_rho.plugin.cohort import Reader
+from ax_rho.plugin.goals import Target
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.observations import PAST, Source, learned_part, outcome_of, sources, usable
+from ax_rho.plugin.records import Piece, Record
+
+# Arms times columns squared: the size of each matrix that the linear model keeps.
+MAX_MODEL_SIZE = 20_000_000
+
+
+def has_evidence(ledger: Ledger, target: Target) -> bool:
+    return bool(sources(ledger, target))
+
+
+def check_size(ledger: Ledger) -> None:
+    n_arms, width = len(ledger.arms), ledger.encoding.width
+    if n_arms * width**2 > MAX_MODEL_SIZE:
+        raise InputError(
+            f"{n_arms:,} arms with {width:,} columns are too many for the linear model, whose "
+            f"limit on arms times columns squared is {MAX_MODEL_SIZE:,}. Use real_strategy."
+        )
+
+
+def _summarised(source: Source, n_arms: int) -> Statistics:
+    parts = (read() for read in source.parts)
+    sums = [
+        summarise(p.design, p.arm, p.outcome, n_arms, p.weight, p.within_variance) for p in parts
+    ]
+    return sums[0] if len(sums) == 1 else combine(sums, same_batch=True)
+
+
+def _statistics(ledger: Ledger, target: Target, found: list[Source]) -> Statistics:
+    n_arms, width = len(ledger.arms), ledger.encoding.width
+    # Sums stay valid as arms and columns are appended, but not if a view's extras are dropped.
+    layout = ledger.encoding.features, ledger.encoding.columns, ledger.arms.parameters
+    before = ledger.memo.peek("layout", None)
+    epoch = before[0] if before and _extends(layout, before[1]) else object()
+    ledger.memo.put("layout", None, (epoch, layout))
+
+    def add(total: Statistics, position: int) -> Statistics:
+        source = found[position]
+        slot = "statistics", target, source.label
+        part = ledger.memo.get(slot, (source.version, epoch), lambda: _summarised(source, n_arms))
+        return combine([total, part])
+
+    keys = [(source.label, source.version, epoch) for source in found]
+    start = no_data(1, 1, torch.zeros((), dtype=torch.float64))
+    total = ledger.memo.fold(("pooled", target), keys, add, start).padded(n_arms, width)
+    device = ledger.settings.device
+    return Statistics(**{f.name: getattr(total, f.name).to(device) for f in fields(total)})
+
+
+def _extends(layout: tuple, earlier: tuple) -> bool:
+    scales = {f.name: (f.origin, f.scale) for f in layout[0]}
+    same_units = all(scales.get(f.name) == (f.origin, f.scale) for f in earlier[0] if f.scale)
+    return same_units and all(
+        a[: len(b)] == b for a, b in zip(layout[1:], earlier[1:], strict=True)
+    )
+
+
+def known_coefficients(ledger: Ledger, target: Target) -> Tensor:
+    """The known metrics' part of a target, as coefficients (n_arms, n_columns) on the design."""
+    reader, encoding = Reader.of(ledger), ledger.encoding
+    numbers = {feature.name: feature for feature in encoding.features if feature.is_number}
+    coefficients = torch.zeros(len(ledger.arms), encoding.width, dtype=torch.float64)
+    for metric, weight in target:
+        if metric not in ledger.known_metrics:
+            continue
+        coefficients[:, 0] += weight * reader.arm_values[metric]
+        for column, factor in reader.unit_values[metric]:
+            if (column,) not in ledger.unit_terms:
+                raise InputError(
+                    f"{metric!r} is summed with learned metrics and varies with the column "
+                    f"{column!r}; add that column to `features`."
+                )
+            if (feature := numbers.get(column)) is not None:
+                position = 1 + encoding.columns.index(((column, None),))
+                coefficients[:, 0] += weight * feature.origin * factor
+                coefficients[:, position] += weight * feature.scale * factor
+    return coefficients
+
+
+def posterior(
+    ledger: Ledger, target: Target, *, before: int | None = None, cautious: bool = False
+) -> Posterior:
+    """The posterior of a weighted sum of metrics, from all trials or those `before` an index.
+
+    An explicit prior describes the objective's metric; other metrics' scales are learned.
+    """
+    check_size(ledger)
+    learned, prior = learned_part(ledger, target), None
+    objective = learned_part(ledger, ledger.goals.objective)
+    if ledger.settings.prior is not None and learned == objective:
+        prior = ledger.settings.prior
+    scale = 1.0
+    if len(learned) == 1:  # A metric and its multiples share one fit.
+        ((metric, scale),) = learned
+        learned = ((metric, 1.0),)
+        prior = ledger.settings.prior if [metric] == [name for name, _ in objective] else None
+    found = sources(ledger, learned, before)
+
+    def compute() -> Posterior:
+        return fit(
+            _statistics(ledger, learned, found),
+            prior=prior,
+            structure=ledger.structure,
+            past_batches=sum(source.label <= PAST for source in found),
+            cautious=cautious,
+        )
+
+    versions = [(source.label, source.version) for source in found]
+    key = versions, ledger.strategy, ledger.encoding, ledger.arms.parameters, id(ledger.structure)
+    fitted = ledger.memo.get(("posterior", learned, cautious), key, compute)
+    return replace(
+        fitted,
+        mean=scale * fitted.mean + known_coefficients(ledger, target).to(fitted.mean),
+        own=scale * fitted.own,
+        shared=scale * fitted.shared,
+        noise_variance=scale**2 * fitted.noise_variance,
+        batch_variance=scale**2 * fitted.batch_variance,
+    )
+
+
+def pending_gram(ledger: Ledger) -> Tensor | None:
+    """Gram matrices (n_arms, p, p) of the units in running batches that have no outcome yet."""
+    target = learned_part(ledger, ledger.goals.objective)
+    n_arms, width = len(ledger.arms), ledger.encoding.width
+
+    def waiting(record: Record, piece: Piece) -> Tensor:
+        def compute() -> Tensor:
+            rows = torch.from_numpy(
+                np.isnan(outcome_of(piece, target)) & usable(ledger, record, piece)
+            )
+            return gram_by_arm(piece.design(ledger.encoding)[rows], piece.arm[rows], n_arms)
+
+        return ledger.memo.get(("pending", piece.slot), (record.version, target), compute)
+
+    running = [record for record in ledger.records if not record.trial.status.is_terminal]
+    grams = [pad_to(waiting(r, p), n_arms, width, width) for r in running for p in r.pieces]
+    return sum(grams[1:], grams[0]).to(ledger.settings.device) if grams else None

@@ -1,0 +1,52 @@
+"""What is worked out from an experiment and worth keeping. None of it is state."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from ax.core.experiment import Experiment
+
+Value = TypeVar("Value")
+
+
+class Memo:
+    """Named slots that each hold one value, for as long as its key stays the same."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Hashable, tuple[Any, Any]] = {}
+
+    def get(self, slot: Hashable, key: Any, compute: Callable[[], Value]) -> Value:
+        held = self._slots.get(slot)
+        if held is None or held[0] != key:
+            held = self._slots[slot] = key, compute()
+        return held[1]
+
+    def put(self, slot: Hashable, key: Any, value: Any) -> None:
+        self._slots[slot] = key, value
+
+    def peek(self, slot: Hashable, key: Any) -> Any:
+        held = self._slots.get(slot)
+        return held[1] if held is not None and held[0] == key else None
+
+    def fold(
+        self, slot: Hashable, keys: Sequence[Any], step: Callable[[Value, int], Value], start: Value
+    ) -> Value:
+        """`step` over positions 0, 1, ... of `keys`, resumed where an earlier call stopped."""
+        done, value = self._slots.get(slot, ([], start))
+        if done != list(keys[: len(done)]):
+            done, value = [], start
+        for position in range(len(done), len(keys)):
+            value = step(value, position)
+        self._slots[slot] = list(keys), value
+        return value
+
+
+_MEMOS: dict[int, Memo] = {}
+
+
+def memo_of(experiment: Experiment) -> Memo:
+    """The experiment's memo, which goes when it does. Experiments cannot be dictionary keys."""
+    if id(experiment) not in _MEMOS:
+        _MEMOS[id(experiment)] = Memo()
+        weakref.finalize(experiment, _MEMOS.pop, id(experiment), None)
+    return _MEMOS[id(experiment)]

@@ -1,0 +1,209 @@
+"""Outcomes merged into their batches, however they arrive, and summarised as Ax data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.data import Data, DataRow
+
+from ax_rho.errors import InputError
+from ax_rho.plugin.cohort import Reader
+from ax_rho.plugin.id_index import all_pieces, id_index
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.observations import usable
+from ax_rho.plugin.records import Piece, Record
+from ax_rho.tables.frames import as_text, first_row, numbers, select
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+
+TRIAL_INDEX = "trial_index"
+Missing = Literal["zero", "unknown"]
+
+
+def observed_metrics(ledger: Ledger) -> list[str]:
+    return [name for name in ledger.experiment.metrics if name not in ledger.known_metrics]
+
+
+def _unknown_id(
+    ledger: Ledger, ids: pd.Series, unknown: np.ndarray, trials: np.ndarray
+) -> InputError:
+    position = int(np.argmax(unknown))
+    where = "any batch" if trials[position] < 0 else f"trial {trials[position]}"
+    bare = as_text(ids.iloc[position]).lstrip("0").casefold()
+    for piece in all_pieces(ledger)[::-1][:3]:
+        stored = piece.units[UNIT_ID].astype("str")
+        alike = stored[stored.str.lstrip("0").str.casefold() == bare]
+        if len(alike) and trials[position] in (-1, piece.slot[0]):
+            return InputError(
+                f"{first_row(ids, unknown)}, which is not in {where}, though {alike.iloc[0]!r} is. "
+                "Leading zeros or letter case were changed: read ids as text, with dtype=str."
+            )
+    return InputError(f"{first_row(ids, unknown)}, which is not in {where}.")
+
+
+def _locate(ledger: Ledger, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of outcomes, its piece (a position in `all_pieces`) and its row there."""
+    ids, index = frame[UNIT_ID], id_index(ledger)
+    keys = keys_of(ids)
+    trials = np.full(len(frame), -1)
+    if TRIAL_INDEX in frame:
+        trials = np.nan_to_num(numbers(frame[TRIAL_INDEX]), nan=-1).astype("int64")
+    entry, count = index.span(keys)
+    if (ambiguous := (count > 1) & (trials < 0)).any():
+        raise InputError(
+            f"{first_row(ids, ambiguous)}, which is in more than one batch. Add a trial_index column."
+        )
+    trial_of = np.array([piece.slot[0] for piece in all_pieces(ledger)])[index.piece]
+    last = len(index.keys) - 1
+    # A key's entries are in trial order, so a binary search within them finds the trial.
+    low, high = entry, entry + np.maximum(count - 1, 0)
+    while (low < high).any():
+        middle = (low + high) // 2
+        later = trial_of[middle.clip(max=last)] < trials
+        low, high = np.where(later & (low < high), middle + 1, low), np.where(later, high, middle)
+    entry = low.clip(max=last)
+    if (unknown := (count == 0) | ((trials >= 0) & (trial_of[entry] != trials))).any():
+        raise _unknown_id(ledger, ids, unknown, trials)
+    advice = "Give one row for each unit and batch: sum or drop the others first."
+    require_distinct(mix(entry.astype("uint64"), 0), ids, advice)
+    return index.piece[entry], index.row[entry]
+
+
+def merge_outcomes(
+    ledger: Ledger, outcomes: pd.DataFrame, *, correct: bool = False
+) -> list[Record]:
+    """Write outcomes into their batches' records, all or none; returns the changed records."""
+    metrics = observed_metrics(ledger)
+    frame = select(outcomes, [UNIT_ID], "The outcomes table", [TRIAL_INDEX, *metrics])
+    if not (given := [name for name in metrics if name in frame]):
+        raise InputError(f"The outcomes table has no column for any of the metrics {metrics}.")
+    if not ledger.all_records:
+        raise InputError("No batch of units has been assigned yet; call get_next_batch first.")
+    if len(frame) == 0:
+        return []
+    values = {name: numbers(frame[name]) for name in given}
+    position, row = _locate(ledger, frame)
+    pieces, changes = all_pieces(ledger), []
+    for place in np.flatnonzero(np.bincount(position)):
+        piece, chosen = pieces[place], np.flatnonzero(position == place)
+        merged = {}
+        for name, column in values.items():
+            new, old = column[chosen], piece.outcome(name)[row[chosen]]
+            # A value that went through a text file may differ in its last digits.
+            differs = ~np.isnan(new) & ~np.isclose(new, old, rtol=1e-12, atol=0)
+            if not correct and (clash := differs & ~np.isnan(old)).any():
+                first = int(np.argmax(clash))
+                raise InputError(
+                    f"Unit {frame[UNIT_ID].iloc[chosen[first]]} already has {name} = {old[first]:g} "
+                    f"in trial {piece.slot[0]}, and now {new[first]:g}. To replace it, pass "
+                    "correct=True."
+                )
+            if differs.any():
+                merged[name] = piece.outcome(name).copy()
+                merged[name][row[chosen[differs]]] = new[differs]
+        if merged:
+            changes.append((piece, piece.outcomes.assign(**merged)))
+    return _store(ledger, changes)
+
+
+def _store(ledger: Ledger, changes: Iterable[tuple[Piece, pd.DataFrame]]) -> list[Record]:
+    stored: dict[int, list] = {}
+    for piece, outcomes in changes:
+        index, place = piece.slot
+        pieces = stored.setdefault(index, list(ledger.record(index).stored["pieces"]))
+        pieces[place] = piece.with_outcomes(outcomes)
+    return [ledger.record(index).updated(pieces=pieces) for index, pieces in stored.items()]
+
+
+def missing_outcomes(ledger: Ledger, record: Record) -> dict[str, int]:
+    """For each metric of the optimization that lacks outcomes, how many."""
+    rows = [(piece, usable(ledger, record, piece)) for piece in record.pieces]
+    lacking = {
+        name: sum(int((np.isnan(piece.outcome(name)) & used).sum()) for piece, used in rows)
+        for name in ledger.goals.required
+    }
+    return {name: count for name, count in lacking.items() if count}
+
+
+def close(
+    ledger: Ledger, record: Record, missing: Missing | Mapping[str, Missing] | None
+) -> Record:
+    """Complete a batch, once the user has said what each metric's absent outcomes mean."""
+    status = record.trial.status
+    if not (status.is_running or status.is_completed):
+        raise InputError(f"Trial {record.index} is {status.name.lower()}, and cannot be closed.")
+    meanings = dict(missing) if isinstance(missing, Mapping) else {}
+    if isinstance(missing, str):
+        begun = (name for piece in record.pieces for name in piece.outcomes)
+        meanings = dict.fromkeys([*ledger.goals.required, *begun], missing)
+    for metric, meaning in meanings.items():
+        if metric not in observed_metrics(ledger) or meaning not in ("zero", "unknown"):
+            raise InputError(
+                f"missing is {meaning!r} for {metric!r}; give a metric 'zero' or 'unknown'."
+            )
+    for metric, count in missing_outcomes(ledger, record).items():
+        if metric not in meanings:
+            raise InputError(
+                f"{count:,} units of trial {record.index} have no {metric!r}. Say what that means: "
+                "missing='zero' or missing='unknown'."
+            )
+    if zeros := [metric for metric, meaning in meanings.items() if meaning == "zero"]:
+        filled = [
+            (piece, piece.outcomes.assign(**{m: np.nan_to_num(piece.outcome(m)) for m in zeros}))
+            for piece in record.pieces
+        ]
+        (record,) = _store(ledger, filled)
+    record = record.updated(accepting_units=False)
+    publish(ledger, record)
+    record.trial.mark_completed()
+    return record
+
+
+def metric_values(ledger: Ledger, piece: Piece, metric: str) -> np.ndarray:
+    """Each unit's outcome, or its assigned value of a known metric."""
+    if metric not in ledger.known_metrics:
+        return piece.outcome(metric)
+    reader = Reader.of(ledger)
+    values = reader.known(piece.units if reader.unit_values[metric] else pd.DataFrame(), metric)
+    return values.expand(len(piece), -1)[torch.arange(len(piece)), piece.arm].numpy()
+
+
+def arm_data(ledger: Ledger, record: Record, metrics: Iterable[str]) -> Data:
+    """Ax's mean, sem and n for each arm that has outcomes in a batch."""
+    rows, names = [], ledger.arms.names
+    arms = np.concatenate([piece.arm.numpy() for piece in record.pieces])
+    for metric in metrics:
+        values = np.concatenate([metric_values(ledger, piece, metric) for piece in record.pieces])
+        arm, values = arms[~np.isnan(values)], values[~np.isnan(values)]
+        if len(values) == 0:
+            continue
+        count = np.bincount(arm)
+        mean = np.bincount(arm, values) / np.maximum(count, 1)
+        squares = np.bincount(arm, (values - mean[arm]) ** 2)
+        variance = squares / np.maximum(count - 1, 1)
+        if metric not in ledger.known_metrics:
+            # To Ax a sem of 0 means no noise, which one unit or no success yet does not show.
+            pooled = squares.sum() / max(len(values) - np.count_nonzero(count), 1)
+            least = 1e-20 * mean**2
+            fallback = pooled if pooled > least.max() else values.var() or 1 / len(values)
+            variance = np.where(variance > least, variance, fallback)
+        signature = ledger.experiment.metrics[metric].signature
+        for a in np.flatnonzero(count):
+            sem = float(variance[a] / count[a]) ** 0.5
+            rows.append(
+                DataRow(
+                    record.index, names[a], metric, signature, float(mean[a]), sem, n=int(count[a])
+                )
+            )
+    return Data(data_rows=rows)
+
+
+def publish(ledger: Ledger, record: Record) -> None:
+    """Attach a batch's summaries to the experiment, and complete it once nothing is missing."""
+    data = arm_data(ledger, record, ledger.experiment.metrics)
+    if not data.empty:
+        ledger.experiment.attach_data(data)
+    waiting = record.stored["accepting_units"] or missing_outcomes(ledger, record)
+    if record.trial.status.is_running and not waiting:
+        record.trial.mark_completed()

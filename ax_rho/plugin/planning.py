@@ -1,0 +1,196 @@
+"""From a batch's people to their probabilities, through an allocator and the shared limits."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.allocators import Situation
+from ax_rho.core.limits import FeasibleSet
+from ax_rho.core.policy import Plan, default_floor
+from ax_rho.core.rho import PLANNING_UNITS, PROJECTION_TOLERANCE
+from ax_rho.plugin import evidence, rules
+from ax_rho.plugin.batch_policy import BatchPolicy, Prices, fixed_shares
+from ax_rho.plugin.caps import Cap, batch_caps, on_rows
+from ax_rho.plugin.cohort import Cohort, Reader, stack
+from ax_rho.plugin.decisions import decision_to_improve
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.methods import Request, method_of
+from ax_rho.plugin.population import later_units
+from ax_rho.plugin.records import BATCH_LABEL, counts
+from ax_rho.plugin.regime import Regime, choose_regime
+
+
+@dataclass(frozen=True)
+class Planned:
+    policy: BatchPolicy
+    probabilities: Tensor  # (n_rows, n_arms), or one row if the units are all alike
+    balanced: list[Tensor]  # values on which the draw must be balanced
+    shares: Tensor  # (n_arms,)
+    report: dict[str, Any]  # JSON values for the generator run
+    memory: dict[str, Tensor]
+
+
+def batches_run(ledger: Ledger, node_name: str | None = None) -> int:
+    """Batches so far, of one node or of all. One-arm trials drawn together count once."""
+    labels = set()
+    for trial in filter(counts, ledger.trials):
+        for run in trial.generator_runs:
+            if run._generation_node_name and node_name in (None, run._generation_node_name):
+                drawn = (run.gen_metadata or {}).get(BATCH_LABEL)
+                labels.add(trial.index if drawn is None else (run._generation_node_name, drawn))
+    return len(labels)
+
+
+@dataclass(frozen=True)
+class _Horizon:
+    """A sample of this batch, then the forecast people, with the units that each row stands for."""
+
+    rows: Cohort  # sized for now and later together
+    now: Tensor
+    is_current: Tensor
+
+
+def _horizon(
+    regime: Regime, order: Tensor, n_units: float, alike: float, coming: Cohort | None
+) -> _Horizon:
+    rows = regime.rows
+    sample = rows.take(order[:PLANNING_UNITS] if len(rows) > 1 else torch.arange(1), n_units)
+    everyone = replace(sample, size=sample.size * (1 + alike / n_units))
+    if coming is not None:
+        everyone = stack([everyone, coming])
+    is_current = (torch.arange(len(everyone)) < len(sample)).to(sample.size)
+    return _Horizon(
+        everyone, torch.cat([sample.size, 0 * everyone.size[len(sample) :]]), is_current
+    )
+
+
+def _sample_limits(ledger: Ledger, regime: Regime, horizon: _Horizon) -> FeasibleSet:
+    rows, limits = horizon.rows, []
+    has_later = not horizon.is_current.all()
+    for cap, limit in zip(regime.hard.caps, on_rows(regime.hard, rows), strict=True):
+        if has_later and cap.paced:
+            limit = replace(limit, group=rules.ALL_BATCHES)
+        elif has_later and cap.arms is None:
+            limits.append(replace(limit, group=rules.LATER_BATCHES))
+        limits.append(limit)
+    shares = rules.share_limits(ledger, rows)
+    overall = [limit for limit in shares if has_later and limit.group == rules.THIS_BATCH]
+    limits += [*shares, *(replace(limit, group=rules.LATER_BATCHES) for limit in overall)]
+    feasible = rules.feasible_set(rows, regime.reserve, limits, regime.guards, horizon.is_current)
+    zeros = rows.size.new_zeros(len(rows), len(ledger.arms))
+    if feasible.try_project(zeros, PROJECTION_TOLERANCE) is None:
+        # The batch meets its limits though this sample cannot; they are applied after planning.
+        return rules.feasible_set(rows, regime.reserve)
+    return feasible
+
+
+def _paced(caps: list[Cap], plan: Plan, horizon: _Horizon, feasible: FeasibleSet) -> list[Cap]:
+    """Total budgets with this batch's rate set to what the plan for all batches gives it."""
+    rows = horizon.rows
+    scores = plan.policy.log_weights(rows.design, rows.mask)
+    probabilities = feasible.project(scores, PROJECTION_TOLERANCE)
+    paced = []
+    for cap in caps:
+        if cap.paced:
+            by_row = (probabilities * cap.values(rows)).sum(-1)
+            now, overall = (float(by_row @ w / w.sum()) for w in (horizon.now, rows.size))
+            cap = replace(cap, rate=cap.rate + now - overall)
+        paced.append(cap)
+    return paced
+
+
+def plan_batch(
+    ledger: Ledger,
+    cohort: Cohort,
+    order: Tensor,
+    batches_left: int | None,
+    *,
+    n_units: float | None = None,
+    weights: Tensor | None = None,
+    most_arms: int | None = None,
+    rounded: bool = True,
+) -> Planned:
+    """Plan a batch and apply the plan to `cohort`.
+
+    Args:
+        order: The cohort's rows in an order that looks random; the first ones are planned on.
+        n_units: The size of the whole batch, where `cohort` is only a part of it.
+        weights: Arm weights (n_arms,) from another generator, to use in place of a plan.
+        most_arms: Use no more arms than this, drawn by their planned shares.
+        rounded: Whether arms will be drawn for the rows, so that hard limits need slack.
+    """
+    settings, method = ledger.settings, method_of(ledger)
+    n_units = n_units or float(cohort.size.sum())
+    floor = settings.floor
+    if floor is None:
+        floor = default_floor(batches_run(ledger) + 1, method.earn(ledger.allocator))
+    if weights is not None:
+        floor, allowed = 0.0, cohort.allowed & (weights > 0).to(cohort.allowed)
+        cohort = cohort.limited_to(allowed.where(allowed.any(-1, keepdim=True), cohort.allowed))
+    alike, coming = later_units(ledger, n_units, batches_left)
+    caps = batch_caps(ledger, cohort, n_units, alike + (float(coming.size.sum()) if coming else 0))
+    regime = choose_regime(ledger, cohort, caps, floor, rounded=rounded)
+
+    @cache
+    def outlook() -> tuple[_Horizon, FeasibleSet]:
+        horizon = _horizon(regime, order, n_units, alike, coming)
+        return horizon, _sample_limits(ledger, regime, horizon)
+
+    def situation() -> Situation:
+        horizon, feasible = outlook()
+        return Situation(
+            design=horizon.rows.design,
+            units_now=horizon.now,
+            units_later=horizon.rows.size - horizon.now,
+            decision=decision_to_improve(ledger, horizon.rows),
+            goal=settings.goal,
+            feasible=feasible,
+            pending=evidence.pending_gram(ledger),
+        )
+
+    if weights is None:
+        generator = ledger.generator("plan", ledger.next_index)
+        plan = method.plan(ledger, Request(situation, n_units, batches_left, generator))
+    else:
+        plan = Plan(fixed_shares(weights.to(cohort.design)))
+    if coming is not None and any(cap.paced for cap in regime.hard.caps):
+        caps = _paced(caps, plan, *outlook())
+        regime = choose_regime(ledger, cohort, caps, floor, rounded=rounded)
+    planned = _applied(ledger, plan, regime, caps)
+
+    if most_arms is not None and int((planned.shares > 0).sum()) > most_arms:
+        priority = planned.shares.cpu().clone()
+        if (control := ledger.arms.status_quo) is not None and priority[control] > 0:
+            priority[control] = 1e100
+        generator = ledger.generator("arms", ledger.next_index)
+        kept = torch.zeros_like(ledger.arms.live)
+        kept[torch.multinomial(priority, most_arms, generator=generator)] = True
+        cohort = cohort.limited_to(cohort.allowed & kept.to(cohort.allowed))
+        regime = choose_regime(ledger, cohort, caps, floor, rounded=rounded)
+        planned = _applied(ledger, plan, regime, caps)
+    return planned
+
+
+def _applied(ledger: Ledger, plan: Plan, regime: Regime, caps: list[Cap]) -> Planned:
+    rows, feasible = regime.rows, regime.feasible()
+    probabilities = feasible.project(plan.policy.log_weights(rows.design, rows.mask))
+    policy = BatchPolicy(
+        arm_names=(),
+        arm_parameters=(),
+        columns=(*ledger.features, *ledger.rule_columns, *ledger.settings.group_columns),
+        reader=replace(Reader.of(ledger), device="cpu"),
+        policy=plan.policy,
+        reserve=regime.reserve,
+        prices=Prices.of(feasible, list(rows.groups)),
+        caps=tuple(caps),
+        offered=torch.atleast_2d(rows.allowed).any(0),
+    )
+    report = plan.diagnostics | {
+        "floor": float(regime.reserve.floor.sum()),
+        "unprotected_share": regime.unprotected_share,
+    }
+    shares = rows.mean(probabilities)
+    return Planned(policy, probabilities, regime.hard.balanced, shares, report, plan.memory)

@@ -1,0 +1,123 @@
+"""Tables, tensors and settings as JSON text. Loading builds registered dataclasses only."""
+
+import binascii
+import json
+import math
+import zlib
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from ax_rho.persistence.errors import DamagedStateError
+
+Blob = dict[str, Any]
+Class = TypeVar("Class", bound=type)
+
+_CLASSES: dict[str, type] = {}
+_PROBE_BYTES = 1 << 14
+
+
+def registered(cls: Class) -> Class:
+    """Allow a dataclass in stored text. Its name and fields are then part of the format."""
+    _CLASSES[cls.__name__] = cls
+    return cls
+
+
+def _pack(data: Any) -> Blob:
+    """Bytes as base64 with a checksum; compressed unless samples show that it would not pay."""
+    view = memoryview(data).cast("B")
+    starts = range(0, len(view), max(_PROBE_BYTES, len(view) // 16))
+    probe = b"".join(view[start : start + _PROBE_BYTES] for start in starts)
+    blob: Blob = {"size": len(view), "zstd": len(pa.compress(probe, "zstd")) < 0.8 * len(probe)}
+    if blob["zstd"]:
+        view = memoryview(pa.compress(view, "zstd"))
+    text = binascii.b2a_base64(view, newline=False).decode("ascii")
+    return blob | {"crc32": zlib.crc32(view), "base64": text}
+
+
+def checked_bytes(blob: Blob) -> bytes:
+    """A blob's bytes as stored, or an error if any has changed."""
+    try:
+        data = binascii.a2b_base64(blob["base64"], strict_mode=True)
+        if zlib.crc32(data) == blob["crc32"]:
+            return data
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise DamagedStateError("Stored rows do not match their checksum.")
+
+
+def _unpack(blob: Blob) -> Any:
+    data = checked_bytes(blob)
+    return pa.decompress(data, blob["size"], "zstd") if blob["zstd"] else data
+
+
+def pack_table(frame: pd.DataFrame) -> Blob:
+    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.replace_schema_metadata().schema) as writer:
+        writer.write_table(table)
+    return _pack(sink.getvalue())
+
+
+def unpack_table(blob: Blob) -> pd.DataFrame:
+    return pa.ipc.open_stream(_unpack(blob)).read_all().to_pandas()
+
+
+def pack_tensor(tensor: Tensor) -> Blob:
+    array = tensor.detach().cpu().numpy()
+    data = np.ascontiguousarray(array).reshape(-1).view("uint8")
+    return _pack(data) | {"dtype": array.dtype.str, "shape": list(array.shape)}
+
+
+def unpack_tensor(blob: Blob) -> Tensor:
+    return torch.from_numpy(
+        np.frombuffer(_unpack(blob), blob["dtype"]).reshape(blob["shape"]).copy()
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return {"tensor": pack_tensor(value)}
+    if isinstance(value, pd.DataFrame):
+        return {"table": pack_table(value)}
+    if isinstance(value, dict):
+        return {"pairs": [[_plain(key), _plain(item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if _CLASSES.get(type(value).__name__) is type(value):
+        named = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {"class": type(value).__name__, "fields": named}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _built(value: Any) -> Any:
+    match value:
+        case list():
+            return tuple(_built(item) for item in value)
+        case {"tensor": blob}:
+            return unpack_tensor(blob)
+        case {"table": blob}:
+            return unpack_table(blob)
+        case {"pairs": pairs}:
+            return dict(_built(pairs))
+        case {"float": text}:
+            return float(text)
+        case {"class": name, "fields": named}:
+            return _CLASSES[name](**{key: _built(item) for key, item in named.items()})
+    return value
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(_plain(value), separators=(",", ":"), allow_nan=False)
+
+
+def loads(text: str) -> Any:
+    """The inverse of `dumps`, with tuples for lists."""
+    return _built(json.loads(text))

@@ -1,0 +1,119 @@
+"""Checks and conversions for columns of users' tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from ax_rho.errors import InputError
+
+_NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+
+
+def _folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def select(
+    frame: pd.DataFrame, required: Sequence[str], what: str, optional: Iterable[str] = ()
+) -> pd.DataFrame:
+    """The named columns, found whatever their case or padding, without wholly empty rows."""
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"{what} must be a pandas DataFrame, not {type(frame).__name__}.")
+    labels = list(frame.columns)
+    names = dict.fromkeys([*required, *optional])
+    exact: dict[Any, list[int]] = {}
+    for position, label in enumerate(labels):
+        exact.setdefault(label, []).append(position)
+    positions = {}
+    for name in names:
+        found = exact.get(name) or [
+            i for i, x in enumerate(labels) if _folded(x) == _folded(name) and x not in names
+        ]
+        if len(found) > 1:
+            raise InputError(f"{what} has more than one column named {name!r}.")
+        if found:
+            positions[name] = found[0]
+        elif name in required:
+            raise InputError(
+                f"{what} has no column {name!r}; its columns are {labels[:30]}. If it came from "
+                "a file, check the separator and the header row."
+            )
+    if labels and frame.iloc[:, 0].hasnans:
+        frame = frame.dropna(how="all")
+    return frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
+
+
+def first_row(column: pd.Series, flagged: Any) -> str:
+    """Words for the first flagged entry of a column."""
+    position = int(np.argmax(flagged))
+    value = column.iloc[position]
+    value = value.item() if isinstance(value, np.generic) else value
+    return f"Column {column.name!r} has {value!r} in row {column.index[position]}"
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    if types.is_object_dtype(column):
+        return types.infer_dtype(column, skipna=True) in _NUMBER_LIKE
+    return column.dtype.kind in "biufMm"
+
+
+def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
+    """A column as finite float64, with NaN for a missing value unless it must be `complete`."""
+    if column.dtype.kind in "Mm":
+        origin = pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else pd.Timedelta(0)
+        values = ((column - origin) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+    elif column.dtype.kind in "biuf":
+        values = column.to_numpy(float, na_value=np.nan)
+    else:
+        text = column.astype("str").str.strip().str.lower().replace("", None)
+        parsed = pd.to_numeric(text, errors="coerce").fillna(text.map(_TRUTH))
+        values = parsed.to_numpy(float, na_value=np.nan)
+        if (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
+            raise InputError(f"{first_row(column, unreadable)}, where a number is needed.")
+    if not np.isfinite(values).all():
+        if (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
+            raise InputError(f"{first_row(column, bad)}, where a finite number is needed.")
+    return values
+
+
+def flags(column: pd.Series) -> np.ndarray:
+    values = numbers(column, complete=True)
+    if (bad := (values != 0) & (values != 1)).any():
+        raise InputError(f"{first_row(column, bad)}, where true or false is needed.")
+    return values == 1
+
+
+def as_text(value: object) -> str:
+    """One spelling for a label, whether a file gave it as 2, 2.0 or " 2"."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    return str(value).strip()
+
+
+def levels(column: pd.Series, most: int) -> tuple[np.ndarray, list[str]]:
+    """Each row's position in the column's sorted labels. Missing values have the label ""."""
+    codes, values = pd.factorize(column)
+    if len(values) > most:
+        raise InputError(
+            f"Column {column.name!r} has {len(values):,} different values, such as "
+            f"{values[0]!r}, and a category may have {most}. Is it an id, or numbers read as text?"
+        )
+    labels = [as_text(value) for value in values] + [""] * bool((codes < 0).any())
+    distinct, position = np.unique(np.array(labels, dtype=object), return_inverse=True)
+    return position[codes], distinct.tolist()
+
+
+def storable(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with columns of arbitrary objects turned into numbers or text."""
+    changed = {}
+    for name, dtype in frame.dtypes.items():
+        if types.is_object_dtype(dtype):
+            column = frame[name]
+            changed[name] = numbers(column) if holds_numbers(column) else column.astype("str")
+        elif isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf":
+            changed[name] = frame[name].cat.rename_categories(str)
+    return frame.assign(**changed) if changed else frame

@@ -1,0 +1,58 @@
+"""Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
+
+import numpy as np
+import pandas as pd
+
+from ax_rho.errors import InputError
+from ax_rho.tables.frames import first_row, holds_numbers
+
+UNIT_ID = "unit_id"
+_WHOLE_NUMBER = r"-?(?:0|[1-9]\d{0,17})(?:\.0+)?"
+_LONGEST_WHOLE_NUMBER = 10**18
+
+
+def mix(keys: np.ndarray, salt: int) -> np.ndarray:
+    """A one-to-one scramble of uint64 keys that differs with the salt."""
+    return pd.util.hash_array(keys ^ np.uint64(salt))
+
+
+def keys_of(column: pd.Series) -> np.ndarray:
+    """One uint64 key for each id."""
+    if column.hasnans:
+        raise InputError(f"{first_row(column, column.isna())}; every row needs one.")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(column.cat.categories.dtype)
+    if column.dtype.kind == "O" and holds_numbers(column):
+        column = column.infer_objects()
+    if column.dtype.kind == "f":
+        values = column.to_numpy()
+        if (rounded := np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
+            raise InputError(
+                f"{first_row(column, rounded)}, too long for a float to hold exactly. "
+                "Read ids as text, for example with dtype=str."
+            )
+        if (values == values.round()).all():
+            column = column.astype("int64")
+    if column.dtype.kind in "iu" and (column.abs() < _LONGEST_WHOLE_NUMBER).all():
+        return column.to_numpy("int64").view("uint64")
+    text = column.astype("str").str.strip()
+    if (blank := (text == "").to_numpy()).any():
+        raise InputError(f"{first_row(column, blank)}; every row needs one.")
+    whole = text.str.fullmatch(_WHOLE_NUMBER).to_numpy()
+    keys = np.empty(len(text), "uint64")
+    digits = text[whole].str.replace(r"\.0+$", "", regex=True)
+    keys[whole] = digits.astype("int64[pyarrow]").to_numpy("int64").view("uint64")
+    keys[~whole] = pd.util.hash_array(text[~whole].to_numpy(object), categorize=False)
+    return keys
+
+
+def require_distinct(keys: np.ndarray, column: pd.Series, advice: str) -> None:
+    ordered = np.sort(keys)
+    if (ordered[1:] == ordered[:-1]).any():
+        raise InputError(f"{first_row(column, pd.Index(keys).duplicated())} again. {advice}")
+
+
+def smallest(keys: np.ndarray, count: int) -> np.ndarray:
+    """Positions of the `count` smallest keys, in their order: a sample that ignores row order."""
+    chosen = np.argpartition(keys, count)[:count] if len(keys) > count else np.arange(len(keys))
+    return chosen[np.argsort(keys[chosen])]
