@@ -1,0 +1,21 @@
+"""Comparing strategies, and sizing an experiment before it is run. See docs/compare.md."""
+
+from ax_rho.comparison import problems
+from ax_rho.comparison.ax_benchmark import benchmark_method, benchmark_problem
+from ax_rho.comparison.results import Comparison
+from ax_rho.comparison.rivals import ax_rivals
+from ax_rho.comparison.runner import compare
+from ax_rho.comparison.sizing import Sizing, from_pilot, guessed_effect, size_experiment
+
+__all__ = [
+    "Comparison",
+    "Sizing",
+    "ax_rivals",
+    "benchmark_method",
+    "benchmark_problem",
+    "compare",
+    "from_pilot",
+    "guessed_effect",
+    "problems",
+    "size_experiment",
+]

@@ -51,8 +51,12 @@ class Limit:
             raise ValueError(f"Limit {self.metric!r} needs finite numbers, and noise_sd >= 0.")
 
     def broken_by(self, shares: np.ndarray) -> np.ndarray:
-        """Whether arm shares (..., n_arms) put the true mean past the bound, beyond rounding."""
-        excess = (shares @ np.asarray(self.means) - self.bound) * (1 if self.op == "<=" else -1)
+        """Whether arm shares (..., n_arms) put the true mean past the bound."""
+        return self.passed_by(shares @ np.asarray(self.means))
+
+    def passed_by(self, values: np.ndarray) -> np.ndarray:
+        """Whether values lie past the bound, by more than rounding."""
+        excess = (values - self.bound) * (1 if self.op == "<=" else -1)
         return excess > 1e-9 * np.abs(self.means).max()
 
 
@@ -77,6 +81,9 @@ class World(ABC):
 
 class Problem(ABC):
     """An experiment that can be run many times. Subclass it and `World` to add your own."""
+
+    steady = False
+    """Whether every batch is a random sample of the scored population."""
 
     def __init__(
         self,

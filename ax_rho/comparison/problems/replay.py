@@ -42,6 +42,8 @@ class Replay(Problem):
             in a replication, and `DataExhaustedError` says when and where the rows ran out.
     """
 
+    steady = True
+
     def __init__(
         self,
         table: pd.DataFrame,

@@ -24,6 +24,8 @@ class RewardMatrix(Problem):
     row's own best outcome, which no policy can reach: compare differences, not ratios.
     """
 
+    steady = True
+
     def __init__(
         self,
         table: pd.DataFrame,

@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from ax_rho.comparison.problems.base import (
     Goal,
@@ -80,6 +81,8 @@ class _LinearWorld(World):
 class Personalization(LinearStudy):
     """The outcome is x'b for arm coefficients b ~ N(0, prior_variance) and x ~ N(1, variance)."""
 
+    steady = True
+
     def __init__(
         self,
         *,
@@ -149,6 +152,17 @@ class DayOfWeek(LinearStudy):
             ),
         )
         self.noise = require_law(noise)
+
+    @property
+    def week(self) -> pd.DataFrame:
+        """The scored population, as a strategy's `target`."""
+        return pd.DataFrame(np.eye(len(DAYS)), columns=DAYS)
+
+    @property
+    def forecast(self) -> list[pd.DataFrame]:
+        """Who arrives in each batch, as a strategy's `forecast`."""
+        days = enumerate(self.batch_sizes)
+        return [self.week.iloc[[day % len(DAYS)]].assign(n_units=size) for day, size in days]
 
     def arrivals(self, rng: np.random.Generator, batch: int) -> np.ndarray:
         return np.eye(len(DAYS))[np.full(self.batch_sizes[batch], batch % len(DAYS))]

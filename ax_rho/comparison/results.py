@@ -1,0 +1,104 @@
+"""The tables that a comparison returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from ax_rho.comparison import plots
+
+METRICS = (
+    "regret",
+    "expected_regret",
+    "right_pick",
+    "own_regret",
+    "own_expected_regret",
+    "own_right_pick",
+    "cumulative_regret",
+    "violations",
+    "own_violation",
+    "seconds",
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. `runs` has a row for each strategy and replication.
+
+    Metrics that start with `own_` score each strategy's own recommendation; the others score
+    the common rule. docs/compare.md defines them all.
+    """
+
+    runs: pd.DataFrame
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metric in METRICS if metric in self.runs]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each strategy and metric: `mean`, its standard error `sem`, `replications`."""
+        long = self.runs.melt("strategy", self.metrics, var_name="metric")
+        return _summarise(long, ["strategy", "metric"], "value")
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """Cumulative regret after each batch: `strategy`, `units`, `mean`, `sem`."""
+        steps = self.runs[["strategy", "units", "curve"]].explode(["units", "curve"])
+        return _summarise(
+            steps.astype({"units": int, "curve": float}), ["strategy", "units"], "curve"
+        )
+
+    def relative_to(self, baseline: str, metric: str = "regret") -> pd.DataFrame:
+        """Each strategy against `baseline`, paired on the replications that both ran.
+
+        Pairing cancels the luck that they share, so these standard errors are the ones that
+        tell whether two strategies differ. `percent` is 100 times the ratio of the means.
+        """
+        self._require_metric(metric)
+        names = self.runs["strategy"].unique().tolist()
+        if baseline not in names:
+            raise ValueError(f"No strategy is named {baseline!r}; choose from {names}.")
+        values = self.runs.pivot(index="replication", columns="strategy", values=metric)[names]
+        difference = values.sub(values[baseline], axis=0)
+        reference = (values - difference).mean().replace(0, np.nan)
+        ratio = difference.mean() / reference
+        # The delta method: a ratio of means varies as this residual does, over the denominator.
+        residual = difference - np.outer(values[baseline], ratio)
+        return pd.DataFrame(
+            {
+                "difference": difference.mean(),
+                "difference_sem": difference.sem(),
+                "percent": 100 * (1 + ratio),
+                "percent_sem": 100 * residual.sem() / reference.abs(),
+                "replications": difference.count(),
+            }
+        ).reset_index()
+
+    def plot(self, metric: str = "regret") -> go.Figure:
+        """A bar for each strategy, with a 95% interval."""
+        self._require_metric(metric)
+        table = self.table
+        return plots.bars(table[table["metric"] == metric], metric)
+
+    def plot_curves(self) -> go.Figure:
+        """Cumulative regret against units assigned."""
+        return plots.lines(self.curves, "units", "cumulative_regret")
+
+    def __repr__(self) -> str:
+        table = self.table
+        cells = table["mean"].map("{:.4g}".format) + table["sem"].map(" ± {:.2g}".format)
+        wide = table.assign(cell=cells).pivot(index="metric", columns="strategy", values="cell")
+        return wide.loc[self.metrics, table["strategy"].unique()].to_string()
+
+    def _require_metric(self, metric: str) -> None:
+        if metric not in self.metrics:
+            raise ValueError(f"No metric is named {metric!r}; choose from {self.metrics}.")
+
+
+def _summarise(long: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:
+    grouped = long.groupby(keys, sort=False)[value]
+    return grouped.agg(mean="mean", sem="sem", replications="count").reset_index()
