@@ -3,8 +3,7 @@
 from ax_rho.client import BatchClient
 from ax_rho.core.limits import InfeasibleLimits
 from ax_rho.core.model import Prior
-from ax_rho.errors import InputError
-from ax_rho.persistence.errors import ConflictError, DamagedStateError, NewerFormatError
+from ax_rho.errors import ConflictError, DamagedStateError, InputError, NewerFormatError
 from ax_rho.plugin.batch_policy import BatchPolicy
 from ax_rho.plugin.runner import KnownMetric, UnitMetric, UnitRunner
 from ax_rho.plugin.settings import Share

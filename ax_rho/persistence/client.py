@@ -16,9 +16,10 @@ from ax.core.experiment import Experiment
 from ax.exceptions.core import UserInputError
 from ax.orchestration.orchestrator import Orchestrator, OrchestratorOptions
 
+from ax_rho.errors import NewerFormatError, decoding
+from ax_rho.files import write_json
 from ax_rho.persistence import json_file
 from ax_rho.persistence.checkpoint import Checkpoint
-from ax_rho.persistence.errors import NewerFormatError, decoding
 
 if _HAS_SQL := find_spec("sqlalchemy") is not None:
     from ax_rho.persistence import sql
@@ -99,7 +100,7 @@ class StoredClient(Client):
         self, filepath: str | os.PathLike[str] = "ax_client_snapshot.json"
     ) -> None:
         """Save everything to one file. If that fails, a file already there stays as it was."""
-        json_file.write_json(self._to_json_snapshot(), filepath)
+        write_json(self._to_json_snapshot(), filepath)
 
     @classmethod
     def load_from_json_file(

@@ -1,13 +1,6 @@
-"""Ax's JSON snapshot, written atomically and without a second copy of the experiment."""
+"""Ax's JSON snapshot, without a second copy of the experiment."""
 
-import json
-import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import pandas as pd
 from ax.api.client import Client
@@ -18,8 +11,6 @@ from ax.storage.json_store.decoder import generation_strategy_from_json, object_
 from ax.storage.json_store.encoder import object_to_json
 from ax.storage.json_store.encoders import generation_strategy_to_dict
 from ax.storage.json_store.registry import CORE_CLASS_ENCODER_REGISTRY, CORE_ENCODER_REGISTRY
-
-_WRITE_SIZE = 1 << 20
 
 
 def frame_to_json(frame: pd.DataFrame) -> str:
@@ -65,37 +56,3 @@ def _custom_registries(config: StorageConfig | None) -> Any:
     if config is None or config.registry_bundle is None:
         return None
     return config.registry_bundle.sqa_config
-
-
-def write_json(value: Any, path: str | os.PathLike[str]) -> None:
-    """Replace the file at `path` in one step, streaming so that no full copy is held in memory."""
-    with _replacing(Path(path).resolve()) as file:
-        for piece in json.JSONEncoder().iterencode(value):
-            for start in range(0, len(piece), _WRITE_SIZE):
-                file.write(piece[start : start + _WRITE_SIZE])
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("x", encoding="ascii") as file:
-            if path.exists():
-                shutil.copymode(path, draft)  # A private file stays private.
-            yield file
-        flush_to_disk(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    flush_to_disk(path.parent)
-
-
-def flush_to_disk(path: str | os.PathLike[str]) -> None:
-    """Make a file's contents, or a folder's names, survive a power cut."""
-    if os.name != "posix" and os.path.isdir(path):
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,8 +12,8 @@ from torch import Tensor
 from ax_rho.core.limits import FeasibleSet
 from ax_rho.core.policy import Policy, SoftmaxPolicy
 from ax_rho.core.thompson import TopTwoPolicy
-from ax_rho.persistence.errors import DamagedStateError, NewerFormatError, decoding
-from ax_rho.persistence.json_file import write_json
+from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
+from ax_rho.files import write_json
 from ax_rho.plugin import rules
 from ax_rho.plugin.caps import Cap
 from ax_rho.plugin.cohort import Cohort, Group, Reader

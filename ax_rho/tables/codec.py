@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ax_rho.persistence.errors import DamagedStateError
+from ax_rho.errors import DamagedStateError
 
 Blob = dict[str, Any]
 Class = TypeVar("Class", bound=type)

@@ -17,8 +17,8 @@ from ax.storage.registry_bundle import RegistryBundle
 from ax.storage.sqa_store.db import create_all_tables, get_engine, session_context
 from ax.storage.sqa_store.delete import delete_experiment
 
+from ax_rho.errors import ConflictError, DamagedStateError, NewerFormatError
 from ax_rho.persistence.client import StoredClient
-from ax_rho.persistence.errors import ConflictError, DamagedStateError, NewerFormatError
 from ax_rho.persistence.tests.experiments import add_batch, describe, finish_batch, new_client
 
 

@@ -15,7 +15,7 @@ from ax.storage.sqa_store.json import JSONEncodedObject
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session, lazyload
 
-from ax_rho.persistence.errors import DamagedStateError, decoding
+from ax_rho.errors import DamagedStateError, decoding
 from ax_rho.persistence.sql.database import REVISIONS, has_table, transaction
 from ax_rho.persistence.sql.stored import Contents, Stored, owned_rows
 

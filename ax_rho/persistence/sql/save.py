@@ -15,7 +15,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.storage.sqa_store.encoder import Encoder
 from sqlalchemy.orm import Session, defer, lazyload
 
-from ax_rho.persistence.errors import ConflictError
+from ax_rho.errors import ConflictError
 from ax_rho.persistence.json_file import frame_to_json
 from ax_rho.persistence.sql.database import REVISIONS, create_tables, transaction
 from ax_rho.persistence.sql.stored import (

@@ -6,8 +6,8 @@ import pytest
 from ax.api.client import Client
 from ax.exceptions.core import UserInputError
 
+from ax_rho.errors import DamagedStateError, NewerFormatError
 from ax_rho.persistence.client import StoredClient
-from ax_rho.persistence.errors import DamagedStateError, NewerFormatError
 from ax_rho.persistence.tests.experiments import add_batch, describe, finish_batch, new_client
 
 
