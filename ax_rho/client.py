@@ -32,6 +32,7 @@ from ax_rho.plugin.population import mean_context
 from ax_rho.plugin.records import Piece, Record
 from ax_rho.plugin.runner import attach_units
 from ax_rho.plugin.settings import ArmSelector
+from ax_rho.tables import parquet
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix
 
@@ -92,6 +93,16 @@ class BatchClient(StoredClient):
                 ):
                     self.configure_tracking_metrics(new)
                 _ = self._ledger.arms, self._ledger.encoding  # Both refuse what is not handled.
+
+    def store_rows_in(self, location: str | os.PathLike[str]) -> None:
+        """Keep unit rows as Parquet files in a folder or at an fsspec URL, not in the experiment.
+
+        Rows stored so far are copied there. The location is saved with the experiment.
+        """
+        with self._transaction():
+            folder = own_properties(self._experiment)["rows"] = parquet.folder_url(location)
+            for record in self._ledger.all_records:
+                record.updated(pieces=[piece.copied_to(folder) for piece in record.pieces])
 
     def add_arms(self, table: pd.DataFrame) -> None:
         """Offer new arms from the next batch on: a column for each parameter with new values."""

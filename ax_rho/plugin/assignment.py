@@ -34,6 +34,18 @@ class Arrivals:
     frame: pd.DataFrame  # `unit_id` and the columns to store
     keys: np.ndarray
     expected_units: int | None = None  # the size of the whole batch, if more units are to come
+    # Where `frame` is only a sample to plan on: rows that are encoded as the whole table would be.
+    outline: pd.DataFrame | None = None
+
+    @property
+    def to_encode(self) -> pd.DataFrame:
+        return self.frame if self.outline is None else self.outline
+
+    @staticmethod
+    def columns(ledger: Ledger, keep: Sequence[str] = ()) -> list[str]:
+        settings = ledger.settings
+        needed = [UNIT_ID, *ledger.features, *ledger.rule_columns, *settings.group_columns, *keep]
+        return needed if settings.cluster is None else [*needed, settings.cluster]
 
     @classmethod
     def of(
@@ -43,11 +55,7 @@ class Arrivals:
         keep: Sequence[str] = (),
         expected_units: int | None = None,
     ) -> "Arrivals":
-        settings = ledger.settings
-        needed = [UNIT_ID, *ledger.features, *ledger.rule_columns, *settings.group_columns, *keep]
-        frame = select(
-            units, needed + [settings.cluster] * bool(settings.cluster), "The units table"
-        )  # type: ignore[list-item]
+        frame = select(units, cls.columns(ledger, keep), "The units table")
         if len(frame) == 0:
             raise InputError("The units table has no rows.")
         if expected_units is not None and expected_units < len(frame):
@@ -59,6 +67,14 @@ class Arrivals:
         return cls(frame, keys, expected_units)
 
 
+def draw_salt(ledger: Ledger, trial_index: int, position: int) -> int:
+    # Two experiments with one seed must not give the same people the same luck.
+    experiment = ledger.experiment
+    identity = experiment.name if experiment.has_name else None
+    parameters = sorted(experiment.search_space.parameters)
+    return ledger.salt("draw", identity, parameters, trial_index, position)
+
+
 @dataclass(frozen=True)
 class _Draw:
     """The rows that get an arm each: the units, or their clusters."""
@@ -67,21 +83,20 @@ class _Draw:
     member: Tensor | None  # (n_units,): each unit's row, for clusters
     keys: np.ndarray
     salt: int
+    folder: str | None  # for the rows, if they are not kept inside the experiment
 
     @classmethod
     def of(cls, ledger: Ledger, arrivals: Arrivals, cohort: Cohort, *place: int) -> "_Draw":
-        # Two experiments with one seed must not give the same people the same luck.
-        experiment = ledger.experiment
-        identity = experiment.name if experiment.has_name else None
-        salt = ledger.salt("draw", identity, sorted(experiment.search_space.parameters), *place)
+        salt = draw_salt(ledger, *place)
+        folder = ledger.properties.get("rows") if arrivals.outline is None else None
         if (column := ledger.settings.cluster) is None:
-            return cls(cohort, None, arrivals.keys, salt)
+            return cls(cohort, None, arrivals.keys, salt, folder)
         keys, index = np.unique(keys_of(arrivals.frame[column]), return_inverse=True)
         member = torch.from_numpy(index).to(cohort.size.device)
         rows = cohort.merged(member)
         if rows.allowed.dim() == 2:
             require_an_arm(rows.allowed[member], arrivals.frame, "the whole cluster of ")
-        return cls(rows, member, keys, salt)
+        return cls(rows, member, keys, salt, folder)
 
     def order(self, purpose: int) -> Tensor:
         order = np.argsort(mix(self.keys, self.salt ^ purpose))
@@ -102,7 +117,7 @@ class _Draw:
         elif self.member is not None:
             probabilities = probabilities[self.member]
         arm = arm if self.member is None else arm[self.member]
-        return Piece.pack(storable(frame), arm, probabilities, usage)
+        return Piece.pack(storable(frame), arm, probabilities, usage, self.folder)
 
 
 @dataclass(frozen=True)
@@ -170,7 +185,7 @@ def adopt(trial: BaseTrial, draft: Draft) -> None:
 
 def draft_from_weights(ledger: Ledger, trial: BatchTrial, arrivals: Arrivals) -> Draft:
     """Draw from the weights of a trial that another generator made, within the same limits."""
-    ledger = ledger.covering(arrivals.frame)
+    ledger = ledger.covering(arrivals.to_encode)
     weights = torch.zeros(len(ledger.arms), dtype=torch.float64)
     for arm, weight in trial.arm_weights.items():
         weights[ledger.arms.index(arm.parameters)] += weight

@@ -137,7 +137,7 @@ class BatchNode(GenerationNode):
         if arrivals is None and isinstance(runner, UnitRunner) and n != 1:
             arrivals = runner.arrivals(ledger)
         if arrivals is not None:
-            ledger = ledger.covering(arrivals.frame)
+            ledger = ledger.covering(arrivals.to_encode)
         full = ledger
         ledger = _with_fixed(ledger, fixed_features)
 

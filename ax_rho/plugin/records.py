@@ -14,9 +14,9 @@ from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
-from ax_rho.persistence.errors import DamagedStateError, NewerFormatError
+from ax_rho.errors import DamagedStateError, NewerFormatError
 from ax_rho.plugin.memo import Memo
-from ax_rho.tables import codec
+from ax_rho.tables import codec, parquet
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.ids import UNIT_ID, keys_of
 
@@ -26,11 +26,31 @@ FORMAT = 1
 DRAFT, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
 
 Stored = dict[str, Any]
+_TABLES = ("units", "arms", "probabilities", "outcomes")
 
 
 def new_token() -> str:
     """Tells versions of stored rows apart in the memo; it never enters a result."""
     return secrets.token_hex(8)
+
+
+def _packed(value: pd.DataFrame | Tensor, folder: str | None, name: str) -> codec.Blob:
+    """Rows as text to keep inside the experiment, or as a Parquet file in `folder`."""
+    if folder is None:
+        return codec.pack_tensor(value) if isinstance(value, Tensor) else codec.pack_table(value)
+    if isinstance(value, Tensor):
+        value = pd.DataFrame(value.cpu().numpy(), copy=False).rename(columns=str)
+    return parquet.write(value, folder, name)
+
+
+def _table(blob: codec.Blob) -> pd.DataFrame:
+    return parquet.read(blob) if "parquet" in blob else codec.unpack_table(blob)
+
+
+def _tensor(blob: codec.Blob) -> Tensor:
+    if "parquet" in blob:
+        return torch.from_numpy(np.array(parquet.read(blob), order="C"))
+    return codec.unpack_tensor(blob)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +63,12 @@ class Piece:
 
     @classmethod
     def pack(
-        cls, units: pd.DataFrame, arm: Tensor, probabilities: Tensor, usage: dict[str, float]
+        cls,
+        units: pd.DataFrame,
+        arm: Tensor,
+        probabilities: Tensor,
+        usage: dict[str, float],
+        folder: str | None = None,
     ) -> Stored:
         """`probabilities` is (n_units, n_arms), or one row if all units share it."""
         return {
@@ -51,17 +76,44 @@ class Piece:
             "key": None,
             "n_units": len(units),
             "usage": json.dumps(usage),
-            "units": codec.pack_table(units),
-            "arms": codec.pack_tensor(arm.to(torch.int16)),
-            "probabilities": codec.pack_tensor(probabilities),
+            "units": _packed(units, folder, "units"),
+            "arms": _packed(arm.to(torch.int16), folder, "arms"),
+            "probabilities": _packed(probabilities, folder, "probabilities"),
             "outcomes": None,
             "outcomes_token": None,
         }
 
     def with_outcomes(self, outcomes: pd.DataFrame) -> Stored:
         token = new_token()
-        self.memo.put(("outcomes", self.slot), token, outcomes)
-        return self.stored | {"outcomes": codec.pack_table(outcomes), "outcomes_token": token}
+        self.memo.put(self._kept("outcomes"), token, outcomes)
+        blob = _packed(outcomes, self.folder, "outcomes")
+        return self.stored | {"outcomes": blob, "outcomes_token": token}
+
+    def copied_to(self, folder: str) -> Stored:
+        """The same rows, as Parquet files in `folder`."""
+        if folder == self.folder:
+            return self.stored
+        readers = zip(_TABLES, (_table, _tensor, _tensor, _table), strict=True)
+        return self.stored | {
+            name: _packed(read(self.stored[name]), folder, name)
+            for name, read in readers
+            if self.stored[name] is not None
+        }
+
+    @property
+    def folder(self) -> str | None:
+        """Where the rows are, unless they are inside the experiment."""
+        url = self.stored["units"].get("parquet")
+        return None if url is None else url.rpartition("/")[0]
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether this is a part of a Dask table, whose rows may not fit in memory together."""
+        return "partition" in self.stored
+
+    def _kept(self, name: str) -> tuple:
+        """A memo slot. Partitions share theirs, so only the last one used stays in memory."""
+        return name, None if self.partitioned else self.slot
 
     def __len__(self) -> int:
         return self.stored["n_units"]
@@ -82,26 +134,32 @@ class Piece:
     @property
     def units(self) -> pd.DataFrame:
         """`unit_id` and the stored columns. Only the piece last used stays decoded."""
-        return self.memo.get("units", self.token, lambda: codec.unpack_table(self.stored["units"]))
+        return self.memo.get("units", self.token, lambda: _table(self.stored["units"]))
 
     def design(self, encoding: Encoding) -> Tensor:
         return self.memo.get("design", (self.token, encoding), lambda: encoding.design(self.units))
 
     @property
     def keys(self) -> np.ndarray:
-        return self.memo.get(("keys", self.slot), self.token, lambda: keys_of(self.units[UNIT_ID]))
+        return self.memo.get(self._kept("keys"), self.token, lambda: self.keys_in(UNIT_ID))
+
+    def keys_in(self, column: str) -> np.ndarray:
+        """Keys of the ids in a stored column; the units' own if the piece lacks that column."""
+        units = self.memo.peek("units", self.token)
+        if units is None and self.folder is not None:
+            units = parquet.read(self.stored["units"], [UNIT_ID, column])
+        units = self.units if units is None else units
+        return keys_of(units[column if column in units else UNIT_ID])
 
     @property
     def arm(self) -> Tensor:
         """Each unit's arm as a position in the ledger's arms, (n_units,)."""
         blob = self.stored["arms"]
-        return self.memo.get(
-            ("arm", self.slot), self.token, lambda: codec.unpack_tensor(blob)
-        ).long()
+        return self.memo.get(self._kept("arm"), self.token, lambda: _tensor(blob).flatten()).long()
 
     def probabilities(self) -> Tensor:
         """(n_units, n_arms at the time); later arms had probability 0."""
-        return codec.unpack_tensor(self.stored["probabilities"]).expand(len(self), -1)
+        return _tensor(self.stored["probabilities"]).expand(len(self), -1)
 
     @property
     def outcomes(self) -> pd.DataFrame:
@@ -109,7 +167,7 @@ class Piece:
         if (blob := self.stored["outcomes"]) is None:
             return pd.DataFrame(index=range(len(self)))
         token = self.stored["outcomes_token"]
-        return self.memo.get(("outcomes", self.slot), token, lambda: codec.unpack_table(blob))
+        return self.memo.get(self._kept("outcomes"), token, lambda: _table(blob))
 
     def outcome(self, metric: str) -> np.ndarray:
         outcomes = self.outcomes
@@ -145,13 +203,12 @@ class Record:
         return zlib.crc32("".join(texts).encode())
 
     def verify(self) -> None:
-        """Raise if any stored byte has changed."""
+        """Raise if any stored byte has changed. A Parquet file's are checked when it is read."""
         if self.checksum(self.stored) != self.stored["crc32"]:
             raise DamagedStateError(f"Trial {self.index}'s policy does not match its checksum.")
         for piece in self.stored["pieces"]:
-            for name in ("units", "arms", "probabilities", "outcomes"):
-                if piece[name] is not None:
-                    codec.checked_bytes(piece[name])
+            for blob in filter(None, (piece[name] for name in _TABLES)):
+                (parquet.require_present if "parquet" in blob else codec.checked_bytes)(blob)
 
     def updated(self, **changes: Any) -> "Record":
         self.trial.update_run_metadata({KEY: self.stored | changes})
