@@ -143,7 +143,7 @@ def _best_within(
     return draw(probabilities, order, ledger.generator("recommend"), hard.balanced)
 
 
-def decision_to_improve(ledger: Ledger, planned: Cohort) -> Decision:
+def decision_to_improve(ledger: Ledger, planned: Cohort | None) -> Decision:
     """The final decision as the planner sees it: barred arms left out, and bounds as prices."""
     people, context = target_population(ledger, planned)
     guards = [guard for guard in rules.guards_for(ledger, context) if guard is not None]
