@@ -5,6 +5,8 @@ from ax_rho.core.limits import InfeasibleLimits
 from ax_rho.core.model import Prior
 from ax_rho.errors import ConflictError, DamagedStateError, InputError, NewerFormatError
 from ax_rho.plugin.batch_policy import BatchPolicy
+from ax_rho.plugin.real import real_node, real_strategy
+from ax_rho.plugin.real_tables import LowRankTables, low_rank_tables
 from ax_rho.plugin.runner import KnownMetric, UnitMetric, UnitRunner
 from ax_rho.plugin.settings import Share
 from ax_rho.plugin.strategies import (
@@ -23,11 +25,15 @@ __all__ = [
     "InfeasibleLimits",
     "InputError",
     "KnownMetric",
+    "LowRankTables",
     "NewerFormatError",
     "Prior",
     "Share",
     "UnitMetric",
     "UnitRunner",
+    "low_rank_tables",
+    "real_node",
+    "real_strategy",
     "rho_node",
     "rho_strategy",
     "top_two_node",

@@ -66,4 +66,4 @@ def linear_posterior(rows: Rows, noise_variance: float | None = None) -> Posteri
         batch_outcome=cells[:, -1],
         spread=torch.stack([rows.weight @ square, rows.weight @ square.square()]),
     )
-    return fit(data) if noise_variance is None else fit(data, noise_variance=noise_variance)
+    return fit(data, noise_variance=noise_variance, past_batches=rows.past_batches)

@@ -9,7 +9,10 @@ from ax_rho.core.linalg import pad_to
 from ax_rho.core.low_rank.belief import SubspaceBelief, linear_posterior
 from ax_rho.core.low_rank.nuclear import NuclearFit, NuclearRegression
 from ax_rho.core.low_rank.rows import Rows
+from ax_rho.core.posterior import Belief
 
+# With fewer arms or columns than this, low rank saves little, and the linear model is used.
+LEAST_SIDE = 6
 PENALTY_STEP = 0.6
 PATH_LENGTH = 14
 # A smaller penalty must cut the held-out error by this share to be worth its higher rank.
@@ -22,11 +25,17 @@ TOLERANCE, MAX_ITERATIONS = 0.1, 60
 
 @dataclass(frozen=True)
 class Estimate:
-    belief: SubspaceBelief
+    belief: Belief
     basis: Tensor  # (n_columns, rank): the top right singular vectors
     noise_variance: float
     penalty: float
     memory: dict[str, Tensor]  # the next call's warm start
+
+
+def is_small(n_arms: int, n_columns: int, rank: int | None) -> bool:
+    """Whether low rank would restrict the matrix too little to be worth assuming."""
+    side = min(n_arms, n_columns)
+    return side < LEAST_SIDE if rank is None else side <= rank
 
 
 def _held_out(problem: NuclearRegression, fit: NuclearFit, rows: Rows) -> tuple[float, int]:
@@ -92,6 +101,10 @@ def real_estimate(
     singular vectors. That refit is the default linear model, where the slides use least
     squares, so an arm with few rows or none falls back on what the arms share.
     """
+    if is_small(rows.n_arms, rows.design.shape[1], rank):
+        whole = linear_posterior(rows, noise_variance)
+        basis = torch.linalg.svd(whole.mean, full_matrices=False).Vh.T
+        return Estimate(whole, basis, float(whole.noise_variance.mean()), 0.0, {})
     order = rows.arm.argsort(stable=True)
     first, second = rows.subset(order[0::2]), rows.subset(order[1::2])
     smoothed = first.arm_weight + first.arm_weight.mean()

@@ -37,7 +37,7 @@ class GapFilterPolicy:
         return torch.where(passed & (behind == 0), 0.0, -30 - 100 * order)
 
 
-def forced_rows_due(n_rows: int, rank: int, n_arms: int, n_columns: int) -> float:
+def forced_rows_due(n_rows: float, rank: int, n_arms: int, n_columns: int) -> float:
     """How many of the first `n_rows` rows are forced: all at first, then logarithmically many."""
     dense = FORCED_PER_PARAMETER * max(rank, 1) * (n_arms + n_columns)
     return n_rows if n_rows <= dense else dense * (1 + FORCED_GROWTH * math.log(n_rows / dense))

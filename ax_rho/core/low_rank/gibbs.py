@@ -155,8 +155,8 @@ def _draw_noise(
     square = inflation.reciprocal_() @ residual.square() + dropped_square
     if known_noise is None:
         # One pseudo-observation keeps the noise above zero when the fit is perfect.
-        noise = (square + 0.1) / (data.n_rows + 1)
-        deviance = (data.n_rows + 1) * noise.log()
+        noise = (square + 0.1) / (data.n_units + 1)
+        deviance = (data.n_units + 1) * noise.log()
     else:
         noise = torch.full_like(square, known_noise)
         deviance = square / noise

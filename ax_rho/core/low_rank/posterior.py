@@ -18,7 +18,7 @@ SPARE_FACTORS = 3
 # A factor is found once the data say this many times more about its direction than the prior.
 FOUND = 2.0
 # Sweeps are many while rows are few beside the unknowns, which is when the chain mixes slowly.
-LEAST_SWEEPS, MOST_SWEEPS = 4, 20
+LEAST_SWEEPS, THOROUGH_SWEEPS, MOST_SWEEPS = 4, 12, 20
 FEW_ROWS_PER_UNKNOWN = 0.4
 COLD_SWEEPS = 30
 KEPT_SWEEPS = 8
@@ -138,14 +138,19 @@ def fit_low_rank(
     rank: int | None = None,
     noise_variance: float | None = None,
     memory: dict[str, Tensor] | None = None,
+    thorough: bool = True,
 ) -> LowRankFit:
-    """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows."""
+    """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows.
+
+    Without `thorough` there is no burn-in, which suits a memory of nearly the same rows.
+    """
     data = RotatedRows(rows)
     if memory:
         chain = _warm_chain(memory, data)
         unknowns = len(chain.arm_variance) * (data.n_arms + data.n_columns)
-        scarcity = min(1.0, FEW_ROWS_PER_UNKNOWN * unknowns / len(rows))
-        n_sweeps = max(LEAST_SWEEPS, round(MOST_SWEEPS * scarcity**2))
+        scarcity = min(1.0, FEW_ROWS_PER_UNKNOWN * unknowns / data.n_units)
+        least = THOROUGH_SWEEPS if thorough else LEAST_SWEEPS
+        n_sweeps = max(least, round(MOST_SWEEPS * scarcity**2))
     else:
         chain, n_sweeps = _cold_chain(rows, data, rank), COLD_SWEEPS
     known_noise = None if noise_variance is None else noise_variance / data.scale**2

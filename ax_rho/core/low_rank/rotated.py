@@ -27,10 +27,12 @@ class RotatedRows:
 
     def __init__(self, rows: Rows) -> None:
         self.centre, self.scale = rows.outcome_scale()
-        self.n_rows, self.n_columns = rows.design.shape
+        self.n_units, self.n_columns = float(rows.weight.sum()), rows.design.shape[1]
         self.n_arms = rows.n_arms
-        self.batch_share = rows.batch_weight / rows.batch_weight.sum()
-        n_batches = len(self.batch_share)
+        n_batches, reference = len(rows.batch_weight), rows.batch_weight.clone()
+        if rows.past_batches < n_batches:
+            reference[: rows.past_batches] = 0
+        self.batch_share = reference / reference.sum()
         root = rows.weight.sqrt()
         outcome = (rows.outcome - self.centre) / self.scale
 

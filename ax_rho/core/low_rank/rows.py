@@ -12,7 +12,7 @@ SAMPLE_ROWS = 512
 
 @dataclass(frozen=True)
 class Rows:
-    """One row for each observed unit. A row's noise variance is the model's over its weight."""
+    """One row for each observed unit. A row's weight is the number of units that it counts for."""
 
     design: Tensor  # (n_rows, n_columns); column 0 is the constant 1
     arm: Tensor  # (n_rows,), long
@@ -20,6 +20,7 @@ class Rows:
     weight: Tensor  # (n_rows,), positive
     batch: Tensor  # (n_rows,), long: rows with the same label share a batch effect
     n_arms: int
+    past_batches: int = 0  # of the lowest labels, which set the level only if there is no other
 
     def __len__(self) -> int:
         return len(self.outcome)
@@ -52,12 +53,11 @@ class Rows:
 
     def outcome_scale(self) -> tuple[float, float]:
         """The outcomes' mean, and their spread within batches (never zero)."""
-        if len(self) == 0:
-            return 0.0, 1.0
-        centre = float(self.weight @ self.outcome / self.weight.sum())
+        total = self.weight.sum()
+        centre = float(self.weight @ self.outcome / total)
         centred = self.outcome - centre
-        overall = float(self.weight @ centred.square() / len(self)) ** 0.5
-        within = float(self.weight @ self.within_batches(centred).square() / len(self)) ** 0.5
+        overall = float(self.weight @ centred.square() / total) ** 0.5
+        within = float(self.weight @ self.within_batches(centred).square() / total) ** 0.5
         if overall <= 1e-14 * abs(centre):
             return centre, abs(centre) or 1.0
         return centre, within if within > 1e-4 * overall else overall

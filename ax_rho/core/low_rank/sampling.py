@@ -81,7 +81,7 @@ def tempered_spread(batches_left: int | None) -> float:
 
 
 def learning_budget(
-    n_rows: int, n_columns: int, batch_size: int, batches_left: int | None
+    n_rows: float, n_columns: int, batch_size: float, batches_left: int | None
 ) -> float:
     """The rows that may be committed to learning arms, as of the end of this batch."""
     reached = n_rows + batch_size
@@ -91,7 +91,7 @@ def learning_budget(
     return min(budget, LEARNING_SHARE * (n_rows + batch_size * batches_left))
 
 
-def open_arms(fit: LowRankFit, rows: Rows, budget: float) -> Tensor:
+def open_arms(fit: LowRankFit, rows: Rows, budget: float, live: Tensor) -> Tensor:
     """The most promising arms that `budget` rows can learn: (n_arms,), bool.
 
     Rows spread over many unrelated arms teach little about any of them. The same rows on a
@@ -99,12 +99,14 @@ def open_arms(fit: LowRankFit, rows: Rows, budget: float) -> Tensor:
     """
     count = max(LEAST_OPEN_ARMS, math.ceil(budget / fit.rows_per_arm))
     edge = rows.sample_design() @ (fit.belief.mean - fit.belief.mean.mean(0)).T
-    promise = edge.quantile(PROMISE_QUANTILE, dim=0)
+    promise = edge.quantile(PROMISE_QUANTILE, dim=0).where(live, -math.inf)
     return promise.argsort(descending=True, stable=True).argsort() < count
 
 
-def sampling_policy(fit: LowRankFit, rows: Rows, budget: float) -> FactorSamplingPolicy:
-    """Thompson sampling among the arms that `budget` rows can learn."""
+def sampling_policy(
+    fit: LowRankFit, rows: Rows, budget: float, live: Tensor
+) -> FactorSamplingPolicy:
+    """Thompson sampling among those of the `live` arms that `budget` rows can learn."""
     directions = torch.linalg.qr(fit.chain.directions).Q
     n_columns, n_directions = directions.shape
     # What all arms share cannot change the winner.
@@ -117,5 +119,5 @@ def sampling_policy(fit: LowRankFit, rows: Rows, budget: float) -> FactorSamplin
         directions=directions,
         covariance=inside.mT @ inside / inside.shape[1],
         outside_variance=outside / max(1, n_columns - n_directions),
-        open_arms=open_arms(fit, rows, budget),
+        open_arms=open_arms(fit, rows, budget, live),
     )

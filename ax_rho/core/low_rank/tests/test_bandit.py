@@ -4,16 +4,24 @@ import pytest
 import torch
 
 from ax_rho.core.low_rank.bandit import Real, Round
+from ax_rho.core.low_rank.belief import linear_posterior
 from ax_rho.core.low_rank.forced import GapFilterPolicy
-from ax_rho.core.low_rank.posterior import fit_low_rank
-from ax_rho.core.low_rank.sampling import FactorSamplingPolicy, sampling_policy
+from ax_rho.core.low_rank.sampling import FactorSamplingPolicy
 from ax_rho.core.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
 from ax_rho.core.policy import with_floor
 
 
-def round_after(rows, memory=None, batches_left=None):
-    shape = rows.n_arms, rows.design.shape[1]
-    return Round(lambda: rows, len(rows), *shape, 100, 99, batches_left, memory or {})
+def round_after(rows, **details):
+    known = rows.design.new_zeros(rows.n_arms, rows.design.shape[1])
+    live = torch.ones(rows.n_arms, dtype=torch.bool)
+    return Round(
+        rows=lambda: rows, n_units=len(rows), known=known, live=live, batch_size=100, **details
+    )
+
+
+def plan(batch, allocator=None):
+    generator = seeded(int(batch.n_units))
+    return (allocator or Real()).plan(batch, generator, lambda: linear_posterior(batch.rows()))
 
 
 def play(allocator, matrix, n_batches, size=100):
@@ -23,8 +31,9 @@ def play(allocator, matrix, n_batches, size=100):
     memory, plans, regret = {}, [], []
     for label in range(n_batches):
         seen, now = rows.subset(slice(0, label * size)), slice(label * size, (label + 1) * size)
-        batch = replace(round_after(seen, memory, n_batches - label), batch_label=label)
-        plans.append(allocator.plan(batch, generator))
+        forced = {i: size for i, past in enumerate(plans) if past.diagnostics.get("forced")}
+        batch = round_after(seen, memory=memory, batches_left=n_batches - label, forced=forced)
+        plans.append(plan(batch, allocator))
         memory = plans[-1].memory or memory
         chances = with_floor(plans[-1].policy.log_weights(rows.design[now], None), 1e-3)
         rows.arm[now] = torch.multinomial(chances, 1, generator=generator)[:, 0]
@@ -43,7 +52,7 @@ def test_both_explorations_learn_and_the_default_earns_more():
     assert default[-5:].mean() < 0.05 and published[-5:].median() < 0.15
     assert default.sum() < 0.7 * published.sum()
     assert plans[1].diagnostics["open_arms"] < plans[-1].diagnostics["open_arms"] == 40
-    forced = [plan.diagnostics["forced"] for plan in published_plans]
+    forced = [past.diagnostics["forced"] for past in published_plans]
     assert sum(forced[:5]) >= 4 and sum(forced[10:]) <= 2
 
 
@@ -103,7 +112,7 @@ def test_useless_features_do_not_keep_arms_closed():
     matrix = torch.zeros(40, 30, dtype=torch.float64)
     matrix[:, 0] = randn(generator, 40)
     rows = observe(generator, matrix, 200)
-    assert sampling_policy(fit_low_rank(rows, generator), rows, 400).open_arms.all()
+    assert plan(round_after(rows)).policy.open_arms.all()
 
 
 def test_the_gap_filter_overrules_the_all_sample_estimate():
@@ -118,7 +127,7 @@ def test_the_gap_filter_overrules_the_all_sample_estimate():
 def test_a_short_horizon_explores_less():
     generator = seeded()
     rows = observe(generator, low_rank_matrix(generator), 400)
-    plans = (Real().plan(round_after(rows, batches_left=n), seeded()) for n in (2, 100, None))
+    plans = (plan(round_after(rows, batches_left=n)) for n in (2, 100, None))
     tops = [p.policy.log_weights(rows.design, None).softmax(-1).amax(-1).mean() for p in plans]
     assert tops[0] > tops[1] > tops[2]
 
@@ -126,12 +135,14 @@ def test_a_short_horizon_explores_less():
 def test_large_fits_are_reused_until_the_rows_have_grown():
     generator = seeded()
     rows = observe(generator, low_rank_matrix(generator, 10, 40), 7000)
-    first = Real().plan(round_after(rows.subset(slice(0, 6000))), generator)
-    soon = replace(round_after(rows.subset(slice(0, 6100)), first.memory), rows=pytest.fail)
-    reused = Real().plan(soon, generator)
+    first = plan(round_after(rows.subset(slice(0, 6000))))
+    soon = replace(round_after(rows.subset(slice(0, 6100)), memory=first.memory), rows=pytest.fail)
+    reused = plan(soon)
     assert not reused.memory and torch.equal(reused.policy.mean, first.policy.mean)
-    assert Real().plan(round_after(rows, first.memory), generator).memory
-    assert replace(soon, n_arms=11).refit_due and replace(soon, n_rows=5999).refit_due
+    assert plan(round_after(rows, memory=first.memory)).memory
+    assert (
+        replace(soon, live=torch.arange(10) > 0).refit_due and replace(soon, n_units=5999).refit_due
+    )
 
 
 @pytest.mark.parametrize(
