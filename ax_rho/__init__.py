@@ -1,6 +1,7 @@
 """Batched adaptive experiments over people with features, as Ax generation strategies."""
 
 from ax_rho.client import BatchClient
+from ax_rho.comparison import compare, size_experiment
 from ax_rho.core.limits import InfeasibleLimits
 from ax_rho.core.model import Prior
 from ax_rho.errors import ConflictError, DamagedStateError, InputError, NewerFormatError
@@ -34,8 +35,10 @@ __all__ = [
     "low_rank_tables",
     "real_node",
     "real_strategy",
+    "compare",
     "rho_node",
     "rho_strategy",
+    "size_experiment",
     "top_two_node",
     "top_two_strategy",
     "uniform_strategy",

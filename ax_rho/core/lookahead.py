@@ -52,18 +52,16 @@ class Lookahead:
     """Scores the information (..., n_arms, n_columns, n_columns) that a plan would bring."""
 
     def __init__(
-        self, posterior: Posterior, decision: Decision, generator: torch.Generator
+        self,
+        posterior: Posterior,
+        decision: Decision,
+        generator: torch.Generator,
+        pending: Tensor | None = None,
     ) -> None:
+        """`pending` is information that is already on its way, whatever the plan."""
         self.best_k = decision.best_k
-        self.own = posterior.own @ posterior.own.mT
+        self.own, self.shared = posterior.own @ posterior.own.mT, posterior.shared
         self.identity = identity_like(self.own)
-        self.shared = posterior.shared
-        if posterior.batch_variance.any():
-            # The coming batches have an unknown effect too: arms compare only within them.
-            effect = torch.zeros_like(posterior.mean)
-            effect[..., 0] = posterior.batch_variance.sqrt()[..., None]
-            self.shared = torch.cat([self.shared, effect[..., None]], -1)
-        n_arms, n_columns, n_factors = self.shared.shape[-3:]
 
         # Each group of targets has its own draws, which buys more independence for the work.
         n_targets = decision.targets.shape[-2]
@@ -84,19 +82,32 @@ class Lookahead:
 
         self.half = max(LEAST_DRAWS, LEAST_PAIRS // padded) // 2
         self.share_of_spread = SOFTNESS if self.n_groups > 1 else SOFTNESS_WITH_MANY_DRAWS
-        # Draws are float32, whose rounding is far below their sampling error; matrices are not.
-        self.own_draws, self.shared_draws = (
-            draws.to(self.own.device, torch.float32)
-            for draws in self._draws(n_arms, n_columns, n_factors, generator)
-        )
         self.softness: Tensor | None = None
 
-    def _draws(
-        self, n_arms: int, n_columns: int, n_factors: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
+        self.pending_shifts: Tensor | None = None
+        if pending is not None:
+            self._draw(generator)
+            self.pending_shifts, self.own, self.shared = self._shifts(pending)
+        if posterior.batch_variance.any():
+            # The coming batches have an unknown effect too: arms compare only within them.
+            effect = torch.zeros_like(posterior.mean)
+            effect[..., 0] = posterior.batch_variance.sqrt()[..., None]
+            self.shared = torch.cat([self.shared, effect[..., None]], -1)
+        self._draw(generator)
+
+    def _draw(self, generator: torch.Generator) -> None:
+        # Draws are float32, whose rounding is far below their sampling error; matrices are not.
+        self.own_draws, self.shared_draws = (
+            draws.to(self.own.device, torch.float32) for draws in self._normals(generator)
+        )
+
+    def _normals(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Standard normals (n_arms, n_columns, n_draws) and (n_factors, n_draws)."""
+        n_arms, n_columns, n_factors = self.shared.shape[-3:]
         if self.n_groups == 1:
             normal = normal_draws(self.half, n_factors + n_arms * n_columns, generator)
+            if self.pending_shifts is not None:  # Two shifts of one net are not independent.
+                normal = normal[:, torch.randperm(self.half, generator=generator)]
             return normal[n_factors:].unflatten(0, (n_arms, n_columns)), normal[:n_factors]
         # Short stretches of a Sobol net are worse than random draws with exact second moments.
         own = torch.randn(n_arms, self.n_groups, n_columns, self.half, generator=generator)
@@ -150,6 +161,8 @@ class Lookahead:
 
     def __call__(self, information: Tensor) -> Outlook:
         shifts, own, shared = self._shifts(information)
+        if self.pending_shifts is not None:
+            shifts += self.pending_shifts
         if self.softness is None:
             self._calibrate(shifts)
         moves = self._moves(self.scaled_targets, shifts)
@@ -174,7 +187,9 @@ class Lookahead:
 
     def _average(self, by_pair: Tensor) -> Tensor:
         assert self.softness is not None
-        return (by_pair.mean(-1) * (self.softness * self.weight)).sum(-1)
+        # Opposite draws are added first: a clear leader's cancel exactly, and leave the tail.
+        paired = by_pair[..., : self.half] + by_pair[..., self.half :]
+        return (paired.mean(-1) * (self.softness * self.weight)).sum(-1) / 2
 
     def value(self, outlook: Outlook) -> Tensor:
         """Expected mean outcome of the final decision, without the softening, (...,)."""

@@ -272,6 +272,11 @@ def _learn(
         noise = torch.where(settled, noise, new_noise)
     if cautious:
         widened = log_variance.maximum(centre) + 2 * math.log(3)
-        widened[..., layout.ARM_SLOPES] = log_variance[..., layout.ARM_SLOPES]
-        return update_at(widened, noise).posterior
+        kept = [layout.BATCH, layout.ARM_SLOPES]
+        widened[..., kept] = log_variance[..., kept]
+        posterior = update_at(widened, noise).posterior
+        # One batch shows nothing of drift, and a guess at it would swamp any absolute bound.
+        return replace(
+            posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
+        )
     return update.posterior

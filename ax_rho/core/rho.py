@@ -62,11 +62,10 @@ class _Problem:
         lookahead: Lookahead,
         feasible: FeasibleSet | None,
         floor: float,
-        pending: Tensor | None,
         earnings_weight: float,
     ) -> None:
         self.design, self.units, self.lookahead = design, units[..., None], lookahead
-        self.feasible, self.floor, self.pending = feasible, floor, pending
+        self.feasible, self.floor = feasible, floor
         self.precision = posterior.noise_variance.reciprocal()[..., None, None]
         self.learning = 1 - earnings_weight
         total = self.units.sum(-2, keepdim=True)
@@ -94,7 +93,6 @@ class _Problem:
         else:
             self.probabilities = self.feasible.project(self.scores(policy), PROJECTION_TOLERANCE)
         gram = weighted_gram(self.design, self.probabilities * self.units)
-        gram = gram if self.pending is None else gram + self.pending
         self.outlook = self.lookahead(gram * self.precision)
         self.earned = (self.probabilities * self.earnings).sum((-2, -1))
         return self.learning * self.outlook.soft_gain + self.earned
@@ -227,10 +225,10 @@ def solve(
         earnings_weight: Weight of the planned units' own mean outcome.
         tolerance: Stop after two moves that promise less than this share of the gain so far.
     """
-    lookahead = Lookahead(posterior, decision, generator)
-    problem = _Problem(
-        posterior, design, units, lookahead, feasible, floor, pending, earnings_weight
-    )
+    if pending is not None:
+        pending = pending / posterior.noise_variance[..., None, None]
+    lookahead = Lookahead(posterior, decision, generator, pending)
+    problem = _Problem(posterior, design, units, lookahead, feasible, floor, earnings_weight)
     policy = torch.zeros_like(
         torch.cat([problem.earnings.flatten(-2), problem.earnings_form.flatten(-3)], -1)
     )

@@ -15,6 +15,7 @@ from ax.api.configs import StorageConfig
 from ax.core.experiment import Experiment
 from ax.exceptions.core import UserInputError
 from ax.orchestration.orchestrator import Orchestrator, OrchestratorOptions
+from ax.orchestration.orchestrator_options import TrialType
 
 from ax_rho.errors import NewerFormatError, decoding
 from ax_rho.files import write_json
@@ -92,6 +93,7 @@ class StoredClient(Client):
             max_pending_trials=parallelism,
             tolerated_trial_failure_rate=tolerated_trial_failure_rate,
             init_seconds_between_polls=initial_seconds_between_polls,
+            trial_type=self._prepare_run(),
         )
         _ClientOrchestrator(self, options).run_n_trials(max_trials=max_trials)
         self._save()
@@ -159,6 +161,10 @@ class StoredClient(Client):
             # This rewinds `_stored` too: if the commit did go through, the next one conflicts.
             checkpoint.restore()
             raise
+
+    def _prepare_run(self) -> TrialType:
+        """For subclasses: get ready for `run_trials`, and say which kind of trial it makes."""
+        return TrialType.TRIAL
 
     def _check_loaded(self) -> None:
         """For subclasses: raise if the experiment just loaded is not whole."""

@@ -46,7 +46,10 @@ def restore(
     registries: tuple[Any, ...] = ()
     if (custom := _custom_registries(config)) is not None:
         registries = (custom.json_decoder_registry, custom.json_class_decoder_registry)
+    # Ax would force the status quo into every batch trial at weight 1, or fail if it has another.
+    status_quo, state["experiment"]["status_quo"] = state["experiment"]["status_quo"], None
     experiment = object_from_json(state["experiment"], *registries)
+    experiment.status_quo = object_from_json(status_quo, *registries)
     if (strategy := state["generation_strategy"]) is not None:
         strategy = generation_strategy_from_json(strategy, experiment, *registries)
     return experiment, strategy

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import pandas as pd
@@ -33,11 +34,11 @@ class Prices:
 
     linear: Tensor  # (n_arms, n_columns), on the design
     by_group: dict[Group, Tensor]  # (n_arms,)
-    by_cap: dict[str, float]  # for caps whose values vary by unit
+    by_cap: dict[str, float]
     temper: float = 1.0
 
     @classmethod
-    def of(cls, feasible: FeasibleSet, groups: list[Group]) -> "Prices":
+    def of(cls, feasible: FeasibleSet, groups: list[Group], caps: Collection[str]) -> "Prices":
         linear = feasible.design.new_zeros(feasible.reserved.shape[-1], feasible.design.shape[-1])
         by_group: dict[Group, Tensor] = {}
         by_cap = {}
@@ -46,7 +47,7 @@ class Prices:
                 continue
             if limit.coefficients is not None:
                 linear += price * limit.coefficients
-            elif limit.values.dim() == 2:
+            elif limit.name in caps:
                 by_cap[limit.name] = price
             elif limit.group == rules.THIS_BATCH:
                 linear[:, 0] += price * limit.values
@@ -79,8 +80,11 @@ class BatchPolicy:
         allowed = cohort.allowed & self.offered.to(cohort.allowed)
         return allowed.where(allowed.any(-1, keepdim=True), cohort.allowed)
 
-    def scores(self, cohort: Cohort) -> Tensor:
-        """Priced log weights (n_rows, n_arms), for a cohort limited to `allowed`."""
+    def scores(self, cohort: Cohort, unpriced: Collection[str] = ()) -> Tensor:
+        """Priced log weights (n_rows, n_arms), for a cohort limited to `allowed`.
+
+        The caps named in `unpriced` are left for the caller to price afresh.
+        """
         prices, design = self.prices, cohort.design
         scores = self.policy.log_weights(design, cohort.mask) * prices.temper
         scores -= design @ prices.linear.to(design).T
@@ -88,7 +92,7 @@ class BatchPolicy:
             if group in cohort.groups:
                 scores -= cohort.groups[group][:, None] * price.to(design)
         for cap in self.caps:
-            if cap.name in prices.by_cap:
+            if cap.name in prices.by_cap and cap.name not in unpriced:
                 scores -= prices.by_cap[cap.name] * cap.values(cohort)
         return scores
 

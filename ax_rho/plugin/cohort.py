@@ -174,7 +174,7 @@ class Reader:
             if column in frame:
                 allowed = allowed & (torch.from_numpy(flags(frame[column]))[:, None] | ~governed)
         require_an_arm(allowed, frame)
-        groups = {}
+        groups: dict[Group, Tensor] = {}
         for column in self.group_columns:
             if column in frame:
                 codes, labels = levels(frame[column], MAX_CATEGORIES)

@@ -61,6 +61,7 @@ class Ledger:
         self.properties = experiment._properties.get(KEY, {})
         self.strategy = text = strategy or self.properties.get("strategy")
         self.settings: Settings
+        self.allocator: Any
         self.settings, self.allocator = self.memo.get(
             "strategy", text, lambda: codec.loads(text) if text else (Settings(), Uniform())
         )

@@ -36,6 +36,7 @@ from ax_rho.plugin.settings import Settings
 from ax_rho.plugin.without_units import draw_one_arm, plan_weights
 from ax_rho.tables import codec
 
+NO_SHARE = 1e-12
 ARRIVALS = "arrivals"  # The memo slot in which a client leaves the units for the node.
 
 
@@ -152,12 +153,12 @@ class BatchNode(GenerationNode):
             shares, report = planned.shares, planned.report
         ledger.memo.put("drawn in call", None, [*in_call, int(shares.argmax())])
 
-        listed = shares > 0
-        if n != 1 and ledger.arms.status_quo is not None:
-            listed[ledger.arms.status_quo] = (
-                True  # Left out, Ax would add it with half the traffic.
-            )
-        positions = listed.nonzero()[:, 0].tolist()
+        if n != 1 and (control := ledger.arms.status_quo) is not None:
+            # Ax adds a status quo that is left out, with half the traffic, and its JSON loader
+            # takes no weight for it but 1. Weights are relative, so the others are scaled.
+            shares = shares / shares[control].clamp_min(NO_SHARE)
+            shares[control] = 1.0
+        positions = shares.nonzero()[:, 0].tolist()
         note_best = arrivals is None or (runner is not None and method_of(ledger).fits_quickly)
         return GeneratorRun(
             arms=[ledger.arms.ax_arm(position, experiment) for position in positions],
@@ -210,9 +211,7 @@ def _wait_for_outcomes(ledger: Ledger) -> None:
         metric.is_available_while_running() for metric in ledger.experiment.metrics.values()
     )
     for trial in ledger.trials:
-        running = isinstance(trial, BatchTrial) and (
-            trial.status.is_running or trial.status.is_staged
-        )
+        running = isinstance(trial, BatchTrial) and (trial.status.is_deployed)
         if running and (streaming or trial.index not in ledger.data.trial_indices):
             raise DataRequiredError(
                 f"Trial {trial.index} is still waiting for its outcomes. Pass overlap=True to the "

@@ -184,7 +184,7 @@ def _applied(ledger: Ledger, plan: Plan, regime: Regime, caps: list[Cap]) -> Pla
         reader=replace(Reader.of(ledger), device="cpu"),
         policy=plan.policy,
         reserve=regime.reserve,
-        prices=Prices.of(feasible, list(rows.groups)),
+        prices=Prices.of(feasible, list(rows.groups), [cap.name for cap in caps]),
         caps=tuple(caps),
         offered=torch.atleast_2d(rows.allowed).any(0),
     )

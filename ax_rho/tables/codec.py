@@ -90,7 +90,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if _CLASSES.get(type(value).__name__) is type(value):
-        named = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        named = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}  # type: ignore[arg-type]
         return {"class": type(value).__name__, "fields": named}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}

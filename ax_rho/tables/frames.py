@@ -77,7 +77,7 @@ def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
     if not np.isfinite(values).all():
         if (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
             raise InputError(f"{first_row(column, bad)}, where a finite number is needed.")
-    return values
+    return np.ascontiguousarray(values)
 
 
 def flags(column: pd.Series) -> np.ndarray:
