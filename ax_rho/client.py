@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from ax.api.types import TOutcome, TParameterization
 from ax.core.arm import Arm
 from ax.core.experiment import Experiment
 from ax.exceptions.core import UnsupportedError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.orchestration.orchestrator_options import TrialType
 from ax.utils.common.random import with_rng_seed
 
-from ax_rho.core.posterior import Posterior
 from ax_rho.errors import InputError
+from ax_rho.partitioned import outcomes as partitioned_outcomes
+from ax_rho.partitioned import recommend as partitioned_recommend
+from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.persistence.client import StoredClient
-from ax_rho.plugin import assignment, catalogue, decisions, evidence
+from ax_rho.plugin import assignment, catalogue, decisions, evidence, workers
 from ax_rho.plugin.adapter import predictions
 from ax_rho.plugin.assignment import Arrivals
 from ax_rho.plugin.batch_policy import BatchPolicy
 from ax_rho.plugin.botorch_model import ArmModel
-from ax_rho.plugin.cohort import Reader
 from ax_rho.plugin.goals import Goals, target_of
 from ax_rho.plugin.ledger import Ledger, own_properties
 from ax_rho.plugin.methods import belief
@@ -30,11 +31,11 @@ from ax_rho.plugin.node import ARRIVALS, BatchNode
 from ax_rho.plugin.outcomes import Missing, close, merge_outcomes, observed_metrics, publish
 from ax_rho.plugin.population import mean_context
 from ax_rho.plugin.records import Piece, Record
-from ax_rho.plugin.runner import attach_units
+from ax_rho.plugin.runner import UnitRunner, attach_units, known_metrics_for
 from ax_rho.plugin.settings import ArmSelector
 from ax_rho.tables import parquet
 from ax_rho.tables.frames import select
-from ax_rho.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.tables.ids import UNIT_ID
 
 
 class BatchClient(StoredClient):
@@ -52,6 +53,12 @@ class BatchClient(StoredClient):
     def _check_loaded(self) -> None:
         for record in self._ledger.all_records:
             record.verify()
+
+    def _prepare_run(self) -> TrialType:
+        if not isinstance(self._experiment.runner, UnitRunner):
+            return TrialType.TRIAL
+        self.configure_metrics(known_metrics_for(self._experiment))  # type: ignore[arg-type]
+        return TrialType.BATCH_TRIAL
 
     # Setting up
 
@@ -128,6 +135,7 @@ class BatchClient(StoredClient):
 
         Args:
             units: `unit_id` and the columns that the strategy names. Others are not stored.
+                For a Dask DataFrame, the result is a lazy one; see `store_rows_in`.
             key: A name for this batch. A retry with it returns the same assignment.
             keep: Further columns to store, for results by group.
             expected_units: The size of the whole batch, if the rest will come by `add_units`.
@@ -138,34 +146,55 @@ class BatchClient(StoredClient):
         if self._maybe_generation_strategy is None:
             raise InputError("There is no strategy yet; call set_generation_strategy first.")
         ledger = self._ledger
+        if workers.is_dask(units):
+            return self._next_partitioned(
+                PartitionedUnits.of(ledger, units, keep), key, expected_units
+            )
         arrivals = Arrivals.of(ledger, units, keep, expected_units)
         if (
             key is not None
             and (earlier := assignment.retried(ledger, str(key), arrivals)) is not None
         ):
             return earlier
-        with self._transaction() as changed:
-            for record in ledger.records:
-                if record.stored["accepting_units"]:
-                    publish(ledger, record.updated(accepting_units=False))
-                    changed.add(record.index)
-            ledger.memo.put(ARRIVALS, None, arrivals)
-            try:
-                (runs,) = self._generate(ledger)
-            finally:
-                ledger.memo.put(ARRIVALS, None, None)
-            trial = self._experiment.new_batch_trial(generator_runs=runs)
-            attach_units(trial, lambda _: arrivals)
-            trial.mark_running(no_runner_required=True)
-            changed.add(trial.index)
-            ledger = self._ledger
-            record = assignment.keyed(ledger.record(trial.index), key)
-        return self._assigned(ledger, record.pieces[0], arrivals)
+        with self._transaction():
+            record = assignment.keyed(self._start_batch(arrivals), key)
+        return self._assigned(self._ledger, record.pieces[0], arrivals)
+
+    def _next_partitioned(
+        self, units: PartitionedUnits, key: str | None, expected_units: int | None
+    ) -> Any:
+        pieces = units.retried(self._ledger, key)
+        if not pieces:
+            with self._transaction():
+                # The sample's own draw is dropped: only its policy is kept.
+                record = self._start_batch(units.sample(self._ledger, expected_units))
+                drawn = units.drawn(self._ledger, record, key)
+                record = record.updated(pieces=drawn, accepting_units=expected_units is not None)
+            pieces = record.pieces
+        return units.assigned(self._ledger, pieces)
+
+    def _start_batch(self, arrivals: Arrivals) -> Record:
+        ledger = self._ledger
+        for record in ledger.records:
+            if record.stored["accepting_units"]:
+                publish(ledger, record.updated(accepting_units=False))
+        ledger.memo.put(ARRIVALS, None, arrivals)
+        try:
+            (runs,) = self._generate(ledger)
+        finally:
+            ledger.memo.put(ARRIVALS, None, None)
+        trial = self._experiment.new_batch_trial(generator_runs=runs)
+        attach_units(trial, lambda _: arrivals)
+        trial.mark_running(no_runner_required=True)
+        return self._ledger.record(trial.index)
 
     def _generate(self, ledger: Ledger) -> list[list[Any]]:
         strategy = self._generation_strategy
         strategy.current_generator_run_limit()  # Makes any transition that is due.
         node, n_arms = strategy.current_node, None
+        if all(isinstance(each, BatchNode) for each in strategy.nodes_by_name.values()):
+            # `gen` first rebuilds a frame of all Data, for pending points that these nodes ignore.
+            return [strategy._gen_with_multiple_nodes(self._experiment)]
         if isinstance(node, BatchNode):
             return strategy.gen(self._experiment)
         # Left to themselves, Ax's generators give one arm, and draw on the global seed.
@@ -210,7 +239,9 @@ class BatchClient(StoredClient):
         """
         with self._transaction() as changed:
             ledger = self._ledger
-            for record in merge_outcomes(ledger, outcomes, correct=correct):
+            spread = workers.is_dask(outcomes) or any(r.partitioned for r in ledger.all_records)
+            merge = partitioned_outcomes.merge_outcomes if spread else merge_outcomes
+            for record in merge(ledger, outcomes, correct=correct):
                 publish(ledger, record)
                 changed.add(record.index)
 
@@ -300,28 +331,12 @@ class BatchClient(StoredClient):
         """
         ledger = self._ledger
         decisions.require_evidence(ledger)
+        if workers.is_dask(people):
+            return partitioned_recommend.recommend(ledger, people)
         columns = [*ledger.features, *ledger.rule_columns]
         frame = select(people, columns, "The people table", [UNIT_ID])
         ledger = ledger.covering(frame)
-        cohort, fitted = Reader.of(ledger).read(frame), belief(ledger, ledger.goals.objective)
-        order = None
-        if ledger.goals.bounds and UNIT_ID in frame:
-            order = torch.from_numpy(
-                np.argsort(mix(keys_of(frame[UNIT_ID]), ledger.salt("people")))
-            )
-        design, sign = cohort.design.to(fitted.mean), ledger.goals.reporting_sign
-        arm = decisions.choose(ledger, fitted, cohort, order) if len(frame) else design[:, 0].long()
-        if isinstance(fitted, Posterior):
-            variance = fitted.variance_of(design, arm)
-        else:
-            variance = fitted.variance(design).gather(1, arm[:, None])[:, 0]
-        table = ledger.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
-        if UNIT_ID in frame:
-            table.insert(0, UNIT_ID, frame[UNIT_ID].array)
-        mean = (design * fitted.mean[arm]).sum(-1)
-        return table.assign(
-            mean=sign * mean.cpu().numpy(), sem=abs(sign) * variance.sqrt().cpu().numpy()
-        )
+        return decisions.recommendations(ledger, belief(ledger, ledger.goals.objective), frame)
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
         """The best `k` arms that meet the constraints, by default the strategy's `best_k`.

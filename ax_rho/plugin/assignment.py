@@ -20,11 +20,13 @@ from ax_rho.plugin.cohort import Cohort, Reader, require_an_arm
 from ax_rho.plugin.id_index import all_pieces, id_index
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.planning import Planned, plan_batch
-from ax_rho.plugin.population import piece_profile
+from ax_rho.plugin.population import profiles
 from ax_rho.plugin.records import FORMAT, KEY, Piece, Record, Stored
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row, select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+
+PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ def draft_batch(
     planned = plan_batch(
         ledger,
         rows.rows,
-        rows.order(1),
+        rows.order(PLANNING_ORDER),
         batches_left,
         n_units=arrivals.expected_units,
         weights=weights,
@@ -180,7 +182,7 @@ def adopt(trial: BaseTrial, draft: Draft) -> None:
     ledger.memo.put("units", piece.token, storable(draft.arrivals.frame).reset_index(drop=True))
     ledger.memo.put("design", (piece.token, ledger.encoding), draft.design)
     ledger.memo.put(("keys", piece.slot), piece.token, draft.arrivals.keys.copy())
-    piece_profile(ledger, piece)
+    profiles(ledger, [piece])
 
 
 def draft_from_weights(ledger: Ledger, trial: BatchTrial, arrivals: Arrivals) -> Draft:
@@ -228,8 +230,13 @@ def draw_piece(
     arrivals: Arrivals,
     allowances: Sequence[float],
     place: tuple[int, int],
+    *,
+    shares: bool = False,
 ) -> Stored:
-    """Draw more units under a batch's policy, using at most `allowances` of its caps."""
+    """Draw more units under a batch's policy, using at most `allowances` of its caps.
+
+    With `shares`, these units by themselves also keep to the bounds on shares.
+    """
     cohort = replace(policy.reader, device=ledger.settings.device).read(arrivals.frame)
     live = ledger.arms.live[: len(policy.offered)].to(cohort.allowed)
     allowed = policy.allowed(cohort) & live
@@ -241,11 +248,12 @@ def draw_piece(
         raise InfeasibleLimits(
             f"{'; '.join(c.name for c in policy.caps)} leave no arm for these units."
         )
-    scores = policy.scores(people)
-    probabilities = rules.feasible_set(people, policy.reserve, hard.limits).try_project(scores)
+    scores = policy.scores(people, unpriced=[cap.name for cap in hard.caps])
+    limits = [*hard.limits, *(rules.share_limits(ledger, people) if shares else ())]
+    probabilities = rules.feasible_set(people, policy.reserve, limits).try_project(scores)
     if probabilities is None:  # What is left of a budget may not afford the floor.
         reserve = replace(policy.reserve, floor=0 * policy.reserve.floor)
-        probabilities = rules.feasible_set(people, reserve, hard.limits).project(scores)
+        probabilities = rules.feasible_set(people, reserve, limits).project(scores)
     return rows.pack(arrivals.frame, policy, probabilities, hard.balanced)
 
 
@@ -279,15 +287,25 @@ def keyed(record: Record, key: object) -> Record:
     return record.updated(pieces=[*earlier, latest | {"key": str(key)}])
 
 
+def in_order(
+    ledger: Ledger, piece: Piece, frame: pd.DataFrame, keys: np.ndarray
+) -> pd.DataFrame | None:
+    """A piece's assignment row for row with `frame`; None unless they hold the same units."""
+    rows = pd.Index(piece.keys).get_indexer(keys)
+    if len(rows) != len(piece) or (rows < 0).any():
+        return None
+    table = assignment_table(ledger, piece).take(rows).set_axis(frame.index)
+    return table.assign(unit_id=frame[UNIT_ID].array)
+
+
 def retried(ledger: Ledger, key: str, arrivals: Arrivals) -> pd.DataFrame | None:
-    """The assignment already made under `key`, in the order of `arrivals`; None if there is none."""
+    """The assignment already made under `key`, in the order of `arrivals`, or None."""
     for piece in all_pieces(ledger):
         if piece.stored["key"] == key:
-            rows = pd.Index(piece.keys).get_indexer(arrivals.keys)
-            if len(rows) != len(piece) or (rows < 0).any():
+            if (table := in_order(ledger, piece, arrivals.frame, arrivals.keys)) is None:
+                used_for = "a Dask table" if piece.partitioned else "other units"
                 raise InputError(
-                    f"The key {key!r} was used for other units, in trial {piece.slot[0]}."
+                    f"The key {key!r} was used for {used_for}, in trial {piece.slot[0]}."
                 )
-            table = assignment_table(ledger, piece).take(rows).set_axis(arrivals.frame.index)
-            return table.assign(unit_id=arrivals.frame[UNIT_ID].array)
+            return table
     return None

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+import pandas as pd
 import torch
 from ax.exceptions.core import DataRequiredError
 from torch import Tensor
@@ -10,14 +12,15 @@ from torch import Tensor
 from ax_rho.core.draw import draw
 from ax_rho.core.limits import Guard, InfeasibleLimits, Limit
 from ax_rho.core.lookahead import Decision
-from ax_rho.core.posterior import Belief
+from ax_rho.core.posterior import Belief, Posterior
 from ax_rho.plugin import evidence, rules
 from ax_rho.plugin.caps import bound_caps, harden
-from ax_rho.plugin.cohort import Cohort
+from ax_rho.plugin.cohort import Cohort, Reader
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.methods import belief
 from ax_rho.plugin.population import mean_context, target_population
 from ax_rho.plugin.rules import Reserve
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix
 
 # Draws for each target from which the final decision's prices are estimated, and how sharply.
 PRICE_DRAWS, PRICE_SHARPNESS = 512, 10.0
@@ -120,6 +123,27 @@ def choose(ledger: Ledger, fitted: Belief, people: Cohort, order: Tensor | None 
         if not _affordable(ledger, people)[control]:
             raise
         return torch.full((len(people),), control, device=values.device)
+
+
+def recommendations(ledger: Ledger, fitted: Belief, frame: pd.DataFrame) -> pd.DataFrame:
+    """`choose` for a table of people, as `BatchClient.recommend` returns it."""
+    cohort = Reader.of(ledger).read(frame)
+    order = None
+    if ledger.goals.bounds and UNIT_ID in frame:
+        order = torch.from_numpy(np.argsort(mix(keys_of(frame[UNIT_ID]), ledger.salt("people"))))
+    design, sign = cohort.design.to(fitted.mean), ledger.goals.reporting_sign
+    arm = choose(ledger, fitted, cohort, order) if len(frame) else design[:, 0].long()
+    if isinstance(fitted, Posterior):
+        variance = fitted.variance_of(design, arm)
+    else:
+        variance = fitted.variance(design).gather(1, arm[:, None])[:, 0]
+    table = ledger.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
+    if UNIT_ID in frame:
+        table.insert(0, UNIT_ID, frame[UNIT_ID].array)
+    mean = (design * fitted.mean[arm]).sum(-1)
+    return table.assign(
+        mean=sign * mean.cpu().numpy(), sem=abs(sign) * variance.sqrt().cpu().numpy()
+    )
 
 
 def _best_within(

@@ -11,11 +11,12 @@ from ax_rho.core.model import fit, no_data
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics, combine, gram_by_arm, summarise
 from ax_rho.errors import InputError
+from ax_rho.plugin import workers
 from ax_rho.plugin.cohort import Reader
 from ax_rho.plugin.goals import Target
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.observations import PAST, Source, learned_part, outcome_of, sources, usable
-from ax_rho.plugin.records import Piece, Record
+from ax_rho.plugin.records import Piece
 
 # Arms times columns squared: the size of each matrix that the linear model keeps.
 MAX_MODEL_SIZE = 20_000_000
@@ -35,10 +36,9 @@ def check_size(ledger: Ledger) -> None:
 
 
 def _summarised(source: Source, n_arms: int) -> Statistics:
-    parts = (read() for read in source.parts)
-    sums = [
-        summarise(p.design, p.arm, p.outcome, n_arms, p.weight, p.within_variance) for p in parts
-    ]
+    sums = source.map(
+        lambda p: summarise(p.design, p.arm, p.outcome, n_arms, p.weight, p.within_variance)
+    )
     return sums[0] if len(sums) == 1 else combine(sums, same_batch=True)
 
 
@@ -139,15 +139,14 @@ def pending_gram(ledger: Ledger) -> Tensor | None:
     target = learned_part(ledger, ledger.goals.objective)
     n_arms, width = len(ledger.arms), ledger.encoding.width
 
-    def waiting(record: Record, piece: Piece) -> Tensor:
-        def compute() -> Tensor:
-            rows = torch.from_numpy(
-                np.isnan(outcome_of(piece, target)) & usable(ledger, record, piece)
-            )
-            return gram_by_arm(piece.design(ledger.encoding)[rows], piece.arm[rows], n_arms)
+    def waiting(piece: Piece) -> Tensor:
+        used = usable(ledger, running[piece.slot[0]], piece)
+        rows = torch.from_numpy(np.isnan(outcome_of(piece, target)) & used)
+        return gram_by_arm(piece.design(ledger.encoding)[rows], piece.arm[rows], n_arms)
 
-        return ledger.memo.get(("pending", piece.slot), (record.version, target), compute)
-
-    running = [record for record in ledger.records if not record.trial.status.is_terminal]
-    grams = [pad_to(waiting(r, p), n_arms, width, width) for r in running for p in r.pieces]
+    running = {r.index: r for r in ledger.records if not r.trial.status.is_terminal}
+    keys = {index: (record.version, target) for index, record in running.items()}
+    pieces = [piece for record in running.values() for piece in record.pieces]
+    found = workers.by_piece("pending", pieces, lambda piece: keys[piece.slot[0]], waiting)
+    grams = [pad_to(gram, n_arms, width, width) for gram in found]
     return sum(grams[1:], grams[0]).to(ledger.settings.device) if grams else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,9 @@ from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
 from ax_rho.errors import InputError
-from ax_rho.plugin import dependence
+from ax_rho.plugin import dependence, workers
 from ax_rho.plugin.goals import Target
-from ax_rho.plugin.id_index import all_pieces, id_index
+from ax_rho.plugin.id_index import repeating_trials
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.population import N_UNITS, enrolled_context
 from ax_rho.plugin.records import Piece, Record, counts
@@ -24,6 +25,9 @@ from ax_rho.tables.ids import keys_of, mix
 # A mean with a standard error and no count is taken for about this many units.
 NOMINAL_UNITS = 100.0
 PAST, ONE_ARM_TRIALS = -2, -1  # Labels of batches that are not a trial; past ones go lower.
+
+
+Summary = TypeVar("Summary")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class Source:
     version: Hashable
     n_rows: int
     parts: tuple[Callable[[], Observations], ...]
+    partitioned: bool = False
+
+    def map(self, summarise: Callable[[Observations], Summary]) -> list[Summary]:
+        """A summary of each part, made by Dask's workers if the batch came from Dask."""
+        return workers.each(lambda read: summarise(read()), self.parts, self.partitioned)
 
 
 def learned_part(ledger: Ledger, target: Target) -> Target:
@@ -78,15 +87,18 @@ def _unit_rows(
     if cluster is not None and cluster in piece.units and len(arm):
         weight = dependence.cluster_weights(keys_of(piece.units[cluster])[rows], arm, outcome)
     if repeats and len(arm):
-        pairs, residuals = [], []
+        pairs, residuals, own_keys = [], [], piece.keys[rows]
         for earlier in ledger.records:
             for other in earlier.pieces if earlier.index < record.index else ():
                 seen, other_arm, other_outcome = _observed(ledger, earlier, other, target)
                 if seen.any():
-                    pairs.append(mix(other.keys[seen], 0) + other_arm.astype("uint64"))
-                    residuals.append(dependence.residuals(other_arm, other_outcome))
-        if pairs:
-            pair = mix(piece.keys[rows], 0) + arm.astype("uint64")
+                    # Of a partition, keep only these people: all of them may not fit in memory.
+                    keys = other.keys[seen]
+                    ours = pd.Index(keys).isin(own_keys) if other.partitioned else slice(None)
+                    pairs.append((mix(keys, 0) + other_arm.astype("uint64"))[ours])
+                    residuals.append(dependence.residuals(other_arm, other_outcome)[ours])
+        if any(map(len, pairs)):
+            pair = mix(own_keys, 0) + arm.astype("uint64")
             before = np.concatenate(pairs), np.concatenate(residuals)
             share = dependence.repeat_weights(pair, dependence.residuals(arm, outcome), *before)
             weight = share if weight is None else weight * share
@@ -99,22 +111,28 @@ def _unit_rows(
     )
 
 
+def _count_observed(ledger: Ledger, record: Record, target: Target) -> int:
+    def count(piece: Piece) -> int:
+        return len(_observed(ledger, record, piece, target)[1])
+
+    return sum(workers.each(count, record.pieces, record.partitioned))
+
+
 def unit_sources(ledger: Ledger, target: Target) -> list[Source]:
-    pieces = all_pieces(ledger)
-    repeating = {pieces[position].slot[0] for position in id_index(ledger).repeating}
+    repeating = repeating_trials(ledger)
     sources: list[Source] = []
     for record in ledger.records:
         n_rows = ledger.memo.get(
             ("observed", record.index, target),
             record.version,
-            lambda r=record: sum(len(_observed(ledger, r, p, target)[1]) for p in r.pieces),  # type: ignore[misc]
+            partial(_count_observed, ledger, record, target),
         )
         if n_rows:
             repeats = record.index in repeating
             earlier = hash(tuple(source.version for source in sources)) if repeats else None
             parts = (partial(_unit_rows, ledger, record, p, target, repeats) for p in record.pieces)
             version = record.version, earlier, ledger.settings.cluster
-            sources.append(Source(record.index, version, n_rows, tuple(parts)))
+            sources.append(Source(record.index, version, n_rows, tuple(parts), record.partitioned))
     return sources
 
 

@@ -9,16 +9,18 @@ import torch
 from ax.core.data import Data, DataRow
 
 from ax_rho.errors import InputError
+from ax_rho.plugin import workers
 from ax_rho.plugin.cohort import Reader
-from ax_rho.plugin.id_index import all_pieces, id_index
+from ax_rho.plugin.id_index import IdIndex, all_pieces, id_index
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.observations import usable
-from ax_rho.plugin.records import Piece, Record
+from ax_rho.plugin.records import Piece, Record, Stored
 from ax_rho.tables.frames import as_text, first_row, numbers, select
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 TRIAL_INDEX = "trial_index"
 Missing = Literal["zero", "unknown"]
+Changes = dict[tuple[int, int], Stored]  # pieces with new outcomes, by slot
 
 
 def observed_metrics(ledger: Ledger) -> list[str]:
@@ -42,9 +44,9 @@ def _unknown_id(
     return InputError(f"{first_row(ids, unknown)}, which is not in {where}.")
 
 
-def _locate(ledger: Ledger, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+def locate(ledger: Ledger, frame: pd.DataFrame, index: IdIndex) -> tuple[np.ndarray, np.ndarray]:
     """For each row of outcomes, its piece (a position in `all_pieces`) and its row there."""
-    ids, index = frame[UNIT_ID], id_index(ledger)
+    ids = frame[UNIT_ID]
     keys = keys_of(ids)
     trials = np.full(len(frame), -1)
     if TRIAL_INDEX in frame:
@@ -74,20 +76,30 @@ def merge_outcomes(
     ledger: Ledger, outcomes: pd.DataFrame, *, correct: bool = False
 ) -> list[Record]:
     """Write outcomes into their batches' records, all or none; returns the changed records."""
+    frame = checked(ledger, outcomes)
+    return store(ledger, merged(ledger, frame, *locate(ledger, frame, id_index(ledger)), correct))
+
+
+def checked(ledger: Ledger, outcomes: pd.DataFrame) -> pd.DataFrame:
+    """`unit_id`, any `trial_index`, and the metrics at hand as numbers."""
     metrics = observed_metrics(ledger)
     frame = select(outcomes, [UNIT_ID], "The outcomes table", [TRIAL_INDEX, *metrics])
     if not (given := [name for name in metrics if name in frame]):
         raise InputError(f"The outcomes table has no column for any of the metrics {metrics}.")
     if not ledger.all_records:
         raise InputError("No batch of units has been assigned yet; call get_next_batch first.")
-    if len(frame) == 0:
-        return []
-    values = {name: numbers(frame[name]) for name in given}
-    position, row = _locate(ledger, frame)
-    pieces, changes = all_pieces(ledger), []
+    return frame.assign(**{name: numbers(frame[name]) for name in given})
+
+
+def merged(
+    ledger: Ledger, frame: pd.DataFrame, position: np.ndarray, row: np.ndarray, correct: bool
+) -> Changes:
+    """The pieces that `checked` outcomes change, given where `locate` found each row."""
+    values = {name: frame[name].to_numpy() for name in observed_metrics(ledger) if name in frame}
+    pieces, changes = all_pieces(ledger), {}
     for place in np.flatnonzero(np.bincount(position)):
         piece, chosen = pieces[place], np.flatnonzero(position == place)
-        merged = {}
+        updated = {}
         for name, column in values.items():
             new, old = column[chosen], piece.outcome(name)[row[chosen]]
             # A value that went through a text file may differ in its last digits.
@@ -100,30 +112,31 @@ def merge_outcomes(
                     "correct=True."
                 )
             if differs.any():
-                merged[name] = piece.outcome(name).copy()
-                merged[name][row[chosen[differs]]] = new[differs]
-        if merged:
-            changes.append((piece, piece.outcomes.assign(**merged)))
-    return _store(ledger, changes)
+                updated[name] = piece.outcome(name).copy()
+                updated[name][row[chosen[differs]]] = new[differs]
+        if updated:
+            changes[piece.slot] = piece.with_outcomes(piece.outcomes.assign(**updated))
+    return changes
 
 
-def _store(ledger: Ledger, changes: Iterable[tuple[Piece, pd.DataFrame]]) -> list[Record]:
+def store(ledger: Ledger, changes: Changes) -> list[Record]:
     stored: dict[int, list] = {}
-    for piece, outcomes in changes:
-        index, place = piece.slot
+    for (index, place), piece in changes.items():
         pieces = stored.setdefault(index, list(ledger.record(index).stored["pieces"]))
-        pieces[place] = piece.with_outcomes(outcomes)
+        pieces[place] = piece
     return [ledger.record(index).updated(pieces=pieces) for index, pieces in stored.items()]
 
 
 def missing_outcomes(ledger: Ledger, record: Record) -> dict[str, int]:
     """For each metric of the optimization that lacks outcomes, how many."""
-    rows = [(piece, usable(ledger, record, piece)) for piece in record.pieces]
-    lacking = {
-        name: sum(int((np.isnan(piece.outcome(name)) & used).sum()) for piece, used in rows)
-        for name in ledger.goals.required
-    }
-    return {name: count for name, count in lacking.items() if count}
+    required = ledger.goals.required
+
+    def count(piece: Piece) -> list[int]:
+        used = usable(ledger, record, piece)
+        return [int((np.isnan(piece.outcome(name)) & used).sum()) for name in required]
+
+    lacking = np.sum(workers.each(count, record.pieces, record.partitioned), axis=0)
+    return {name: int(total) for name, total in zip(required, lacking, strict=True) if total}
 
 
 def close(
@@ -149,11 +162,12 @@ def close(
                 "missing='zero' or missing='unknown'."
             )
     if zeros := [metric for metric, meaning in meanings.items() if meaning == "zero"]:
-        filled = [
-            (piece, piece.outcomes.assign(**{m: np.nan_to_num(piece.outcome(m)) for m in zeros}))
-            for piece in record.pieces
-        ]
-        (record,) = _store(ledger, filled)
+
+        def filled(piece: Piece) -> Stored:
+            columns = {metric: np.nan_to_num(piece.outcome(metric)) for metric in zeros}
+            return piece.with_outcomes(piece.outcomes.assign(**columns))
+
+        record = record.updated(pieces=workers.each(filled, record.pieces, record.partitioned))
     record = record.updated(accepting_units=False)
     publish(ledger, record)
     record.trial.mark_completed()
@@ -169,24 +183,46 @@ def metric_values(ledger: Ledger, piece: Piece, metric: str) -> np.ndarray:
     return values.expand(len(piece), -1)[torch.arange(len(piece)), piece.arm].numpy()
 
 
+def _arm_moments(arm: np.ndarray, values: np.ndarray, n_arms: int) -> np.ndarray:
+    """(3, n_arms): each arm's count of values, their mean, and their squares about it."""
+    arm, values = arm[~np.isnan(values)], values[~np.isnan(values)]
+    count = np.bincount(arm, minlength=n_arms)
+    mean = np.bincount(arm, values, n_arms) / np.maximum(count, 1)
+    return np.stack([count, mean, np.bincount(arm, (values - mean[arm]) ** 2, n_arms)])
+
+
+def _pooled(moments: np.ndarray) -> np.ndarray:
+    """The moments (3, ...) of several groups (3, n_groups, ...) taken together."""
+    counts, means, squares = moments
+    mean = (counts / np.maximum(counts.sum(0), 1) * means).sum(0)
+    return np.stack([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
+
+
+def _variance(by_arm: np.ndarray) -> float:
+    """Of all values, whatever their arm; 0 if they differ by rounding alone."""
+    count, mean, squares = _pooled(by_arm)
+    return squares / count if squares > 1e-20 * count * mean**2 else 0.0
+
+
 def arm_data(ledger: Ledger, record: Record, metrics: Iterable[str]) -> Data:
     """Ax's mean, sem and n for each arm that has outcomes in a batch."""
-    rows, names = [], ledger.arms.names
-    arms = np.concatenate([piece.arm.numpy() for piece in record.pieces])
-    for metric in metrics:
-        values = np.concatenate([metric_values(ledger, piece, metric) for piece in record.pieces])
-        arm, values = arms[~np.isnan(values)], values[~np.isnan(values)]
-        if len(values) == 0:
+    rows, names, metrics = [], ledger.arms.names, list(metrics)
+
+    def moments(piece: Piece) -> list[np.ndarray]:
+        columns = (metric_values(ledger, piece, metric) for metric in metrics)
+        return [_arm_moments(piece.arm.numpy(), values, len(names)) for values in columns]
+
+    by_piece = workers.each(moments, record.pieces, record.partitioned)
+    for metric, *parts in zip(metrics, *by_piece, strict=True):
+        count, mean, squares = by_arm = _pooled(np.stack(parts, 1))
+        if (n_values := count.sum()) == 0:
             continue
-        count = np.bincount(arm)
-        mean = np.bincount(arm, values) / np.maximum(count, 1)
-        squares = np.bincount(arm, (values - mean[arm]) ** 2)
         variance = squares / np.maximum(count - 1, 1)
         if metric not in ledger.known_metrics:
             # To Ax a sem of 0 means no noise, which one unit or no success yet does not show.
-            pooled = squares.sum() / max(len(values) - np.count_nonzero(count), 1)
+            pooled = squares.sum() / max(n_values - np.count_nonzero(count), 1)
             least = 1e-20 * mean**2
-            fallback = pooled if pooled > least.max() else values.var() or 1 / len(values)
+            fallback = pooled if pooled > least.max() else _variance(by_arm) or 1 / n_values
             variance = np.where(variance > least, variance, fallback)
         signature = ledger.experiment.metrics[metric].signature
         for a in np.flatnonzero(count):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ax_rho.core.linalg import pad_to
 from ax_rho.core.rho import PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.errors import InputError
+from ax_rho.plugin import workers
 from ax_rho.plugin.cohort import Cohort, Reader, stack
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.records import Piece
@@ -39,20 +40,23 @@ def _weighted(ledger: Ledger, table: pd.DataFrame, what: str) -> Cohort | None:
     return replace(cohort, size=cohort.size.new_tensor(sizes)).take(shuffled)
 
 
-def piece_profile(ledger: Ledger, piece: Piece) -> tuple[Tensor, pd.DataFrame]:
-    """The sum of a piece's design rows, and a sample of its people indexed by random keys."""
+def profiles(ledger: Ledger, pieces: list[Piece]) -> list[tuple[Tensor, pd.DataFrame]]:
+    """For each piece, the sum of its design rows and a sample of people indexed by random keys."""
 
-    def compute() -> tuple[Tensor, pd.DataFrame]:
-        keys = mix(piece.keys, ledger.salt("enrolled", *piece.slot))
+    def profile(piece: Piece) -> tuple[Tensor, pd.DataFrame]:
+        total = piece.design(ledger.encoding).sum(0)
+        # Salted by batch, so that the sample does not depend on how the batch was split.
+        keys = mix(piece.keys, ledger.salt("enrolled", piece.slot[0]))
         rows = smallest(keys, PLANNING_TARGETS)
-        return piece.design(ledger.encoding).sum(0), piece.units.iloc[rows].set_axis(keys[rows])
+        return total, piece.units.iloc[rows].set_axis(keys[rows])
 
-    return ledger.memo.get(("profile", piece.slot), piece.token, compute)
+    return workers.by_piece("profile", pieces, lambda piece: piece.token, profile)
 
 
 def _enrolled_sum(ledger: Ledger) -> Tensor:
     width = ledger.encoding.width
-    sums = (piece_profile(ledger, p)[0] for record in ledger.records for p in record.pieces)
+    pieces = [piece for record in ledger.records for piece in record.pieces]
+    sums = (total for total, _ in profiles(ledger, pieces))
     return sum((pad_to(s[:width], width) for s in sums), torch.zeros(width, dtype=torch.float64))
 
 
@@ -62,9 +66,10 @@ def enrolled(ledger: Ledger) -> Cohort | None:
     if not pieces:
         return None
 
+    found = profiles(ledger, pieces)
+
     def add(sample: pd.DataFrame | None, position: int) -> pd.DataFrame:
-        new = piece_profile(ledger, pieces[position])[1]
-        return pd.concat([sample, new]).sort_index().iloc[:PLANNING_TARGETS]
+        return pd.concat([sample, found[position][1]]).sort_index().iloc[:PLANNING_TARGETS]
 
     sample = ledger.memo.fold("enrolled", [piece.token for piece in pieces], add, None)
     assert sample is not None

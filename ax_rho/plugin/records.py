@@ -224,6 +224,10 @@ class Record:
         return [Piece(piece, self.memo, (self.index, position)) for position, piece in stored]
 
     @property
+    def partitioned(self) -> bool:
+        return self.pieces[0].partitioned
+
+    @property
     def n_units(self) -> int:
         return sum(piece["n_units"] for piece in self.stored["pieces"])
 
