@@ -64,20 +64,50 @@ def estimate(
         contrasts: (n_contrasts, n_rules), each row with one +1 and one -1, or all zero.
         paced_by: see `combine_batches`.
     """
+    return estimate_in_parts(lambda total: [total(read())], contrasts, paced_by=paced_by)
+
+
+def estimate_in_parts(
+    each_part: Callable[[Callable[[Iterable[tuple[Key, int, Scores]]], Any]], list[Any]],
+    contrasts: Tensor,
+    *,
+    paced_by: int | None = None,
+) -> dict[Key, Estimates]:
+    """`estimate` for a log in parts that share no cluster, and may be read in other processes.
+
+    `each_part` applies a function to each part's stream of pieces, and returns the results.
+    """
+
+    def sum_part(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[tuple[Key, int], Any]:
+        found: dict[tuple[Key, int], Any] = defaultdict(int)
+        for key, batch, scores in pieces:
+            found[key, batch] += sum_scores(scores)
+        return found
+
     sums: dict[Key, dict[int, Any]] = defaultdict(lambda: defaultdict(int))
-    for key, batch, scores in read():
-        sums[key][batch] += sum_scores(scores)
+    for part in each_part(sum_part):
+        for (key, batch), total in part.items():
+            sums[key][batch] += total
     position = {key: {batch: i for i, batch in enumerate(sorted(sums[key]))} for key in sums}
     cells = {
         key: combine_batches([sums[key][batch] for batch in position[key]], paced_by=paced_by)
         for key in sums
     }
-
     targets = torch.cat([torch.eye(contrasts.shape[-1]).to(contrasts), contrasts])
-    totals = {key: InfluenceTotals(cells[key], targets) for key in cells}
-    for key, batch, scores in read():
-        totals[key].add(position[key][batch], scores)
-    return {key: _summarize(cells[key], totals[key].total(), targets) for key in cells}
+
+    def sum_influence(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[Key, InfluenceSums]:
+        totals: dict[Key, InfluenceTotals] = {}
+        for key, batch, scores in pieces:
+            if key not in totals:
+                totals[key] = InfluenceTotals(cells[key], targets)
+            totals[key].add(position[key][batch], scores)
+        return {key: total.total() for key, total in totals.items()}
+
+    influence: dict[Key, Any] = defaultdict(int)
+    for part in each_part(sum_influence):
+        for key, total in part.items():
+            influence[key] += total
+    return {key: _summarize(cells[key], influence[key], targets) for key in cells}
 
 
 def differences_from(reference: int, n_rules: int) -> Tensor:

@@ -62,5 +62,7 @@ def correct_for_selection(
     widening = torch.as_tensor(stats.t.isf(miss / 2, degrees) / stats.norm.isf(miss / 2)).to(value)
     shift = torch.where(error > 0, low * error * widening, 0.0)
     estimate, lower, upper = (value + shift).unbind(-1)
+    # After a near tie the hybrid interval shrinks to a sliver, far from what was seen.
+    lower, upper = lower.minimum(value[..., 0]), upper.maximum(value[..., 0])
     gap = estimates.level_gap.gather(-1, target).squeeze(-1)
     return estimate, lower + gap.clamp(max=0), upper + gap.clamp(min=0)

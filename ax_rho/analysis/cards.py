@@ -1,0 +1,278 @@
+"""Ax analyses for batch experiments. Each makes its table first, and its plot only draws that."""
+
+import html
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from ax.adapter.base import Adapter
+from ax.analysis.analysis import Analysis
+from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_analysis_card
+from ax.analysis.plotly.plotly_analysis import create_plotly_analysis_card
+from ax.core.analysis_card import AnalysisCard, AnalysisCardBase, AnalysisCardGroup
+from ax.core.experiment import Experiment
+from ax.generation_strategy.generation_strategy import GenerationStrategy
+
+from ax_rho.analysis import figures, health
+from ax_rho.analysis.blocks import observed_metrics
+from ax_rho.analysis.effects import effects_table, objective_as_stated, winner_row
+from ax_rho.analysis.holdout import steps_of
+from ax_rho.analysis.policy_value import NothingToScore, policy_value
+from ax_rho.analysis.stopping import chance_history, recommendable, stopping_summary
+from ax_rho.analysis.summaries import limits_table, segments_table, shares_table
+from ax_rho.analysis.wording import arm_labels, format_number, with_interval
+from ax_rho.core.limits import InfeasibleLimits
+from ax_rho.core.low_rank.bandit import Real
+from ax_rho.errors import InputError
+from ax_rho.plugin.evidence import has_evidence
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.real_tables import low_rank_tables
+
+# What a card needs, and what to say when it is lacking.
+Need = tuple[Callable[[Ledger], object], str]
+UNITS: Need = (lambda ledger: ledger.records, "No batch of units has been assigned yet.")
+OUTCOMES: Need = (observed_metrics, "No unit has an outcome yet.")
+SCORED: Need = (steps_of, "No unit has an outcome of the objective yet.")
+EVIDENCE: Need = (lambda ledger: has_evidence(ledger, ledger.goals.objective), "No evidence yet.")
+FEATURES: Need = (lambda ledger: ledger.encoding.width > 1, "The strategy has no features.")
+TREE_DEPTH = 2
+
+
+class LedgerAnalysis(Analysis):
+    """An analysis that needs nothing but the experiment."""
+
+    needs: tuple[Need, ...] = (UNITS,)
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        raise NotImplementedError
+
+    def validate_applicable_state(
+        self,
+        experiment: Experiment | None = None,
+        generation_strategy: GenerationStrategy | None = None,
+        adapter: Adapter | None = None,
+    ) -> str | None:
+        if experiment is None or experiment.optimization_config is None:
+            return "This needs an experiment with an objective."
+        ledger = Ledger(experiment)
+        return next((lack for holds, lack in self.needs if not holds(ledger)), None)
+
+    def compute(
+        self,
+        experiment: Experiment | None = None,
+        generation_strategy: GenerationStrategy | None = None,
+        adapter: Adapter | None = None,
+    ) -> AnalysisCardBase:
+        if (lack := self.validate_applicable_state(experiment)) is not None:
+            raise InputError(lack)
+        assert experiment is not None
+        return self.make_card(Ledger(experiment))
+
+    def _card(
+        self, title: str, finding: str, table: pd.DataFrame, figure: go.Figure | None = None
+    ) -> AnalysisCard:
+        # Ax writes titles into its HTML as they are, and ours hold users' names for things.
+        title, finding = html.escape(title, quote=False), html.escape(finding.strip(), quote=False)
+        if figure is None:
+            return self._create_analysis_card(title, finding, table)
+        return create_plotly_analysis_card(type(self).__name__, title, finding, table, figure)
+
+    def _group(self, title: str, cards: list[AnalysisCard]) -> AnalysisCardBase:
+        if len(cards) == 1:
+            return cards[0]
+        return AnalysisCardGroup(type(self).__name__, title, "", cards)
+
+
+def _within_bounds(ledger: Ledger) -> str:
+    return " among those that keep the bounds" if ledger.goals.bounds else ""
+
+
+class EffectsCard(LedgerAnalysis):
+    """For each metric, the table of `estimate_effects`, best arm first."""
+
+    needs = (OUTCOMES,)
+
+    def __init__(self, *, always_valid: bool = False) -> None:
+        self.always_valid = always_valid
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        table = effects_table(ledger, always_valid=self.always_valid)
+        metrics = table.groupby("metric_name", sort=False)
+        return self._group("Effects", [self._metric(ledger, str(n), rows) for n, rows in metrics])
+
+    def _metric(self, ledger: Ledger, metric: str, table: pd.DataFrame) -> AnalysisCard:
+        objective, _, sign = objective_as_stated(ledger)
+        if metric != objective:
+            sign = -1 if ledger.experiment.metrics[metric].lower_is_better else 1
+        labels = dict(zip(ledger.arms.names, arm_labels(ledger), strict=True))
+        rank = (-sign * table["mean"]).where(table["ci_low"].notna())
+        table = table.loc[rank.sort_values().index].reset_index(drop=True)
+        reference = labels[table["reference_arm_name"][0]]
+        kind = "after every batch" if self.always_valid else "after adaptive assignment"
+        finding = f"95% intervals that hold {kind}."
+        competing = np.array(ledger.arms.names)[recommendable(ledger).numpy()]
+        known = table["ci_low"].notna() & table["arm_name"].isin(competing)
+        if metric == objective and known.any() and not self.always_valid:
+            best = winner_row(ledger)
+            size = with_interval(best["mean"], best["ci_low"], best["ci_high"])
+            finding += f" Arm {labels[best['arm_name']]} leads{_within_bounds(ledger)}."
+            finding += f" Allowing for its luck, its mean is {size}."
+        if len(table) > figures.MAX_ROWS:
+            finding += f" The plot shows the best {figures.MAX_ROWS} of {len(table)} arms."
+        panels = {
+            f"Mean {metric}": ("mean", "ci_low", "ci_high"),
+            f"Difference from {reference}": ("difference", "difference_low", "difference_high"),
+        }
+        figure = figures.intervals_figure(table, table["arm_name"].map(labels), panels)
+        return self._card(f"Effects on {metric}", f"{finding} {table['note'][0]}", table, figure)
+
+
+class PolicyValueCard(LedgerAnalysis):
+    """The table of `estimate_policy_value`, and the rules of a tree where that is worth having."""
+
+    needs = (SCORED, FEATURES)
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        title = "Is personalising worth it?"
+        try:
+            value = policy_value(ledger, tree_depth=None if ledger.goals.bounds else TREE_DEPTH)
+        except NothingToScore as reason:
+            return self._card(title, str(reason), pd.DataFrame())
+        table = value.table
+        difference = ("over_best_arm", "over_best_arm_low", "over_best_arm_high")
+        panels = {
+            f"Mean {table['metric_name'][0]}": ("mean", "ci_low", "ci_high"),
+            f"Difference from the {table['policy'][1]}": difference,
+        }
+        finding = f"{value.verdict} Each choice is scored on units that came after it was made."
+        cards = [
+            self._card(
+                title, finding, table, figures.intervals_figure(table, table["policy"], panels)
+            )
+        ]
+        if value.helps and value.tree is not None:
+            gap = table.iloc[-1][["over_policy", "over_policy_low", "over_policy_high"]]
+            finding = (
+                f"Against the full policy, such a tree changes the mean by {with_interval(*gap)}."
+            )
+            cards.append(self._card("A simple rule", finding, value.tree))
+        return self._group("Policy value", cards)
+
+
+class ProbabilityBestCard(LedgerAnalysis):
+    """`probability_best` by `trial_index` and arm, and whether to go on."""
+
+    needs = (EVIDENCE,)
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        table = chance_history(ledger)
+        latest = table[table["trial_index"] == table["trial_index"].max()]
+        leader = latest.loc[latest["probability_best"].idxmax()]
+        chance = f"{leader.probability_best:.0%}" if leader.probability_best < 0.99 else "over 99%"
+        finding = f"By the model, {leader.arm} is the best single arm{_within_bounds(ledger)}"
+        finding += f" with probability {chance}. {stopping_summary(ledger)}"
+        return self._card("Probability of being best", finding, table, figures.chance_figure(table))
+
+
+class SharesCard(LedgerAnalysis):
+    """`n_units`, `share` and `planned_share` by `trial_index` and arm."""
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        table = shares_table(ledger)
+        finding = f"How {table['n_units'].sum():,} units were divided among the arms."
+        return self._card("Shares by batch", finding, table, figures.shares_figure(table))
+
+
+class SegmentsCard(LedgerAnalysis):
+    """The `share` of each `segment` that is recommended each arm."""
+
+    needs = (UNITS, EVIDENCE, FEATURES)
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        title = "Who gets which arm"
+        try:
+            table = segments_table(ledger)
+        except InfeasibleLimits as reason:
+            return self._card(title, str(reason), pd.DataFrame())
+        finding = (
+            "Today's recommendation for the units enrolled, by the features that most sway it."
+        )
+        return self._card(title, finding, table, figures.segments_figure(table))
+
+
+def _has_limits(ledger: Ledger) -> bool:
+    return bool(ledger.goals.bounds or ledger.settings.total_budget or ledger.settings.capacity)
+
+
+class LimitsCard(LedgerAnalysis):
+    """Each budget's, capacity's and guardrail's `value` and `bound` by `trial_index`."""
+
+    needs = (UNITS, (_has_limits, "There is no budget, capacity or guardrail."))
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        title, table = "Budgets and guardrails", limits_table(ledger)
+        if table.empty:
+            return self._card(title, "No constrained metric has an outcome yet.", table)
+        finding = "No batch is seen to break a bound."
+        if len(broken := table[~table["within"]]):
+            first = broken.iloc[0]
+            finding = (
+                f"Trial {first.trial_index} broke {first.limit}, at {format_number(first.value)}."
+            )
+            if share := ledger.record(first.trial_index).stored["unprotected_share"]:
+                finding += f" {share:.0%} of it was exploring without protection."
+            finding += f" In all, {len(broken)} of {len(table)} checks failed."
+        return self._card(title, finding, table, figures.limits_figure(table))
+
+
+class LowRankCard(LedgerAnalysis):
+    """REAL-Bandit's singular values, and the arms' and features' loadings."""
+
+    needs = ((lambda ledger: isinstance(ledger.allocator, Real), "This is for REAL."), EVIDENCE)
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        found = low_rank_tables(ledger.experiment)
+        finding = f"Components of the arms' differences that stand above the noise: {found.rank}."
+        spectrum = found.singular_values
+        cards = [self._card("Spectrum", finding, spectrum, figures.spectrum_figure(spectrum))]
+        if found.rank:
+            kinds = {
+                "arm": found.arm_loadings.set_axis(arm_labels(ledger)),
+                "feature": found.feature_loadings.set_index("feature"),
+            }
+            components = range(1, found.rank + 1)
+            wide = {
+                k: t.iloc[:, -found.rank :].set_axis(components, axis=1) for k, t in kinds.items()
+            }
+            table = pd.concat(wide).stack().rename_axis(["kind", "name", "component"])
+            table = table.reset_index(name="loading")
+            finding = "Arms of one colour suit units that are high in the features of that colour."
+            cards.append(self._card("Loadings", finding, table, figures.loadings_figure(table)))
+        return self._group("Low-rank fit", cards)
+
+
+class HealthChecks(LedgerAnalysis):
+    """Four Ax health check cards."""
+
+    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+        checks = {
+            "Delivered against planned traffic": health.traffic,
+            "Missing outcomes by arm": health.missing_outcomes,
+            "Population drift": health.population_drift,
+            "Tiny propensities": health.tiny_propensities,
+        }
+        cards: list[AnalysisCard] = []
+        for title, check in checks.items():
+            found = check(ledger)
+            message = html.escape(found.message, quote=False)
+            parts = check.__name__, title, message, found.table, found.status
+            cards.append(create_healthcheck_analysis_card(*parts))
+        return self._group("Health checks", cards)
+
+
+def default_analyses(experiment: Experiment) -> list[Analysis]:
+    """Those of our analyses that apply to the experiment as it stands."""
+    kinds = EffectsCard, PolicyValueCard, SegmentsCard, ProbabilityBestCard, SharesCard, LimitsCard
+    analyses = (kind() for kind in (*kinds, LowRankCard, HealthChecks))
+    return [one for one in analyses if one.validate_applicable_state(experiment) is None]

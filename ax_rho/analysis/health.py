@@ -1,0 +1,184 @@
+"""Checks that an experiment ran as planned. Each gives a table, a status and a sentence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from ax.analysis.healthcheck.healthcheck_analysis import HealthcheckStatus
+from scipy import stats
+
+from ax_rho.analysis.blocks import observed_metrics
+from ax_rho.analysis.tally import tally
+from ax_rho.analysis.wording import arm_labels, labelled
+from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS
+from ax_rho.core.inference.two_way import ratio
+from ax_rho.plugin.ledger import Ledger
+
+# The chance that a sound experiment fails a check, over all of its arms and batches.
+FALSE_ALARM = 0.001
+# Above this share missing from finished batches, results rest on why they are missing.
+NOTABLE_MISSING = 0.05
+# In standard deviations; the usual limit for imbalance that regression can still mend.
+NOTABLE_SHIFT = 0.25
+NOTABLE_TINY_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Finding:
+    table: pd.DataFrame
+    status: HealthcheckStatus
+    message: str
+
+
+def by_batch_and_arm(ledger: Ledger, **columns: np.ndarray) -> pd.DataFrame:
+    """A long table from (n_batches, n_arms) columns."""
+    n_batches, n_arms = len(ledger.records), len(ledger.arms)
+    return pd.DataFrame(
+        {
+            "trial_index": np.repeat([record.index for record in ledger.records], n_arms),
+            "arm_name": ledger.arms.names * n_batches,
+            "arm": labelled(ledger, np.tile(range(n_arms), n_batches)),
+            **{name: values.ravel() for name, values in columns.items()},
+        }
+    )
+
+
+def _binomial_p(count: np.ndarray, total: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Two-sided. Conservative where units' chances differ, or counts were balanced by the draw."""
+    size = np.ceil(total)
+    chance = np.clip(expected / np.maximum(size, 1), 0, 1)
+    below = stats.binom.cdf(np.ceil(count), size, chance)
+    return np.minimum(1, 2 * np.minimum(below, stats.binom.sf(np.floor(count) - 1, size, chance)))
+
+
+def _surprise(
+    ledger: Ledger, count: np.ndarray, total: np.ndarray, expected: np.ndarray
+) -> np.ndarray:
+    """P-values (n_batches, n_arms): of the batch, or of the arm over all batches if smaller."""
+    totals = tally(ledger)
+    # A cluster is one draw, however many units it has.
+    cluster_size = (totals.companions / totals.assigned.sum(-1)).numpy()[:, None]
+    scaled = [values / cluster_size for values in np.broadcast_arrays(count, total, expected)]
+    return np.minimum(_binomial_p(*scaled), _binomial_p(*(values.sum(0) for values in scaled)))
+
+
+def _is_alarming(p_values: pd.Series) -> bool:
+    return bool(p_values.min() * 2 * len(p_values) < FALSE_ALARM)
+
+
+def traffic(ledger: Ledger) -> Finding:
+    """Units that came back with an outcome, against what their probabilities would give."""
+    totals = tally(ledger)
+    reported, planned = totals.reported.numpy(), totals.planned_reported.numpy()
+    p_value = _surprise(ledger, reported, reported.sum(1, keepdims=True), planned)
+    table = by_batch_and_arm(
+        ledger, planned=planned, delivered=reported.astype(int), p_value=p_value
+    )
+    table = table[table["planned"] > 0].sort_values("p_value", kind="stable", ignore_index=True)
+    if table.empty:
+        return Finding(table, HealthcheckStatus.INFO, "No outcome has come back yet.")
+    if not _is_alarming(table["p_value"]):
+        return Finding(table, HealthcheckStatus.PASS, "Outcomes came back in the planned shares.")
+    rows = table[table["arm"] == table["arm"].iloc[0]]
+    return Finding(
+        table,
+        HealthcheckStatus.FAIL,
+        f"Arm {rows['arm'].iloc[0]} has {rows['delivered'].sum():,} outcomes where the plan gives "
+        f"{rows['planned'].sum():,.0f}. Check delivery and logging before trusting any result.",
+    )
+
+
+def missing_outcomes(ledger: Ledger) -> Finding:
+    """Whether some arms lack more outcomes than others in the same batch."""
+    totals, metrics = tally(ledger), observed_metrics(ledger)
+    if not metrics:
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "No outcome has come back yet.")
+    assigned = (totals.assigned * (totals.open_to > 0)).numpy()
+    tables = []
+    for metric, missing in zip(metrics, totals.missing.numpy().swapaxes(0, 1), strict=True):
+        share = missing.sum(1, keepdims=True) / assigned.sum(1, keepdims=True).clip(1)
+        table = by_batch_and_arm(
+            ledger,
+            assigned=assigned.astype(int),
+            missing=missing.astype(int),
+            p_value=_surprise(ledger, missing, assigned, share * assigned),
+        )
+        table.insert(0, "metric_name", metric)
+        tables.append(table[table["assigned"] > 0])
+    table = pd.concat(tables).sort_values("p_value", kind="stable", ignore_index=True)
+    if _is_alarming(table["p_value"]):
+        worst = table.loc[table["p_value"] == table["p_value"].min()].iloc[0]
+        return Finding(
+            table,
+            HealthcheckStatus.FAIL,
+            f"{worst.metric_name} is missing at a different rate for arm {worst.arm} than for the "
+            "others, which can bias every comparison.",
+        )
+    finished = [record.index for record in ledger.records if record.trial.status.is_completed]
+    closed = table[
+        table["trial_index"].isin(finished) & table["metric_name"].isin(ledger.goals.required)
+    ]
+    if (share := closed["missing"].sum() / max(1, closed["assigned"].sum())) > NOTABLE_MISSING:
+        message = f"{share:.0%} of finished batches' outcomes are missing, evenly across arms."
+        return Finding(table, HealthcheckStatus.WARNING, f"{message} Results are for the rest.")
+    return Finding(table, HealthcheckStatus.PASS, "No arm lacks more outcomes than the others.")
+
+
+def population_drift(ledger: Ledger) -> Finding:
+    """Each batch's mean of each feature column, against that of the batches before it."""
+    totals = tally(ledger)
+    design = totals.design.numpy()
+    if len(design) < 2 or design.shape[-1] == 1:
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs two batches with features.")
+    now, before = design[1:], design.cumsum(0)[:-1]
+    n_now, n_before = now[:, 0, :1], before[:, 0, :1]
+    mean, square = ((now + before)[..., 1:] / (n_now + n_before)[..., None]).swapaxes(0, 1)
+    # A constant column has no spread, and its difference is rounding error.
+    sd = np.sqrt(np.maximum(square - mean**2, 1e-12 * square + 1e-300))
+    shift = (now[:, 0, 1:] / n_now - before[:, 0, 1:] / n_before) / sd
+    cluster_size = totals.companions.numpy()[1:, None] / n_now
+    error = np.sqrt((1 / n_now + 1 / n_before) * cluster_size)
+    table = pd.DataFrame(
+        {
+            "trial_index": np.repeat([r.index for r in ledger.records[1:]], shift.shape[1]),
+            "feature": ledger.encoding.labels[1:] * len(shift),
+            "shift_in_sd": shift.ravel(),
+            "p_value": 2 * stats.norm.sf(np.abs(shift / error)).ravel(),
+        }
+    ).sort_values("shift_in_sd", key=abs, ascending=False, ignore_index=True)
+    real = table["p_value"] * len(table) < FALSE_ALARM
+    shifted = table[real & (table["shift_in_sd"].abs() > NOTABLE_SHIFT)]
+    if shifted.empty:
+        return Finding(table, HealthcheckStatus.PASS, "The batches hold similar units.")
+    worst = shifted.iloc[0]
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"In trial {worst.trial_index}, {worst.feature} moved by {worst.shift_in_sd:+.2f} standard "
+        "deviations. Results describe the units enrolled, and later ones may differ.",
+    )
+
+
+def tiny_propensities(ledger: Ledger) -> Finding:
+    """How much each arm's probabilities let weighted estimates learn about it."""
+    totals = tally(ledger)
+    table = pd.DataFrame(
+        {
+            "arm_name": ledger.arms.names,
+            "arm": arm_labels(ledger),
+            "assigned": totals.assigned.sum(0).long().numpy(),
+            "effective_units": ratio(totals.open_to.square(), totals.inverse).sum(0).numpy(),
+            "tiny_share": ratio(totals.tiny.sum(0), totals.open_to.sum(0)).numpy(),
+        }
+    )[ledger.arms.live.numpy()].sort_values("effective_units", ignore_index=True)
+    starved = table["effective_units"].round(6) < MIN_EFFECTIVE_UNITS
+    starved |= table["tiny_share"] > NOTABLE_TINY_SHARE
+    if not starved.any():
+        return Finding(table, HealthcheckStatus.PASS, "Every arm kept a usable probability.")
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"{starved.sum()} of {len(table)} arms, such as {table['arm'][starved].iloc[0]}, had too "
+        "little chance with most units, so their intervals are wide or absent. A higher floor= "
+        "would narrow them.",
+    )

@@ -1,0 +1,246 @@
+"""What a rule for choosing arms is worth, on units that had no part in choosing it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ax_rho.analysis.blocks import Block, read_blocks
+from ax_rho.analysis.effects import NO_OUTCOMES, objective_as_stated, one_arm, require_level
+from ax_rho.analysis.holdout import Step, known_before, split, steps_of
+from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
+from ax_rho.analysis.wording import notes, statuses, with_interval
+from ax_rho.analysis.working_model import REFIT_GROWTH, WorkingModel
+from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
+from ax_rho.core.inference.intervals import interval
+from ax_rho.core.inference.scores import Scores, score_rules
+from ax_rho.core.inference.tree import Tree
+from ax_rho.core.limits import InfeasibleLimits
+from ax_rho.core.low_rank.belief import DrawnBelief
+from ax_rho.core.posterior import Belief
+from ax_rho.errors import InputError
+from ax_rho.plugin import decisions, evidence
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.methods import belief
+from ax_rho.plugin.population import enrolled_context
+
+Rule = Callable[[pd.DataFrame], Any]
+MAX_TREE_DEPTH = 6
+POLICY, BLIND = 0, 1
+
+
+class NothingToScore(InputError):
+    """It is too early to value a policy."""
+
+
+@dataclass(frozen=True)
+class PolicyValue:
+    """The answer of `estimate_policy_value`; docs/results.md describes the columns.
+
+    Attributes:
+        table: a row for the policy, the best single arm, the status quo and the tree.
+        helps: whether the policy beats the best single arm beyond its interval.
+        verdict: the same in a sentence.
+        tree: the leaves of the tree fitted to all data, if one was asked for.
+    """
+
+    table: pd.DataFrame
+    helps: bool
+    verdict: str
+    tree: pd.DataFrame | None = None
+
+
+@dataclass(frozen=True)
+class _Learned:
+    """What would have been recommended before a step."""
+
+    view: Ledger
+    fitted: Belief
+    tree: Tree | None
+
+    def choices(self, block: Block, names: list[str]) -> dict[str, Tensor]:
+        people = block.cohort
+        # A batch says nothing of arms that it could not give.
+        given = (block.probabilities > 0).to(people.allowed)
+        allowed = people.allowed & given
+        people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
+        blind = torch.zeros_like(self.fitted.mean)
+        blind[:, 0] = self.fitted.mean @ enrolled_context(block.ledger).to(blind)
+        beliefs = {"policy": self.fitted, "blind": DrawnBelief(blind, blind[:, None] * 0)}
+        arms = {n: decisions.choose(self.view, beliefs[n], people) for n in beliefs if n in names}
+        if self.tree is not None:
+            rewards = self.tree.rewards(tree_features(block.ledger.encoding, block.design))
+            arms["tree"] = rewards.where(people.allowed.cpu(), -torch.inf).argmax(-1)
+        return arms
+
+
+def policy_value(
+    ledger: Ledger,
+    rule: Rule | None = None,
+    *,
+    tree_depth: int | None = None,
+    trial_indices: Sequence[int] | None = None,
+    level: float = 0.95,
+) -> PolicyValue:
+    """See `ResultsClient.estimate_policy_value`."""
+    _check(ledger, rule, tree_depth, level)
+    metric, target, sign = objective_as_stated(ledger)
+    if not (steps := steps_of(ledger)):
+        raise InputError(NO_OUTCOMES)
+    chosen = None if trial_indices is None else {ledger.record(i).index for i in trial_indices}
+    records = [record for record in ledger.records if chosen is None or record.index in chosen]
+    sample = ledger.encoding.design(sample_units(ledger)) if tree_depth else torch.empty(0)
+    learned = _learn(ledger, steps, sample, tree_depth)
+    model = None if rule is None else WorkingModel(ledger, target)
+    control, n_arms = ledger.arms.status_quo, len(ledger.arms)
+    names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
+    smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)
+
+    def read() -> Iterator[tuple[None, int, Scores]]:
+        n_units = n_unsupported = 0
+        for whole in read_blocks(ledger, [target], records):
+            for position, block in split(whole, steps):
+                past, arms = learned[position], {}
+                if past is not None:
+                    try:
+                        arms = past.choices(block, names[rule is not None :])
+                    except InfeasibleLimits:
+                        past = None  # Nothing could have been recommended yet.
+                if rule is not None and model is not None:
+                    arms["policy"], logged = _apply(ledger, rule, block), model.logged(block)
+                elif past is not None:
+                    means = block.design @ past.fitted.mean.cpu().T
+                    logged = block.logged(target, means * ledger.goals.reporting_sign)
+                else:
+                    continue
+                if control is not None:
+                    arms["control"] = torch.full_like(block.arm, control)
+                rules = block.design.new_zeros(len(block.arm), len(names), n_arms)
+                for name, arm in arms.items():
+                    rules[:, names.index(name)].scatter_(1, arm.cpu()[:, None], 1.0)
+                    least = block.probabilities.gather(1, arm.cpu()[:, None]).min()
+                    smallest[names.index(name)].clamp_(max=least)
+                scores = score_rules(logged, rules)
+                n_units += len(block.arm)
+                n_unsupported += int(scores.expected_square[:, POLICY].isinf().sum())
+                yield None, position, scores
+        if n_unsupported:
+            raise InputError(
+                f"For {n_unsupported / n_units:.1%} of units ({n_unsupported:,} of {n_units:,}) "
+                "the rule picks an arm that had probability 0, so the log cannot say what it is "
+                "worth. Change the rule for them, or choose batches with trial_indices=."
+            )
+
+    contrasts = torch.cat([differences_from(i, len(names)) for i in range(len(names))])
+    found = estimate(read, contrasts, paced_by=2 if rule is None else None)
+    if not found:
+        raise NothingToScore("No units have both outcomes and a policy learned before them.")
+    table = _table(ledger, found[None], names, rule is None, level)
+    table.insert(1, "metric_name", metric)
+    table.insert(len(table.columns) - 1, "smallest_propensity", smallest.nan_to_num(posinf=0))
+    table["note"] = notes(ledger, found[None], target)
+    helps, verdict = _verdict(table, sign, rule is None)
+    if tree_depth is None:
+        return PolicyValue(table, helps, verdict)
+    tree = tree_for(ledger, belief(ledger, ledger.goals.objective), sample, tree_depth)
+    return PolicyValue(table, helps, verdict, leaves_table(ledger, tree))
+
+
+def _check(ledger: Ledger, rule: Rule | None, tree_depth: int | None, level: float) -> None:
+    require_level(level)
+    if rule is not None and not callable(rule):
+        raise InputError("rule must be a function from a table of units to an arm for each.")
+    if tree_depth is not None:
+        if tree_depth not in range(1, MAX_TREE_DEPTH + 1):
+            raise InputError(f"tree_depth is {tree_depth}; give 1 to {MAX_TREE_DEPTH}.")
+        if rule is not None:
+            raise InputError("A tree stands in for the recommended policy; leave out rule.")
+        if ledger.goals.bounds:
+            raise InputError(f"A tree cannot be held to {ledger.goals.bounds[0].name!r}.")
+
+
+def _learn(
+    ledger: Ledger, steps: list[Step], sample: Tensor, tree_depth: int | None
+) -> list[_Learned | None]:
+    objective = ledger.goals.objective
+    learned: list[_Learned | None] = []
+    latest, seen, fitted_on = None, 0.0, 0.0
+    for step in steps:
+        if seen >= REFIT_GROWTH * fitted_on:
+            view = known_before(ledger, step)
+            if evidence.has_evidence(view, objective):
+                fitted = belief(view, objective)
+                tree = tree_for(ledger, fitted, sample, tree_depth) if tree_depth else None
+                latest, fitted_on = _Learned(view, fitted, tree), seen
+        learned.append(latest)
+        seen += step.n_rows
+    return learned
+
+
+def _apply(ledger: Ledger, rule: Rule, block: Block) -> Tensor:
+    """The rule's arm for each unit of the block."""
+    answer = rule(block.units.copy())
+    if isinstance(answer, pd.DataFrame):
+        if "arm_name" not in answer:
+            raise InputError("The rule returned a table with no column 'arm_name'.")
+        answer = answer["arm_name"]
+    if isinstance(answer, pd.Series) and answer.index.sort_values().equals(block.units.index):
+        answer = answer.sort_index()
+    if np.ndim(answer) == 0:
+        answer = [answer] * len(block.arm)
+    if np.shape(answer) != block.arm.shape:
+        raise InputError(
+            f"The rule returned shape {np.shape(answer)} for {len(block.arm):,} units."
+        )
+    codes, chosen = pd.factorize(pd.Series(answer), use_na_sentinel=False)
+    return torch.tensor([one_arm(ledger, arm) for arm in chosen])[codes]
+
+
+def _table(
+    ledger: Ledger, estimates: Estimates, names: list[str], recommended: bool, level: float
+) -> pd.DataFrame:
+    titles = {
+        "policy": "recommended policy" if recommended else "your rule",
+        "blind": "best mix of arms" if ledger.goals.bounds else "best single arm",
+        "control": "status quo",
+        "tree": "tree",
+    }
+    ends = torch.stack([estimates.value, *interval(estimates, level)]).unflatten(
+        1, (-1, len(names))
+    )
+    columns = dict(zip(["mean", "ci_low", "ci_high"], ends[:, 0].numpy(), strict=True))
+    prefixes = {"blind": "over_best_arm", "control": "over_status_quo", "policy": "over_policy"}
+    for name, prefix in prefixes.items():
+        if name in names and (name != "policy" or "tree" in names):
+            labels = [prefix, f"{prefix}_low", f"{prefix}_high"]
+            columns |= zip(labels, ends[:, 1 + names.index(name)].numpy(), strict=True)
+    sums = estimates.cells.sums
+    overlap = {
+        "n_scored": (sums.units * sums.expected_square.isfinite()).sum(0).long().numpy(),
+        "n_matched": sums.matched.sum(0).long().numpy(),
+        "effective_units": estimates.effective_units.numpy(),
+        "status": statuses(estimates),
+    }
+    return pd.DataFrame({"policy": [titles[name] for name in names], **columns, **overlap})
+
+
+def _verdict(table: pd.DataFrame, sign: float, recommended: bool) -> tuple[bool, str]:
+    row, rival = table.iloc[POLICY], table["policy"].iloc[BLIND]
+    gain = sign * row["over_best_arm"]
+    low, high = sorted([sign * row["over_best_arm_low"], sign * row["over_best_arm_high"]])
+    if np.isnan(low):
+        weak = table[table["status"] != "ok"].iloc[0]
+        return False, f"Too little data to tell ({weak['policy']}: {weak['status']})."
+    subject = "Personalising" if recommended else "Your rule"
+    if low == high == 0:
+        return False, f"{subject} does not help: it gave everyone the {rival}."
+    size = f"Its gain in {row['metric_name']} over the {rival} is {with_interval(gain, low, high)}."
+    if low > 0:
+        return True, f"{subject} helps. {size}"
+    if high < 0:
+        return False, f"{subject} does worse. {size}"
+    return False, f"{subject} has not been shown to help. {size}"

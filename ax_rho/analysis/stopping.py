@@ -1,0 +1,209 @@
+"""Whether to go on: how settled the decision is, and what the remaining batches would add."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.experiment import Experiment
+from ax.global_stopping.strategies.base import BaseGlobalStoppingStrategy
+from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from torch import Tensor
+
+from ax_rho.analysis.wording import arm_columns, format_number, labelled
+from ax_rho.core import rho
+from ax_rho.core.inference.regret import DRAWS, chance_and_regret
+from ax_rho.core.limits import InfeasibleLimits
+from ax_rho.core.lookahead import Decision
+from ax_rho.core.posterior import Belief, Posterior
+from ax_rho.errors import InputError
+from ax_rho.plugin import decisions, evidence
+from ax_rho.plugin.cohort import stack
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.methods import belief
+from ax_rho.plugin.observations import sources
+from ax_rho.plugin.planning import batches_run
+from ax_rho.plugin.population import later_units, mean_context, target_population
+
+# By default, stop when this share of what choosing well gains over choosing at random is at stake.
+DEFAULT_REGRET_SHARE = 0.01
+LEAST_DRAWS = 512
+# Each look is a refit, so the chart of a long run shows only this many.
+MAX_LOOKS = 12
+
+
+@dataclass(frozen=True)
+class StoppingSummary:
+    """The model's view, in the objective's units for each unit treated after the experiment.
+
+    Attributes:
+        arms: each arm's `probability_best` on average over the population, likeliest first.
+        expected_regret: what stopping now is expected to lose against the truly best choice.
+        expected_gain: how much of that the remaining batches would win back if planned by RHO
+            with no limit. NaN without a horizon, and for the low-rank model.
+        gain_so_far: what today's recommendation gains over an arm picked at random.
+        batches_left: None without a horizon.
+    """
+
+    arms: pd.DataFrame
+    expected_regret: float
+    expected_gain: float
+    gain_so_far: float
+    batches_left: int | None
+
+    def __str__(self) -> str:
+        words = f"Stopping now is expected to lose {format_number(self.expected_regret)} a unit."
+        if self.batches_left and not math.isnan(self.expected_gain):
+            gain = format_number(self.expected_gain)
+            words += f" The batches left ({self.batches_left}) would win back about {gain}."
+        return words
+
+
+def stopping_summary(ledger: Ledger) -> StoppingSummary:
+    """See `ResultsClient.get_stopping_summary`."""
+    decisions.require_evidence(ledger)
+    fitted = belief(ledger, ledger.goals.objective)
+    arms = arm_columns(ledger, ["probability_best"])
+    arms = arms.assign(probability_best=_chances(ledger, fitted, recommendable(ledger)))
+    arms = arms[ledger.arms.live.numpy()].sort_values("probability_best", ascending=False)
+
+    decision = decisions.decision_to_improve(ledger, None)
+    targets = decision.targets.to(fitted.mean)
+    weight = torch.ones_like(targets[:, 0]) if decision.weight is None else decision.weight
+    means = targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
+    n_draws = max(LEAST_DRAWS, DRAWS // len(targets))
+    regrets = [
+        chance_and_regret(mean, fitted.covariance(target), n_draws)[1]
+        for mean, target in zip(means, targets, strict=True)
+    ]
+    regret = float(weight @ torch.stack(regrets))
+    at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
+    batches_left = _batches_left(ledger)
+    gain = _remaining_gain(ledger, fitted, decision, batches_left)
+    unit = abs(ledger.goals.reporting_sign)
+    return StoppingSummary(
+        arms=arms.reset_index(drop=True),
+        expected_regret=unit * regret,
+        expected_gain=unit * float(np.clip(gain, 0, regret)),
+        gain_so_far=unit * float(weight @ (means.amax(-1) - at_random)),
+        batches_left=batches_left,
+    )
+
+
+def chance_history(ledger: Ledger) -> pd.DataFrame:
+    """`probability_best` by `trial_index` and arm, from the outcomes up to that trial."""
+    objective = ledger.goals.objective
+    candidates = recommendable(ledger)
+    trials = sorted(source.label for source in sources(ledger, objective) if source.label >= 0)
+    trials = trials or [ledger.next_index - 1]
+    looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
+    tables = []
+    for trial in (trials[look] for look in looks):
+        fitted = belief(ledger, objective, None if trial == trials[-1] else trial + 1)
+        labels = labelled(ledger, range(len(ledger.arms)))
+        columns = {"trial_index": trial, "arm_name": ledger.arms.names, "arm": labels}
+        table = pd.DataFrame(columns | {"probability_best": _chances(ledger, fitted, candidates)})
+        tables.append(table[ledger.arms.live.numpy()])
+    return pd.concat(tables, ignore_index=True)
+
+
+def recommendable(ledger: Ledger) -> Tensor:
+    """The arms that could be recommended to everyone; failing any, those in use."""
+    if ledger.goals.bounds:
+        with suppress(InfeasibleLimits):
+            return torch.isin(torch.arange(len(ledger.arms)), decisions.ranked_arms(ledger).cpu())
+    return ledger.arms.live
+
+
+def _chances(ledger: Ledger, fitted: Belief, candidates: Tensor) -> np.ndarray:
+    context = mean_context(ledger).to(fitted.mean)
+    mean = (fitted.mean @ context).cpu().where(candidates, -torch.inf)
+    return chance_and_regret(mean, fitted.covariance(context).cpu())[0].numpy()
+
+
+def _batches_left(ledger: Ledger) -> int | None:
+    if ledger.settings.batches is None:
+        return None
+    runs = (run for trial in reversed(ledger.trials) for run in trial.generator_runs)
+    ours = (run._generation_node_name for run in runs if "batches_left" in (run.gen_metadata or {}))
+    node = next(ours, None)
+    return max(0, ledger.settings.batches - (batches_run(ledger, node) if node else 0))
+
+
+def _remaining_gain(
+    ledger: Ledger, fitted: Belief, decision: Decision, batches_left: int | None
+) -> float:
+    pending = evidence.pending_gram(ledger) if isinstance(fitted, Posterior) else None
+    if batches_left == 0 and pending is None:
+        return 0.0
+    size = ledger.records[-1].n_units if ledger.records else ledger.settings.batch_size
+    if batches_left is None or size is None or not isinstance(fitted, Posterior):
+        return math.nan
+    alike, coming = later_units(ledger, size, batches_left + 1)
+    people, _ = target_population(ledger, None)
+    people = people.take(torch.arange(len(people)), max(alike, 1e-9))
+    people = people if coming is None else stack([people, coming])
+    generator = ledger.generator("stopping")
+    solution = rho.solve(fitted, people.design, people.size, decision, generator, pending=pending)
+    means = decision.targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
+    now = means.topk(decision.best_k).values.mean(-1)
+    return float(
+        solution.value - (now.mean() if decision.weight is None else decision.weight @ now)
+    )
+
+
+class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
+    """Ends an experiment when little is left to learn. Give it to `OrchestratorOptions`.
+
+    It stops when any of the thresholds given is met. With none, it stops when the expected regret
+    is at most 1% of what the recommendation gains over an arm picked at random.
+
+    Args:
+        max_regret: stop when the expected regret, in the objective's units, is at most this.
+        min_gain: stop when the remaining batches are expected to add less than this.
+        probability_best: stop when one arm is at least this likely to be best.
+        min_trials: never stop before this many trials have completed.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_regret: float | None = None,
+        min_gain: float | None = None,
+        probability_best: float | None = None,
+        min_trials: int = 1,
+    ) -> None:
+        super().__init__(min_trials=min_trials)
+        for name, value in {"max_regret": max_regret, "min_gain": min_gain}.items():
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"{name} is {value}; it must be a finite number of 0 or more.")
+        if probability_best is not None and not 0 < probability_best < 1:
+            raise InputError(f"probability_best is {probability_best}; give one between 0 and 1.")
+        self.max_regret, self.min_gain = max_regret, min_gain
+        self.probability_best = probability_best
+
+    def _should_stop_optimization(self, experiment: Experiment) -> tuple[bool, str]:
+        ledger = Ledger(experiment)
+        if not evidence.has_evidence(ledger, ledger.goals.objective):
+            return False, "There is no evidence yet."
+        summary, max_regret = stopping_summary(ledger), self.max_regret
+        if max_regret is None and self.min_gain is None and self.probability_best is None:
+            max_regret = DEFAULT_REGRET_SHARE * summary.gain_so_far
+        leader = summary.arms.iloc[0]
+        reasons = [
+            max_regret is not None and summary.expected_regret <= max_regret,
+            self.min_gain is not None and summary.expected_gain < self.min_gain,
+            self.probability_best is not None and leader.probability_best >= self.probability_best,
+        ]
+        words = f"Arm {leader.arm_name} is best with probability {leader.probability_best:.1%}."
+        return any(reasons), f"{words} {summary}"
+
+
+_STORED = ("max_regret", "min_gain", "probability_best", "min_trials")
+CORE_ENCODER_REGISTRY[RegretStoppingStrategy] = lambda strategy: {
+    "__type": "AxRhoRegretStoppingStrategy",
+    **{name: getattr(strategy, name) for name in _STORED},
+}
+CORE_DECODER_REGISTRY["AxRhoRegretStoppingStrategy"] = RegretStoppingStrategy

@@ -1,0 +1,125 @@
+"""Tables that describe a run: shares, limits, and who is recommended which arm."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+
+from ax_rho.analysis.blocks import read_blocks
+from ax_rho.analysis.health import by_batch_and_arm
+from ax_rho.analysis.tally import tally
+from ax_rho.analysis.tree_rules import sample_units
+from ax_rho.analysis.wording import format_number, labelled
+from ax_rho.plugin import decisions
+from ax_rho.plugin.assignment import stored_policy
+from ax_rho.plugin.cohort import Reader
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.methods import belief
+from ax_rho.plugin.population import enrolled_context
+from ax_rho.plugin.rules import guard_for
+from ax_rho.tables.encoding import MAX_CATEGORIES, Feature
+from ax_rho.tables.frames import levels, numbers
+
+SHOWN_FEATURES = 3
+SHOWN_LEVELS = 5
+LIMIT_COLUMNS = ["limit", "trial_index", "value", "margin", "bound", "within"]
+
+
+def shares_table(ledger: Ledger) -> pd.DataFrame:
+    """`n_units`, `share` and `planned_share` by batch and arm."""
+    totals = tally(ledger)
+    assigned, size = totals.assigned.numpy(), totals.assigned.sum(1, keepdim=True).numpy()
+    columns = {"share": assigned / size, "planned_share": totals.planned.numpy() / size}
+    return by_batch_and_arm(ledger, n_units=assigned.astype(int), **columns)
+
+
+def limits_table(ledger: Ledger) -> pd.DataFrame:
+    """Each budget, capacity and guardrail in each batch. `margin` is half a 95% interval."""
+    return pd.DataFrame([*_hard_limits(ledger), *_guardrails(ledger)], columns=LIMIT_COLUMNS)
+
+
+def _hard_limits(ledger: Ledger) -> Iterator[tuple]:
+    for record in ledger.records:
+        for cap in stored_policy(ledger, record).caps:
+            used, most = record.used(cap.name), cap.total
+            if cap.paced:
+                ((metric, _),) = cap.target
+                spent = sum(r.used(metric) for r in ledger.all_records if r.index < record.index)
+                used, most = spent + used, spent + most
+            elif cap.total == math.inf:
+                used, most = used / record.n_units, cap.rate
+            within = used <= most + 1e-9 * abs(most)
+            yield cap.name, record.index, cap.sign * used, 0.0, cap.sign * most, within
+
+
+def _guardrails(ledger: Ledger) -> Iterator[tuple]:
+    context = enrolled_context(ledger)
+    for bound in (bound for bound in ledger.goals.bounds if not bound.known):
+        if (guard := guard_for(ledger, bound, context.to(ledger.settings.device))) is None:
+            continue
+        control = guard.posterior.mean[guard.baseline].cpu()
+        for record in ledger.records:
+            sums = torch.zeros(4, dtype=torch.float64)
+            for block in read_blocks(ledger, [bound.target], [record]):
+                outcome = block.logged(bound.target, block.probabilities).outcome
+                known = ~outcome.isnan()
+                baseline = block.design[known] @ control
+                columns = [torch.ones_like(baseline), outcome[known], outcome[known] ** 2, baseline]
+                sums += torch.stack(columns).sum(1)
+            if (count := float(sums[0])) > 1:
+                _, mean, square, baseline_mean = (sums / count).tolist()
+                margin = stats.norm.isf(0.025) * math.sqrt(max(square - mean**2, 0) / (count - 1))
+                limit = bound.value + guard.ratio * baseline_mean
+                yield (
+                    bound.name,
+                    record.index,
+                    mean,
+                    margin,
+                    limit,
+                    bound.sign * (mean - limit) <= margin,
+                )
+
+
+def segments_table(ledger: Ledger) -> pd.DataFrame:
+    """The `share` of each `segment` of a sample of units that is recommended each arm.
+
+    Segments are levels of the few features that say most about the recommendation.
+    """
+    units = sample_units(ledger)
+    people = Reader.of(ledger).read(units)
+    chosen = decisions.choose(ledger, belief(ledger, ledger.goals.objective), people).cpu().numpy()
+    by_feature = [_segments(f, units[f.name]) for f in ledger.encoding.features if f.name in units]
+
+    def agreement(segment: pd.Categorical) -> int:
+        return int(pd.crosstab(segment, chosen).max(axis=1).sum())
+
+    telling = sorted(by_feature, key=agreement, reverse=True)[:SHOWN_FEATURES]
+    tables = []
+    for segment in [pd.Categorical(["everyone"] * len(units)), *telling]:
+        shares = pd.crosstab(segment, chosen, normalize="index").stack()
+        tables.append(shares[shares > 0].rename_axis(["segment", "arm"]).reset_index(name="share"))
+    table = pd.concat(tables, ignore_index=True).astype({"segment": "str"})
+    table.insert(1, "arm_name", np.array(ledger.arms.names)[table["arm"]])
+    return table.assign(arm=labelled(ledger, table["arm"]))
+
+
+def _segments(feature: Feature, column: pd.Series) -> pd.Categorical:
+    """Thirds of a number's range of units, or a category's commonest levels."""
+    name = feature.name
+    if feature.is_number and column.nunique() > SHOWN_LEVELS:
+        values = numbers(column)
+        cuts = np.unique(np.nanquantile(values, [1 / 3, 2 / 3], method="lower"))
+        first, last = format_number(cuts[0]), format_number(cuts[-1])
+        middle = [f"{first} < {name} ≤ {last}"] * (len(cuts) - 1)
+        labels = [f"{name} ≤ {first}", *middle, f"{name} > {last}", f"{name} missing"]
+        codes = np.where(np.isnan(values), len(labels) - 1, np.searchsorted(cuts, values))
+    else:
+        codes, found = levels(column, MAX_CATEGORIES)
+        labels = [f"{name} = {label}" if label else f"{name} missing" for label in found]
+        common = np.argsort(-np.bincount(codes), kind="stable")[:SHOWN_LEVELS]
+        codes = np.where(np.isin(codes, common), codes, len(labels))
+        labels.append(f"{name}: other")
+    return pd.Categorical.from_codes(codes, labels).remove_unused_categories()

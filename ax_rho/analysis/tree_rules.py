@@ -1,0 +1,80 @@
+"""A policy tree on the experiment's features, and its leaves in words."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ax_rho.analysis.wording import arm_labels, format_number
+from ax_rho.core.inference.tree import Tree, fit_tree
+from ax_rho.core.posterior import Belief
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.tables.encoding import Encoding, Factor
+from ax_rho.tables.ids import mix
+
+SAMPLE_UNITS = 2000
+
+
+def sample_units(ledger: Ledger) -> pd.DataFrame:
+    """About `SAMPLE_UNITS` of the units enrolled."""
+    pieces = [piece for record in ledger.records for piece in record.pieces]
+
+    def draw() -> pd.DataFrame:
+        one_in = max(1, sum(map(len, pieces)) // SAMPLE_UNITS)
+        salt = ledger.salt("sample")
+        rows = [
+            piece.units[mix(piece.keys, salt + piece.slot[0]) % one_in == 0] for piece in pieces
+        ]
+        return pd.concat(rows, ignore_index=True)
+
+    return ledger.memo.get("sample", [piece.token for piece in pieces], draw)
+
+
+def _plain_columns(encoding: Encoding) -> dict[Factor, int]:
+    """The design's columns that are not products, by position."""
+    return {column[0]: i for i, column in enumerate(encoding.columns, 1) if len(column) == 1}
+
+
+def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
+    """The plain columns, with NaN where a number is missing."""
+    plain = _plain_columns(encoding)
+    features = design[:, list(plain.values())]
+    for position, (name, level) in enumerate(plain):
+        if level is None and (name, "") in plain:
+            features[design[:, plain[name, ""]] == 1, position] = torch.nan
+    return features
+
+
+def tree_for(ledger: Ledger, fitted: Belief, design: Tensor, depth: int) -> Tree:
+    """The tree that earns most on `design` if the belief's means are right."""
+    rewards = design @ fitted.mean.cpu().T
+    rewards[:, ~ledger.arms.live] = rewards.min() - 1
+    return fit_tree(tree_features(ledger.encoding, design), rewards, depth)
+
+
+def leaves_table(ledger: Ledger, tree: Tree) -> pd.DataFrame:
+    """`rule`, `arm_name`, `arm` and `share` of the units, for each leaf."""
+    factors, labels = list(_plain_columns(ledger.encoding)), arm_labels(ledger)
+
+    def leaves(node: Tree, conditions: list[str]) -> Iterator[tuple[str, str, str, float]]:
+        if node.below is None or node.above is None:
+            arm, rule = int(node.reward.argmax()), " and ".join(conditions) or "everyone"
+            yield rule, ledger.arms.names[arm], labels[arm], node.share
+        else:
+            below, above = _conditions(ledger.encoding, factors[node.column], node.threshold)
+            yield from leaves(node.below, [*conditions, below])
+            yield from leaves(node.above, [*conditions, above])
+
+    return pd.DataFrame(leaves(tree, []), columns=["rule", "arm_name", "arm", "share"])
+
+
+def _conditions(encoding: Encoding, factor: Factor, threshold: float) -> tuple[str, str]:
+    name, level = factor
+    if level is not None:
+        return f"{name} is not {level or 'missing'}", f"{name} is {level or 'missing'}"
+    feature = next(feature for feature in encoding.features if feature.name == name)
+    # Rounded so that a threshold of 0 does not come back from the scaling as 1e-17.
+    cut = round(feature.origin / (feature.scale or 1) + threshold, 9) * (feature.scale or 1) + 0.0
+    above = f"{name} > {format_number(cut)}"
+    return f"{name} ≤ {format_number(cut)}", f"({above} or missing)" if feature.labels else above

@@ -1,0 +1,73 @@
+"""The words that result tables and cards share."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from ax_rho.core.inference.estimator import Estimates
+from ax_rho.plugin.goals import Target
+from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.observations import sources
+from ax_rho.tables.frames import as_text
+
+OK = "ok"
+
+
+def arm_labels(ledger: Ledger) -> list[str]:
+    """Names that a reader knows arms by: the value of the one parameter, or each with its name."""
+    labels = ledger.arms.labels
+    if len(names := ledger.arms.varying) == 1:
+        labels = [as_text(arm.get(names[0])) for arm in ledger.arms.parameters]
+    return labels if len(set(labels)) == len(labels) else list(ledger.arms.names)
+
+
+def labelled(ledger: Ledger, positions: ArrayLike) -> pd.Categorical:
+    """Labels that remember the arms' order, so that an arm keeps its colour in every plot."""
+    return pd.Categorical.from_codes(np.asarray(positions), arm_labels(ledger))
+
+
+def arm_columns(ledger: Ledger, taken: Collection[str]) -> pd.DataFrame:
+    """`arm_name` and the parameters; one that is named like a `taken` column gets a suffix."""
+    table = ledger.arms.table
+    return table.rename(columns={name: f"{name}_parameter" for name in table if name in taken})
+
+
+def statuses(estimates: Estimates) -> list[str]:
+    """For each rule, "ok" or why it has no interval."""
+    sums, fit = estimates.cells.sums, estimates.cells.fit
+    present = sums.matched.sum(0) > 0
+    reasons = [
+        (estimates.trusted[: len(present)], OK),
+        (~present, "never given"),
+        (~(sums.expected_square.isfinite() & (sums.units > 0)).any(0), "not open to every unit"),
+        ((sums.nonzero.sum(0) == 0).expand_as(present), "seen with no outcome other than 0"),
+        (~fit.identified & (fit.weight.sum(0) > 0), "not in a batch with the others"),
+    ]
+    return [
+        next((words for holds, words in reasons if holds[rule]), "too rarely given")
+        for rule in range(len(present))
+    ]
+
+
+def notes(ledger: Ledger, estimates: Estimates, target: Target) -> str:
+    """What an estimate leaves out, and how it was weighted if not as usual."""
+    logged, cells = {record.index for record in ledger.records}, estimates.cells
+    unlogged = sum(s.n_rows for s in sources(ledger, target) if s.label not in logged)
+    unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
+    sentences = [
+        (unlogged, f"{unlogged:,} rows without propensities are left out."),
+        (unused, f"{unused:,} units are left out: their batches explored too little."),
+        (cells.changing, "Effects differ between batches; these are averages over all units."),
+    ]
+    return " ".join(sentence for holds, sentence in sentences if holds)
+
+
+def format_number(value: float) -> str:
+    """Four significant digits, or all those before the point."""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def with_interval(value: float, low: float, high: float) -> str:
+    return f"{format_number(value)} ({format_number(low)} to {format_number(high)})"
