@@ -14,23 +14,22 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.real_baselines import SETTINGS, TUNED, play, regret_curve, tuned_settings
+from benchmarks.real_client import ClientPlayer
 
 EXPLORATIONS = {"REAL, default": "posterior", "REAL, as published": "forced"}
 SEEDS = {
     "slides": dict.fromkeys(EXPLORATIONS, 10) | dict.fromkeys(TUNED, 4),
-    "rank 1": {"REAL, default": 3, "Thompson": 3},
-    "rank 10": {"REAL, default": 3, "Thompson": 3},
-    "50 arms": {"REAL, default": 3, "Thompson": 3},
+    "rank 1": {"REAL, default": 2, "Thompson": 3},
+    "rank 10": {"REAL, default": 2, "Thompson": 3},
+    "50 arms": {"REAL, default": 2, "Thompson": 3},
     "1,000 arms": {"REAL, default": 2, "Thompson": 2},
-    "full rank": {"REAL, default": 4, "Thompson": 4},
+    "full rank": {"REAL, default": 3, "Thompson": 4},
 }
 
 
 def run(setting: str, method: str, seed: int) -> np.ndarray:
     problem = SETTINGS[setting]
     if method in EXPLORATIONS:
-        from benchmarks.real_client import ClientPlayer
-
         return play(problem, ClientPlayer(problem, seed, exploration=EXPLORATIONS[method]), seed)
     return regret_curve(problem, method, seed, **tuned_settings(method, setting))
 
