@@ -176,7 +176,7 @@ def test_a_given_noise_sets_the_width_of_intervals():
 
 
 @pytest.mark.parametrize(
-    "option", [{"prior": Prior(noise_variance=1)}, {"formula": "arm"}, {"device": "cuda"}]
+    "option", [{"prior": Prior(noise_variance=1)}, {"formula": "arm"}, {"goal": "best_arm"}]
 )
 def test_options_that_cannot_be_honoured_are_refused(option):
     with pytest.raises(InputError, match=f"cannot honour {next(iter(option))}"):

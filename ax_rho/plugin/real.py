@@ -31,7 +31,7 @@ codec.registered(FactorSamplingPolicy)
 codec.registered(GapFilterPolicy)
 
 # Options of the other strategies, and the one value of each that REAL can honour.
-FIXED_OPTIONS = {"prior": None, "formula": None, "device": "cpu"}
+FIXED_OPTIONS = {"prior": None, "formula": None, "goal": "policy", "best_k": 1, "device": "cpu"}
 
 
 def _signature(ledger: Ledger) -> int:
