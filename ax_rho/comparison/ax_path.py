@@ -22,6 +22,7 @@ from ax_rho.client import BatchClient
 from ax_rho.comparison.arena import Arena, seed_for, stream
 from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, Units
 from ax_rho.plugin.node import BatchNode
+from ax_rho.plugin.strategies import uniform_strategy
 
 CHUNK_SIZE = 4
 # Ax's generators draw from global random state, which an executor's threads would share.
@@ -45,6 +46,8 @@ def client_for(problem: Problem, strategy: GenerationStrategy, seed: int) -> Bat
         objective=f"-{OUTCOME}" if problem.minimize else OUTCOME,
         outcome_constraints=[f"{x.metric} {x.op} {x.bound}" for x in problem.limits],
     )
+    # Left to its defaults, the client would keep the limits on behalf of Ax's own strategies.
+    client.set_generation_strategy(uniform_strategy(protect=False))
     client.set_generation_strategy(strategy)
     return client
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields, replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from ax_rho.comparison.arena import Arena, seed_for
 from ax_rho.comparison.learner import Learner
-from ax_rho.comparison.problems.base import Problem
+from ax_rho.comparison.problems.base import Problem, Units
 from ax_rho.core import draw, policy, rho
 from ax_rho.core.allocators import Rho, Situation, TopTwo, Uniform, steady_situation
 from ax_rho.core.lookahead import Decision
+from ax_rho.plugin.node import BatchNode
 from ax_rho.plugin.population import BATCH, N_UNITS
 from ax_rho.plugin.settings import Settings
 
@@ -27,10 +29,9 @@ HANDLED_SETTINGS = {"batches", "features", "prior", "goal", "floor", "forecast",
 def supports(problem: Problem, strategy: GenerationStrategy) -> bool:
     """Whether the fast path does all that the strategy asks. Ax's path reports any misuse."""
     node, *others = strategy._nodes
-    allocator, settings = getattr(node, "allocator", None), getattr(node, "settings", None)
-    if others or problem.limits or not isinstance(settings, Settings):
+    if others or problem.limits or type(node) is not BatchNode:
         return False
-    defaults = Settings()
+    allocator, settings, defaults = node.allocator, node.settings, Settings()
     unhandled = [field.name for field in fields(Settings) if field.name not in HANDLED_SETTINGS]
     tables = [table for table in (settings.forecast, settings.target) if table is not None]
     return (
@@ -51,31 +52,44 @@ def chunk_size(problem: Problem) -> int:
     return min(max(MOST_CELLS // cells, 1), MOST_REPLICATIONS)
 
 
+class Planner:
+    """A strategy's probabilities in each of `count` replications."""
+
+    def __init__(
+        self, problem: Problem, strategy: GenerationStrategy, count: int, generator: torch.Generator
+    ) -> None:
+        node = cast(BatchNode, strategy._nodes[0])
+        self._allocator, self._settings = node.allocator, node.settings
+        self._problem, self._generator = problem, generator
+        self.learner = Learner(problem, self._settings.features, self._settings.prior, count)
+
+    def probabilities(self, units: list[Units], number: int) -> Tensor:
+        """(count, n_units, n_arms) for batch `number`, from 1; one row if simulated by totals."""
+        size, earn = len(units[0].means), getattr(self._allocator, "earn", 0.0)
+        if self._problem.by_totals:
+            units = [part.take(np.arange(1)) for part in units]
+        design = self.learner.design(units)
+        situation = _situation(self.learner, self._settings, design, size, number, earn)
+        if isinstance(self._allocator, Uniform) or number == 1:
+            plan = policy.Plan(policy.uniform_policy(len(self._problem.arms), design))
+        else:
+            plan = self._allocator.plan(self.learner.posterior(), situation, self._generator)
+        return policy.with_floor(plan.policy.log_weights(design, None), situation.floor)
+
+
 def run(
     problem: Problem, strategy: GenerationStrategy, seed: int, replications: range
 ) -> pd.DataFrame:
-    node = strategy._nodes[0]
-    allocator, settings = node.allocator, node.settings  # type: ignore[attr-defined]
+    def generator(index: int, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(seed_for(seed, index, purpose))
+
     arena = Arena(problem, seed, replications)
-    learner = Learner(problem, settings.features, settings.prior, len(replications))
-    planning = torch.Generator().manual_seed(seed_for(seed, replications.start, "plan"))
-    drawing = [torch.Generator().manual_seed(seed_for(seed, i, "draw")) for i in replications]
+    planner = Planner(problem, strategy, len(replications), generator(replications.start, "plan"))
+    learner, drawing = planner.learner, [generator(index, "draw") for index in replications]
     for number, size in enumerate(problem.batch_sizes, start=1):
         units = arena.arrive()
         with arena.timed():
-            design = learner.design(
-                [u.take(np.arange(1)) for u in units] if problem.by_totals else units
-            )
-            situation = _situation(
-                learner, settings, design, size, number, getattr(allocator, "earn", 0.0)
-            )
-            if isinstance(allocator, Uniform) or number == 1:
-                plan = policy.Plan(policy.uniform_policy(len(problem.arms), design))
-            else:
-                plan = allocator.plan(learner.posterior(), situation, planning)
-            probabilities = policy.with_floor(
-                plan.policy.log_weights(design, None), situation.floor
-            )
+            probabilities = planner.probabilities(units, number)
         if problem.by_totals:
             counts = arena.apportion(probabilities[:, 0].numpy())
             learner.add_totals(counts, *arena.play_totals(counts))

@@ -48,7 +48,10 @@ def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
     """
 
     def sampler(name: str, generator: Generators, topk: int = 1) -> GenerationStrategy:
-        options = {"transforms": [MergeRepeatedMeasurements, *TS_trans], "min_weight": 0.0}
+        options: dict[str, Any] = {
+            "transforms": [MergeRepeatedMeasurements, *TS_trans],
+            "min_weight": 0.0,
+        }
         return _after_even_batch(_node(name, generator, n_arms, **options, topk=topk), n_arms)
 
     gp = _node(

@@ -94,7 +94,7 @@ def compare(
                 write_json(runs.to_dict("list"), file)
             bar.update(len(runs))
     named = [done[i].assign(strategy=chunk.name) for i, chunk in enumerate(chunks)]
-    return Comparison(pd.concat(named).set_index("strategy").reset_index())
+    return Comparison(pd.concat(named).set_index("strategy").reset_index().rename(columns=str))
 
 
 def _counts(

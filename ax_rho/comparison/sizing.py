@@ -51,7 +51,7 @@ def from_pilot(table: pd.DataFrame, *, arm: str, outcome: str, minimize: bool = 
     constant = torch.ones_like(outcomes)[:, None]
     posterior = model.fit(statistics.summarise(constant, torch.tensor(arms), outcomes, len(names)))
     means = np.random.default_rng(0).multivariate_normal(
-        posterior.mean[:, 0], posterior.covariance(constant[0]), PILOT_DRAWS
+        posterior.mean[:, 0].numpy(), posterior.covariance(constant[0]).numpy(), PILOT_DRAWS
     )
     noise_sd = posterior.noise_variance.sqrt().numpy()
     return partial(FixedArms, means, noise_sd=noise_sd, arms=names, minimize=minimize)
