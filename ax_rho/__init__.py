@@ -1,5 +1,7 @@
 """Batched adaptive experiments over people with features, as Ax generation strategies."""
 
+from ax_rho.analysis.policy_value import PolicyValue
+from ax_rho.analysis.stopping import RegretStoppingStrategy, StoppingSummary
 from ax_rho.client import BatchClient
 from ax_rho.comparison import compare, size_experiment
 from ax_rho.core.limits import InfeasibleLimits
@@ -28,8 +30,11 @@ __all__ = [
     "KnownMetric",
     "LowRankTables",
     "NewerFormatError",
+    "PolicyValue",
     "Prior",
+    "RegretStoppingStrategy",
     "Share",
+    "StoppingSummary",
     "UnitMetric",
     "UnitRunner",
     "low_rank_tables",

@@ -14,6 +14,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.orchestration.orchestrator_options import TrialType
 from ax.utils.common.random import with_rng_seed
 
+from ax_rho.analysis.client import ResultsClient
 from ax_rho.errors import InputError
 from ax_rho.partitioned import outcomes as partitioned_outcomes
 from ax_rho.partitioned import recommend as partitioned_recommend
@@ -38,7 +39,7 @@ from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID
 
 
-class BatchClient(StoredClient):
+class BatchClient(ResultsClient, StoredClient):
     """Runs an experiment in batches of units. A call that fails changes nothing."""
 
     @property
