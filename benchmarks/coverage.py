@@ -17,7 +17,7 @@ from ax_rho.core.inference.estimator import Estimates, differences_from, estimat
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.scores import Logged, score_arms, score_rules
 from ax_rho.core.inference.winner import correct_for_selection, pick_winner
-from benchmarks.coverage_runs import N_BATCHES, SCENARIOS, STRATEGIES, Scenario, simulate
+from benchmarks.coverage_runs import SCENARIOS, STRATEGIES, Scenario, simulate
 
 RUNS_AT_ONCE = 16
 
@@ -68,8 +68,8 @@ def personalising_declared(log: list[Logged]) -> Tensor:
 def measure(log: list[Logged], scenario: Scenario) -> dict[str, Tensor]:
     """Each figure's values, (n_runs, n_values)."""
     n_arms = len(scenario.effects)
-    looks = [estimate_arms(log[:look]) for look in range(1, N_BATCHES + 1)]
-    final, truth = looks[-1], true_targets(scenario, N_BATCHES)
+    looks = [estimate_arms(log[:look]) for look in range(1, len(log) + 1)]
+    final, truth = looks[-1], true_targets(scenario, len(log))
     ours, naive = holds(interval(final), truth), holds(naive_interval(log), truth)
     every_look = torch.stack(
         [

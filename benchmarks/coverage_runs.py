@@ -1,9 +1,9 @@
 """Simulated experiments for the coverage study, assigned by the package's own allocators.
 
-A run is five batches, with the strategy's default model and floor. Runs are a leading dimension.
+A run uses the strategy's default model and floor. Runs are a leading dimension.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,16 +13,14 @@ from ax_rho.core.draw import draw, pick, rounding_slack, stratified_uniform
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.scores import Logged
 from ax_rho.core.limits import FeasibleSet, Limit
-from ax_rho.core.low_rank.bandit import LEAST_SIDE, Real, Round
+from ax_rho.core.low_rank.bandit import Real, Round
+from ax_rho.core.low_rank.estimator import is_small
 from ax_rho.core.low_rank.rows import Rows
-from ax_rho.core.low_rank.sampling import tempered_spread
 from ax_rho.core.model import fit
-from ax_rho.core.policy import default_floor, with_floor
+from ax_rho.core.policy import Plan, default_floor, with_floor
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import combine, summarise
-from ax_rho.core.thompson import top_two_policy
 
-N_BATCHES = 5
 STRATEGIES = ["rho", "top_two", "real"]
 PLANNING_SAMPLE = 128
 COST = torch.tensor([0.0, 1.0, 1.0, 2.0], dtype=torch.float64)
@@ -33,6 +31,7 @@ class Scenario:
     """Arm a's mean is `effects[a]`, plus `drift` a batch, plus terms in the features of mean 0."""
 
     effects: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+    n_batches: int = 5
     batch_size: int = 500
     n_features: int = 2
     drift: float = 0.0
@@ -74,49 +73,57 @@ SCENARIOS = {
     "budget": Scenario(effects=(0.0, 0.1, 0.2, 0.3), budget=0.6),
     "few_successes": Scenario(effects=RARE_RATES, binary=True),
     "changing": Scenario(effects=SMALL_EFFECTS, arm_drift=0.1),
+    "small_batches": Scenario(SMALL_EFFECTS, n_batches=20, batch_size=60, nonlinear=True),
     "low_rank": Scenario(effects=SMALL_EFFECTS * 2, n_features=6, arm_slopes=0.5),
 }
 
 
-def batch_floor(strategy: str, batch: int) -> float:
-    return default_floor(batch + 1, earn=float(strategy == "real"))
-
-
 def linear_scores(
-    strategy: str, posterior: Posterior, design: Tensor, batch: int, rng: torch.Generator
+    strategy: str,
+    posterior: Posterior,
+    design: Tensor,
+    left: int,
+    floor: float,
+    rng: torch.Generator,
 ) -> Tensor:
-    left = N_BATCHES - batch
-    if strategy == "real":
-        # What `Real.plan` does with so few arms, for all runs at once.
-        spread = tempered_spread(left)
-        tempered = replace(posterior, own=posterior.own * spread, shared=posterior.shared * spread)
-        return top_two_policy(tempered, rng, coin=1.0).log_weights(design, None)
-    situation = steady_situation(
-        design[:, :PLANNING_SAMPLE],
-        left,
-        batch_size=design.shape[-2],
-        floor=batch_floor(strategy, batch),
-    )
+    sample, size = design[:, :PLANNING_SAMPLE], design.shape[-2]
+    situation = steady_situation(sample, left, batch_size=size, floor=floor)
     allocator = Rho() if strategy == "rho" else TopTwo()
     return allocator.plan(posterior, situation, rng).policy.log_weights(design, None)
 
 
-def low_rank_scores(
-    log: list[Logged], designs: list[Tensor], memories: list[dict], rng: torch.Generator
+def real_scores(
+    log: list[Logged],
+    designs: list[Tensor],
+    posterior: Posterior,
+    left: int,
+    memories: list[dict],
+    rng: torch.Generator,
 ) -> Tensor:
-    """REAL's scores for the last of `designs`, one run at a time. Updates `memories`."""
-    (_, size, n_columns), n_arms = designs[-1].shape, log[0].probabilities.shape[-1]
+    """REAL's scores for the last of `designs`. Updates `memories`."""
+    size, (n_arms, n_columns) = designs[-1].shape[1], posterior.mean.shape[1:]
     past = torch.cat(designs[:-1], 1)
     arm, outcome = torch.cat([b.arm for b in log], 1), torch.cat([b.outcome for b in log], 1)
     label = torch.arange(len(log)).repeat_interleave(size)
-    scores = []
-    for run, memory in enumerate(memories):
-        rows = Rows(past[run], arm[run], outcome[run], past[run, :, 0], label, n_arms)
-        shape = len(rows), n_arms, n_columns, size, len(log), N_BATCHES - len(log)
-        plan = Real().plan(Round(lambda rows=rows: rows, *shape, memory), rng)
-        memories[run] = plan.memory or memory
-        scores.append(plan.policy.log_weights(designs[-1][run], None))
-    return torch.stack(scores)
+
+    def plan(run: int) -> Plan:
+        batch = Round(
+            rows=lambda: Rows(past[run], arm[run], outcome[run], past[run, :, 0], label, n_arms),
+            n_units=len(label),
+            known=past.new_zeros(n_arms, n_columns),
+            live=torch.ones(n_arms, dtype=torch.bool),
+            batch_size=size,
+            batches_left=left,
+            memory=memories[run],
+        )
+        found = Real().plan(batch, rng, lambda: posterior)
+        memories[run] = found.memory or memories[run]
+        return found
+
+    if is_small(n_arms, n_columns, None):
+        # REAL then reads only the linear posterior, so one plan serves all runs.
+        return plan(0).policy.log_weights(designs[-1], None)
+    return torch.stack([plan(i).policy.log_weights(x, None) for i, x in enumerate(designs[-1])])
 
 
 def assign(
@@ -140,18 +147,21 @@ def simulate(strategy: str, scenario: Scenario, runs: int, rng: torch.Generator)
     """Each batch's rows, with predictions from the batches before it."""
     shape, n_arms = (runs, scenario.batch_size, 1 + scenario.n_features), len(scenario.effects)
     log, designs, history, memories = [], [], [], [{} for _ in range(runs)]
-    for batch in range(N_BATCHES):
+    for batch in range(scenario.n_batches):
         design = torch.randn(shape, generator=rng, dtype=torch.float64)
         design[..., 0] = 1
         designs.append(design)
         posterior = fit(combine(history)) if history else None
+        left, floor = (
+            scenario.n_batches - batch,
+            default_floor(batch + 1, float(strategy == "real")),
+        )
         if posterior is None:
             scores = design.new_zeros(*shape[:2], n_arms)
-        elif strategy == "real" and min(n_arms, shape[-1]) >= LEAST_SIDE:
-            scores = low_rank_scores(log, designs, memories, rng)
+        elif strategy == "real":
+            scores = real_scores(log, designs, posterior, left, memories, rng)
         else:
-            scores = linear_scores(strategy, posterior, design, batch, rng)
-        floor = batch_floor(strategy, batch)
+            scores = linear_scores(strategy, posterior, design, left, floor, rng)
         probabilities, arm = assign(scores, design, floor, scenario.budget, rng)
         outcome = scenario.outcomes(design, batch, arm, rng)
         history.append(summarise(design, arm, outcome, n_arms))

@@ -9,7 +9,7 @@ from ax.analysis.overview import OverviewAnalysis
 from ax.api.client import Client
 from ax.core.analysis_card import AnalysisCardBase
 
-from ax_rho.analysis.cards import default_analyses
+from ax_rho.analysis.cards import SharesCard, default_analyses
 from ax_rho.analysis.effects import effects_table, winner_row
 from ax_rho.analysis.log import log_pieces, write_log
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
@@ -94,10 +94,12 @@ class ResultsClient(Client):
         self, analyses: Sequence[Analysis] | None = None, display: bool = True
     ) -> list[AnalysisCardBase]:
         """As Ax's. The default is ax-rho's cards, with Ax's overview where there are no units."""
-        if analyses is None:
+        ledger = Ledger(self._experiment)
+        if analyses is None and (ledger.records or ledger.strategy is not None):
             analyses = default_analyses(self._experiment)
-            if not Ledger(self._experiment).records:
-                analyses = [*analyses, OverviewAnalysis()]
+            if not ledger.records:
+                # Ax's overview fails on an experiment with no data; ours says what is lacking.
+                analyses.append(OverviewAnalysis() if ledger.data.trial_indices else SharesCard())
         return super().compute_analyses(analyses, display)
 
     def write_report(

@@ -59,7 +59,8 @@ def effects_table(
         )
         table = _table(ledger, estimates, name, targets[name], baseline, columns.numpy())
         if by is not None:
-            table.insert(table.columns.get_loc("metric_name"), by, group or None)
+            column = f"{by}_group" if by in table else by
+            table.insert(table.columns.get_loc("metric_name"), column, group or None)
         tables.append(table[ledger.arms.live.numpy() | (table["n_units"] > 0)])
     return pd.concat(tables, ignore_index=True)
 

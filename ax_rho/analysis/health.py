@@ -170,7 +170,9 @@ def tiny_propensities(ledger: Ledger) -> Finding:
             "effective_units": ratio(totals.open_to.square(), totals.inverse).sum(0).numpy(),
             "tiny_share": ratio(totals.tiny.sum(0), totals.open_to.sum(0)).numpy(),
         }
-    )[ledger.arms.live.numpy()].sort_values("effective_units", ignore_index=True)
+    )[(ledger.arms.live & totals.open_to.any(0)).numpy()].sort_values(
+        "effective_units", ignore_index=True
+    )
     starved = table["effective_units"].round(6) < MIN_EFFECTIVE_UNITS
     starved |= table["tiny_share"] > NOTABLE_TINY_SHARE
     if not starved.any():

@@ -29,6 +29,8 @@ def log_pieces(ledger: Ledger) -> Iterator[pd.DataFrame]:
     pieces = [(record, piece) for record in ledger.records for piece in record.pieces]
     types = _common_types([piece.units.iloc[:1].copy() for _, piece in pieces])
     arms = arm_columns(ledger, [*types, *metrics]).convert_dtypes()
+    taken = ["trial_index", "arm_name", "propensity", *metrics]
+    renamed = {name: f"{name}_feature" for name in taken}
     for record, piece in pieces:
         units = piece.units.reindex(columns=list(types)).astype(types).reset_index(drop=True)
         counted = usable(ledger, record, piece)
@@ -36,7 +38,7 @@ def log_pieces(ledger: Ledger) -> Iterator[pd.DataFrame]:
         outcomes = {name: np.where(counted, piece.outcome(name), np.nan) for name in metrics}
         parts = [
             units[[UNIT_ID]].assign(trial_index=record.index),
-            units.drop(columns=UNIT_ID),
+            units.drop(columns=UNIT_ID).rename(columns=renamed),
             arms.iloc[piece.arm.numpy()].reset_index(drop=True),
             pd.DataFrame({"propensity": propensity} | outcomes),
         ]

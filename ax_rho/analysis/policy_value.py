@@ -141,7 +141,9 @@ def policy_value(
         raise NothingToScore("No units have both outcomes and a policy learned before them.")
     table = _table(ledger, found[None], names, rule is None, level)
     table.insert(1, "metric_name", metric)
-    table.insert(len(table.columns) - 1, "smallest_propensity", smallest.nan_to_num(posinf=0))
+    table.insert(
+        len(table.columns) - 1, "smallest_propensity", smallest.nan_to_num(posinf=0).numpy()
+    )
     table["note"] = notes(ledger, found[None], target)
     helps, verdict = _verdict(table, sign, rule is None)
     if tree_depth is None:

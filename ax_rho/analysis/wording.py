@@ -16,10 +16,14 @@ OK = "ok"
 
 
 def arm_labels(ledger: Ledger) -> list[str]:
-    """Names that a reader knows arms by: the value of the one parameter, or each with its name."""
-    labels = ledger.arms.labels
-    if len(names := ledger.arms.varying) == 1:
-        labels = [as_text(arm.get(names[0])) for arm in ledger.arms.parameters]
+    """Short names that a reader knows arms by: their parameters' values."""
+    names = ledger.arms.varying
+
+    def words(name: str, value: object) -> str:
+        speaks_for_itself = len(names) == 1 or isinstance(value, str)
+        return as_text(value) if speaks_for_itself else f"{name}={as_text(value)}"
+
+    labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in ledger.arms.parameters]
     return labels if len(set(labels)) == len(labels) else list(ledger.arms.names)
 
 

@@ -12,8 +12,12 @@ from ax_rho.core.inference.two_way import TwoWayFit, fit_two_way, ratio
 # With fewer effective units than this, a batch's estimate is far from normal. Stabilising its
 # variance would hand single units a large part of the answer, so its weight falls faster.
 NORMAL_UNITS = 10.0
+# A batch that has fewer even over all rules still counts if it keeps this share of its units.
+OVERLAP = 0.05
 # A false alarm costs only width, so the test for changing effects need not be strict.
 CHANGE_SIGNIFICANCE = 0.05
+# Relative error of a mean. Without it, rounding in noise-free outcomes would count as change.
+ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
 
     if paced_by is None:
         # Where no rule reached all kinds of unit, the gain from targeting would be read as drift.
-        needed = torch.minimum(NORMAL_UNITS / sums.units, uniform_rate * rate.shape[-1] / 2)
+        needed = torch.minimum(NORMAL_UNITS / sums.units, OVERLAP * uniform_rate * rate.shape[-1])
         batch_weight = (rate.sum(-1, keepdim=True) >= needed).to(rate)
         reached = batch_weight * (rate > 0)
         changing = _effects_change(sums, prediction, value, reached * rate)
@@ -106,6 +110,7 @@ def _effects_change(sums: ScoreSums, prediction: Tensor, value: Tensor, rate: Te
     advantage = prediction - prediction.mean(-1, keepdim=True)
     sampling = (ratio(sums.advantage_square, sums.units) - advantage.square()).clamp(min=0)
     variance = noise * ratio(sums.weight_square, sums.weight.square()) + ratio(sampling, sums.units)
+    variance = variance + (ROUNDING * value.abs().amax((-2, -1), keepdim=True)).square()
     precision = ratio(counted.to(variance), variance)
     fit = fit_two_way(value, precision, torch.zeros_like(sums.units))
     misfit = (precision * (value - fit.fitted).square()).sum((-2, -1))

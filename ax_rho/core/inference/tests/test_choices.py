@@ -25,7 +25,8 @@ def test_the_best_of_equal_arms_is_estimated_without_its_luck(rng, sign, offset)
     target = pick_winner(result, candidates, sign) + offset
     estimate, *ends = correct_for_selection(result, candidates, target, sign=sign)
     plain = [end.gather(-1, target[:, None])[:, 0] for end in interval(result)]
-    assert coverage(ends, 0) == pytest.approx(0.95, abs=0.025)
+    # Stretching the interval to the plain estimate makes it cautious in near ties.
+    assert 0.94 < coverage(ends, 0) < 0.995
     assert coverage(plain, 0) < 0.9
     assert (sign * estimate > 0).double().mean() < 0.58
 
