@@ -1,6 +1,6 @@
 """The linear model's allocators: a posterior and a situation in, a plan out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -71,9 +71,10 @@ class Rho:
 
     def plan(self, posterior: Posterior, situation: Situation, generator: torch.Generator) -> Plan:
         now, later = situation.units_now, situation.units_later
-        sizes = (float(units.sum(-1).mean()) for units in (now, later))
+        sizes = [float(units.sum(-1).mean()) for units in (now, later)]
+        noise = posterior.noise_variance / rho.follow_up(*sizes, earn=self.earn)
         solution = rho.solve(
-            posterior,
+            replace(posterior, noise_variance=noise),
             situation.design,
             now + self.later_share * later,
             situation.decision,

@@ -47,6 +47,15 @@ def earnings_weight(batch_units: float, later_units: float, *, earn: float) -> f
     return earn * planned / (earn * planned + final)
 
 
+def follow_up(batch_units: float, later_units: float, *, earn: float) -> float:
+    """How many times over a unit's information counts when planning for earnings.
+
+    An arm that looks good now is tried again by the later batches. A look-ahead that ignores
+    this gives large samples to a few arms and none to the rest. The factor is the same root.
+    """
+    return 1 + earn * max(0.0, (later_units / batch_units) ** 0.5 - 1)
+
+
 class _Problem:
     """The planning objective as a function of a policy.
 
