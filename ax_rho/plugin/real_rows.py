@@ -52,4 +52,4 @@ class Observed:
             batch=torch.cat([torch.full_like(part.arm, label) for label, part in self.parts]),
             n_arms=self.n_arms,
             past_batches=sum(label <= PAST for label in self.units),
-        )
+        ).without_copies()

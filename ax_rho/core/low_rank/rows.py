@@ -7,7 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ax_rho.core.linalg import by_row_blocks
+
 SAMPLE_ROWS = 512
+# Repeats of an outcome other than the commonest that rule out agreement by chance.
+CONVINCING_COPIES = 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,26 @@ class Rows:
     def subset(self, index: Tensor) -> "Rows":
         names = ("design", "arm", "outcome", "weight", "batch")
         return replace(self, **{name: getattr(self, name)[index] for name in names})
+
+    def without_copies(self) -> "Rows":
+        """The first of rows with the same design and arm, if such rows never differ in outcome.
+
+        They are then one person met again, as in a replay. Taken for independent evidence,
+        they would pass that person's noise off as an effect of their features.
+        """
+        fixed = torch.Generator().manual_seed(0)
+        mixer = torch.rand(self.design.shape[1], generator=fixed, dtype=torch.float64)
+        key = by_row_blocks(lambda x: (x * mixer).sum(1, keepdim=True), len(mixer), self.design)
+        cell = key[:, 0].unique(return_inverse=True)[1] * self.n_arms + self.arm
+        order = cell.argsort(stable=True)
+        repeats = cell[order[1:]] == cell[order[:-1]]
+        later, earlier = order[1:][repeats], order[:-1][repeats]
+        copied = self.outcome[later]
+        if len(copied) == 0 or not torch.equal(copied, self.outcome[earlier]):
+            return self
+        if (copied != copied.mode().values).sum() < CONVINCING_COPIES:
+            return self
+        return self.subset(torch.ones_like(self.arm, dtype=torch.bool).index_fill_(0, later, False))
 
     def sample_design(self) -> Tensor:
         """Up to `SAMPLE_ROWS` evenly spaced rows of the design."""

@@ -58,7 +58,8 @@ class FactorSamplingPolicy:
 
         # Late in a run few of the arms contend for any one unit, so only those are integrated.
         contends = gap < CONTENDER_GAP
-        near = gap.topk(int(contends.sum(-1).max()), largest=False, sorted=False).indices
+        most = int(contends.sum(-1).max()) if len(design) else 1
+        near = gap.topk(most, largest=False, sorted=False).indices
         contends = contends.gather(-1, near)
         near_mean = mean.gather(-1, near).where(contends, BARRED)
         log_best = log_chance_best(near_mean, variance.gather(-1, near).sqrt_())

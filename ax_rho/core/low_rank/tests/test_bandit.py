@@ -96,6 +96,7 @@ def test_a_units_probabilities_depend_on_its_own_row_alone():
         policy.log_weights(*row) for row in zip(design.split(1), allowed.split(1), strict=True)
     ]
     torch.testing.assert_close(policy.log_weights(design, allowed), torch.cat(alone))
+    assert policy.log_weights(design[:0], None).shape == (0, 30)
 
 
 def test_arms_not_yet_open_serve_units_that_have_no_other():
