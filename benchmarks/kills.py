@@ -8,12 +8,10 @@ with those reports, and with a run of the same seed that was never interrupted.
 """
 
 import argparse
-import logging
 import multiprocessing
 import random
 import tempfile
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -166,8 +164,7 @@ def main() -> None:
     parser.add_argument("--parquet", action="store_true", help="keep the unit rows in Parquet")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
+    workload.quiet()
     with tempfile.TemporaryDirectory() as folder:
         url = None if arguments.json else arguments.url or f"sqlite:///{folder}/kills.db"
         tally = study(arguments.kills, Path(folder), url, arguments.parquet)

@@ -1,5 +1,10 @@
 """A synthetic campaign for the storage and scale benchmarks."""
 
+import logging
+import re
+import warnings
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from ax.api.configs import ChoiceParameterConfig
@@ -7,6 +12,16 @@ from ax.api.configs import ChoiceParameterConfig
 from ax_rho import BatchClient, rho_strategy
 
 NAME = "campaign"
+
+
+def quiet() -> None:
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+
+
+def memory(field: str) -> int:
+    """Bytes of this process, on Linux: "VmRSS" is resident memory, and "VmHWM" its peak."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def feature_names(n_features: int) -> list[str]:
@@ -38,6 +53,7 @@ def units(part: int, n_units: int, n_features: int) -> pd.DataFrame:
 
 
 def outcomes(people: pd.DataFrame, batch: pd.DataFrame) -> pd.DataFrame:
-    """Odd offers suit people with a high x0, and even ones the rest; x1 acts as noise."""
+    """Odd offers suit people with a high x0, and even ones the rest. The noise variance is 1."""
     sign = 2 * (batch["offer"].to_numpy(dtype=int) % 2) - 1
-    return people[["unit_id"]].assign(spend=0.2 * sign * people["x0"] + people["x1"].pow(2))
+    noise = np.random.default_rng([1, *people["unit_id"].iloc[:1]]).standard_normal(len(people))
+    return people[["unit_id"]].assign(spend=0.2 * sign * people["x0"] + noise)

@@ -148,7 +148,7 @@ def close(
         raise InputError(f"Trial {record.index} is {status.name.lower()}, and cannot be closed.")
     meanings = dict(missing) if isinstance(missing, Mapping) else {}
     if isinstance(missing, str):
-        begun = (name for piece in record.pieces for name in piece.outcomes)
+        begun = (name for piece in record.pieces for name in piece.metrics)
         meanings = dict.fromkeys([*ledger.goals.required, *begun], missing)
     for metric, meaning in meanings.items():
         if metric not in observed_metrics(ledger) or meaning not in ("zero", "unknown"):

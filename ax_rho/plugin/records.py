@@ -169,6 +169,12 @@ class Piece:
         token = self.stored["outcomes_token"]
         return self.memo.get(self._kept("outcomes"), token, lambda: _table(blob))
 
+    @property
+    def metrics(self) -> list[str]:
+        """The columns of `outcomes`, which need not be read for this."""
+        blob = self.stored["outcomes"] or {}
+        return list(blob["columns"] if "parquet" in blob else self.outcomes)
+
     def outcome(self, metric: str) -> np.ndarray:
         outcomes = self.outcomes
         return outcomes[metric].to_numpy() if metric in outcomes else np.full(len(self), np.nan)

@@ -45,7 +45,12 @@ def write(frame: pd.DataFrame, folder: str, name: str) -> Reference:
     if isinstance(system, LocalFileSystem):
         flush_to_disk(path)
         flush_to_disk(os.path.dirname(path))
-    return {"parquet": url, "size": len(data), "crc32": zlib.crc32(data)}
+    return {
+        "parquet": url,
+        "size": len(data),
+        "crc32": zlib.crc32(data),
+        "columns": table.column_names,
+    }
 
 
 def read(reference: Reference, columns: Sequence[str] | None = None) -> pd.DataFrame:

@@ -8,10 +8,11 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
-from ax_rho import BatchClient, InputError, Share, rho_strategy, top_two_strategy
+from ax_rho import BatchClient, InputError, Share, real_strategy, rho_strategy, top_two_strategy
 from ax_rho.partitioned import survey, table
 from ax_rho.plugin import id_index
 from ax_rho.plugin.records import Piece
+from ax_rho.plugin.workers import _in_task
 from ax_rho.tables import parquet
 from integration_tests.helpers import new_client, people
 
@@ -100,6 +101,8 @@ def test_results_match_the_pandas_path(start, tmp_path, strategy):
     assert_close(logged, twin.get_probabilities(2).sort_index())
     assert_close(client.recommend(spread(units)).compute(), twin.recommend(units))
     assert_close(client.get_best_arms(3), twin.get_best_arms(3))
+    for by in (None, "region"):
+        assert_close(client.estimate_effects(by=by), twin.estimate_effects(by=by))
     by_arm = twin._ledger.record(0).pieces[0]
     expected = pd.Series(by_arm.outcome("y")).groupby(by_arm.arm.numpy()).agg(["mean", "sem"])
     assert_close(client.experiment.lookup_data().df[["mean", "sem"]], expected)
@@ -118,6 +121,31 @@ def test_the_result_is_row_for_row_whatever_the_order_and_partitions(start):
     other = start().get_next_batch(spread(shuffled, 7).rename(columns=str.upper)).compute()
     assert other["unit_id"].tolist() == shuffled["unit_id"].tolist()
     assert_close(other.sort_index(), one)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "setup"),
+    [
+        (rho_strategy(batches=2), {}),
+        (rho_strategy(batches=2, features=FEATURES, goal="best_arm"), {}),
+        (real_strategy(features=FEATURES), {}),
+        (top_two_strategy(features=FEATURES), {"constraints": ["z <= 0.3"], "status_quo": "A"}),
+    ],
+)
+def test_other_strategies_recommend_as_on_the_pandas_path(start, strategy, setup):
+    client = start(strategy, **setup)
+    for number in range(2):
+        units = people(number, 2000)
+        batch = run(client, units)
+        if setup:
+            harm = np.random.default_rng(number).normal(0.5 * (batch["arm"] == "C"), 0.1)
+            client.attach_outcomes(spread(batch[["unit_id"]].assign(z=harm)))
+    chosen, exact = client.recommend(spread(units)).compute(), client.recommend(units)
+    if setup:
+        assert chosen["mean"].mean() == pytest.approx(exact["mean"].mean(), abs=0.01)
+        assert 0.4 < (chosen["arm"] == "C").mean() <= 0.6
+    else:
+        assert_close(chosen, exact)
 
 
 def test_a_retry_returns_the_stored_assignment(start):
@@ -151,11 +179,12 @@ def test_limits_hold_when_partitions_differ(start):
     assert chosen["mean"].mean() == pytest.approx(exact["mean"].mean(), abs=0.01)
 
 
-def test_clusters_stay_whole_across_partitions(start):
+def test_clusters_stay_whole_across_partitions(start, tmp_path):
     client = start(rho_strategy(batches=2, features=FEATURES, cluster="home"))
     units = people(0, 3000).assign(home=np.arange(3000) % 700)
     batch = run(client, units)
     assert batch.groupby(units["home"])["arm"].nunique().max() == 1
+    assert_close(client.estimate_effects(), pandas_twin(client, tmp_path).estimate_effects())
     again = people(1, 3000).assign(home=np.arange(3000))
     again.loc[2999, "unit_id"] = again.loc[0, "unit_id"]
     with pytest.raises(InputError, match="only once"):
@@ -240,8 +269,6 @@ def test_a_place_for_the_rows_is_required():
 
 
 def test_only_tasks_read_the_rows(start, tmp_path, monkeypatch):
-    from ax_rho.plugin.workers import _in_task
-
     def read(*arguments, original=parquet.read):
         assert _in_task.get()
         return original(*arguments)
@@ -253,3 +280,4 @@ def test_only_tasks_read_the_rows(start, tmp_path, monkeypatch):
     client = BatchClient.load_from_json_file(tmp_path / "run.json")
     run(client, people(1, 3000))
     assert len(client.recommend(spread(people(2, 3000))).compute()) == 3000
+    assert client.estimate_effects()["n_units"].sum() == 6000
