@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 
 from ax_rho.core import rho
 from ax_rho.core.allocators import Rho, steady_situation
-from ax_rho.core.limits import FeasibleSet, Limit
+from ax_rho.core.limits import FeasibleSet, Guard, Limit
 from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
 from ax_rho.core.lookahead import Decision
 from ax_rho.core.model import Prior, fit
@@ -152,19 +152,27 @@ def limits(bench: Bench) -> None:
 
     rows = {}
     for n_units in (100, 1000):
-        times = np.zeros(2)
-        for seed in range(8):
-            posterior, design = study(seed, n_units, *SETTINGS[seed % 4], learned=True)
-            given = posterior, design, design[:, 0] * BATCHES_LEFT, Decision(design[:256])
-            cost = torch.arange(10).double()
-            times += [
-                median_seconds(lambda: rho.solve(*given, seeded(0)), 3),  # noqa: B023
-                median_seconds(
-                    lambda: rho.solve(*given, seeded(0), feasible=budgeted(design, cost, 2)), 3
-                ),  # noqa: B023
-            ]
-        rows[f"{n_units:,} units"] = pd.Series({"budgeted / free": f"{times[1] / times[0]:.1f}"})
-    show("Time of a budgeted plan", rows)
+        times = sum(plan_times(seed, n_units) for seed in range(8))
+        ratios = {"budget": times[1] / times[0], "guardrail": times[2] / times[0]}
+        rows[f"{n_units:,} units"] = pd.Series(ratios).map("{:.1f}".format)
+    show("Time of a plan under a binding limit, over that of a free one", rows)
+
+
+def plan_times(seed, n_units):
+    posterior, design = study(seed, n_units, *SETTINGS[seed % 4], learned=True)
+    given = posterior, design, design[:, 0] * BATCHES_LEFT, Decision(design[:256])
+    cost = torch.arange(10).double()
+    guard = Guard("floor", posterior, sign=-1, bound=0.03, sigmas=2.326, ratio=1.0)
+    limited = [
+        lambda: None,
+        lambda: budgeted(design, cost, 2),
+        lambda: FeasibleSet(
+            design, design[:, 0] / n_units, design[:, :1], 0 * cost[None], None, (), [guard]
+        ),
+    ]
+    return np.array(
+        [median_seconds(lambda f=f: rho.solve(*given, seeded(0), feasible=f()), 3) for f in limited]
+    )
 
 
 def arms(bench: Bench) -> None:

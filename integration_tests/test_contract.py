@@ -11,7 +11,7 @@ from ax.core.analysis_card import ErrorAnalysisCard
 from ax.core.batch_trial import BatchTrial
 from ax.exceptions.core import DataRequiredError, OptimizationComplete
 
-from ax_rho import BatchClient, InputError
+from ax_rho import BatchClient, InputError, real_strategy
 from integration_tests.helpers import (
     by_arm,
     choice,
@@ -103,6 +103,7 @@ def test_five_batches_are_five_trials_and_then_the_run_ends(strategy):
     data = client.experiment.lookup_data().df
     assert len(data) == rows.groupby(["trial_index", "arm"]).ngroups
     assert data["n"].sum() == 1000
+    assert len(data) == 20 or strategy.func is real_strategy  # Its floor is below one unit an arm.
     with pytest.raises(OptimizationComplete, match="5 batches"):
         client.get_next_batch(people(5))
     assert len(client.experiment.trials) == 5
@@ -273,3 +274,14 @@ def test_a_status_quo_set_in_mid_run_survives_saving(strategy, tmp_path):
     assert [t.weights for t in loaded.trials.values()] == [
         t.weights for t in client.experiment.trials.values()
     ]
+
+
+def test_a_feature_that_starts_out_missing_is_the_same_after_loading(strategy):
+    client = new_client(strategy(features=["age"]))
+    for number, known in enumerate((0, 150)):
+        units = people(number).assign(age=lambda t, k=known: t["age"].where(t.index < k))
+        client.attach_outcomes(outcomes_for(units, client.get_next_batch(units), y=by_arm(B=1)))
+    loaded = BatchClient._from_json_snapshot(client._to_json_snapshot())
+    strangers = pd.DataFrame({"age": [np.nan, 30]})
+    assert len(client.recommend(strangers)) == 2
+    pd.testing.assert_frame_equal(loaded.recommend(strangers), client.recommend(strangers))

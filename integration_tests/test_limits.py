@@ -180,3 +180,17 @@ def test_baselines_that_ax_would_misread_are_refused(strategy, constraint, statu
     with pytest.raises(InputError, match=message):
         client = new_client(strategy(), constraints=[constraint], status_quo=status_quo)
         client.get_next_batch(people(0))
+
+
+def test_a_budget_that_shrinks_the_pilot_does_not_prolong_it(strategy):
+    limits = ["cost <= 0.01", "z >= -1"]
+    client = new_client(strategy(arms=ARMS), constraints=limits, status_quo="A")
+    run(client, 2, 2000, y=GAINS, z=by_arm())
+    first, second = client.get_plans()["unprotected_share"]
+    assert 0.05 < first < 0.1 and second == 0
+
+
+def test_a_price_list_with_other_headers_still_binds(strategy):
+    arms = ARMS.set_axis(["Arm ", "COST"], axis=1)
+    client = new_client(strategy(arms=arms), constraints=["cost <= 0.05"])
+    assert spend(run(client, 1, y=GAINS)).item() <= 0.05

@@ -87,9 +87,10 @@ def test_a_formula_is_never_code(formula):
         rho_strategy(batches=2, formula=formula)
 
 
-def test_the_best_arm_is_for_the_target_population(strategy):
+@pytest.mark.parametrize("make", [rho_strategy, top_two_strategy])
+def test_the_best_arm_is_for_the_target_population(make):
     def best(**options):
-        client = new_client(strategy(features=["x"], goal="best_arm", **options), "AB")
+        client = new_client(make(batches=2, features=["x"], goal="best_arm", **options), "AB")
         run(client, 2, 800, y=noisy(lambda t: (t["arm"] == "B") * (2 - 3 * t["x"])))
         assert client.recommend(people(9))["arm"].nunique() == 1
         return client.get_best_parameterization()[0]["arm"]

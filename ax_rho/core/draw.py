@@ -17,12 +17,22 @@ SETTLED = 1e-13
 
 
 def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """The arm (..., n_units) at which each unit's cumulative probability passes `uniform`."""
+    """The arm (..., n_units) that each unit's `uniform` selects.
+
+    What all units have in common, such as the floor, comes first on everyone's scale, so that
+    stratified uniforms give each arm at least that share of the batch.
+    """
+    common = probabilities.amin(-2, keepdim=True)
+    edges = common.cumsum(-1)
 
     def compute(rows: Tensor, point: Tensor) -> Tensor:
-        cumulative = rows.cumsum(-1)
+        rest = (rows - common).contiguous().cumsum_(-1).add_(edges[..., -1:])
         # Scaled by the row's own total, so that rounding cannot select an arm of probability 0.
-        return (cumulative <= point * cumulative[..., -1:]).sum(-1, keepdim=True)
+        point = (point * rest[..., -1:]).contiguous()
+        shared = torch.searchsorted(edges.squeeze(-2), point.squeeze(-1), right=True)[..., None]
+        return torch.where(
+            shared < rows.shape[-1], shared, torch.searchsorted(rest, point, right=True)
+        )
 
     width = probabilities.shape[-1]
     return by_row_blocks(compute, width, probabilities, uniform[..., None]).squeeze(-1)

@@ -9,6 +9,7 @@ import torch
 from scipy.optimize import fmin_l_bfgs_b
 from torch import Tensor
 
+from ax_rho.core.linalg import row_softmax
 from ax_rho.core.posterior import Posterior
 
 # A limit counts as met within this share of the range of its values.
@@ -155,7 +156,7 @@ class FeasibleSet:
 
     def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
         if not self.limits:
-            return self._fill(scores.softmax(-1))
+            return self._fill(row_softmax(scores))
         scale = 1 / (self.ranges * np.sqrt(self.mass))
         free_weight = self.weight * self.free[:, 0]
         room = self.bounds - self.usage(self.reserved.expand_as(scores))

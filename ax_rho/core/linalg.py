@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Rows are processed in blocks of about this many numbers, which keeps temporaries in cache.
 BLOCK_ELEMENTS = 1 << 18
+SHORT_ROW = 16
 
 
 def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | None) -> Tensor:
@@ -54,6 +55,14 @@ def weighted_gram(design: Tensor, weights: Tensor) -> Tensor:
         return (weights.mT @ outer_rows(design)).unflatten(-1, (width, width))
     weighted = (weights.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
     return (weighted.mT @ design).unflatten(-2, (n_arms, width))
+
+
+def row_softmax(scores: Tensor) -> Tensor:
+    """Softmax over the last axis; torch's own is several times slower on short rows."""
+    if scores.shape[-1] > SHORT_ROW:
+        return scores.softmax(-1)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp_()
+    return weights.div_(weights @ weights.new_ones(weights.shape[-1], 1))
 
 
 def identity_like(matrices: Tensor) -> Tensor:

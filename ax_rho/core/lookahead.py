@@ -15,6 +15,8 @@ from ax_rho.core.posterior import Posterior
 
 LEAST_PAIRS = 4096  # of a target context and a draw
 LEAST_DRAWS = 64  # for each target
+# With very many arms, draws are cut back to keep this many scores, but never below the fewest.
+MOST_SCORES, FEWEST_DRAWS = 2_000_000, 8
 TARGETS_PER_DRAW = 16
 FEW_ARMS = 24
 # The maximum is softened at this share of the spread between the leader and its nearest rival.
@@ -80,7 +82,8 @@ class Lookahead:
         self.value_now = (self.weight * best.mean(-1)).sum(-1)
         self.gaps = means - best[..., -1:]
 
-        self.half = max(LEAST_DRAWS, LEAST_PAIRS // padded) // 2
+        affordable = max(FEWEST_DRAWS, MOST_SCORES // (padded * self.own.shape[-3]))
+        self.half = min(max(LEAST_DRAWS, LEAST_PAIRS // padded), affordable) // 2
         self.share_of_spread = SOFTNESS if self.n_groups > 1 else SOFTNESS_WITH_MANY_DRAWS
         self.softness: Tensor | None = None
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import quadratic_form
+from ax_rho.core.linalg import quadratic_form, row_softmax
 
 
 class Policy(Protocol):
@@ -57,4 +56,4 @@ def default_floor(batch_number: int, earn: float = 0.0) -> float:
 
 def with_floor(log_weights: Tensor, floor: float) -> Tensor:
     """Probabilities (..., n_units, n_arms) where no other limit applies."""
-    return torch.softmax(log_weights, -1).mul_(1 - floor).add_(floor / log_weights.shape[-1])
+    return row_softmax(log_weights).mul_(1 - floor).add_(floor / log_weights.shape[-1])

@@ -34,6 +34,12 @@ class Solution:
     stop: Tensor  # (...,): index into STOP_REASONS
 
 
+def sample_sizes(n_arms: int) -> tuple[int, int]:
+    """How many units and targets to plan on: fewer with many arms, to bound time and memory."""
+    units = min(PLANNING_UNITS, max(128, 200_000 // n_arms))
+    return units, min(PLANNING_TARGETS, max(16, 30_000 // n_arms))
+
+
 def earnings_weight(batch_units: float, later_units: float, *, earn: float) -> float:
     """The weight of the planned units' own outcomes, against that of the final decision.
 

@@ -42,6 +42,7 @@ class Arms:
     space: SearchSpace
     parameters: tuple[Parameters, ...]
     live: Tensor  # (n_arms,): may be assigned and recommended
+    retired: Tensor  # (n_arms,): withdrawn by the user, or abandoned
     attributes: pd.DataFrame  # a row for each arm: the other columns of the arms table
     status_quo: int | None
     names: tuple[str, ...]  # Ax's; a description for an arm that is in no trial yet
@@ -162,6 +163,7 @@ def assemble(
         space=space,
         parameters=tuple(arms.values()),
         live=torch.tensor(live),
+        retired=torch.tensor([key in retired for key in arms]),
         attributes=attributes.reindex([offered.get(key, -1) for key in arms]).set_axis(
             range(len(arms))
         ),

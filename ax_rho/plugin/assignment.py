@@ -114,7 +114,7 @@ class _Draw:
         generator = torch.Generator().manual_seed(self.salt)
         arm = draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
         usage = caps.usage(policy.caps, self.rows, arm)
-        if (probabilities == probabilities[:1]).all():
+        if all((table == probabilities[:1]).all() for table in (probabilities[:9], probabilities)):
             probabilities = probabilities[:1]
         elif self.member is not None:
             probabilities = probabilities[self.member]
@@ -182,6 +182,9 @@ def adopt(trial: BaseTrial, draft: Draft) -> None:
     ledger.memo.put("units", piece.token, storable(draft.arrivals.frame).reset_index(drop=True))
     ledger.memo.put("design", (piece.token, ledger.encoding), draft.design)
     ledger.memo.put(("keys", piece.slot), piece.token, draft.arrivals.keys.copy())
+    if ledger.settings.cluster is None:
+        table = draft.planned.probabilities.cpu().expand(len(piece), -1)
+        ledger.memo.put("propensity", piece.token, table.gather(1, piece.arm[:, None])[:, 0])
     profiles(ledger, [piece])
 
 
@@ -192,7 +195,7 @@ def draft_from_weights(ledger: Ledger, trial: BatchTrial, arrivals: Arrivals) ->
     for arm, weight in trial.arm_weights.items():
         weights[ledger.arms.index(arm.parameters)] += weight
     # Its arms may be points of a continuous range that are not among ours.
-    ledger.arms = replace(ledger.arms, live=weights > 0)
+    ledger.arms = replace(ledger.arms, live=(weights > 0) & ~ledger.arms.retired)
     return draft_batch(
         ledger, arrivals, ledger.settings.batches, trial_index=trial.index, weights=weights
     )
@@ -275,7 +278,9 @@ def assignment_table(ledger: Ledger, piece: Piece) -> pd.DataFrame:
     table = ledger.arms.table.take(arm.numpy()).reset_index(drop=True)
     table.insert(0, "trial_index", piece.slot[0])
     table.insert(0, UNIT_ID, piece.units[UNIT_ID])
-    propensity = piece.probabilities().gather(1, arm[:, None])[:, 0]
+    propensity = piece.memo.peek("propensity", piece.token)
+    if propensity is None:
+        propensity = piece.probabilities().gather(1, arm[:, None])[:, 0]
     return table.assign(propensity=propensity.numpy())
 
 

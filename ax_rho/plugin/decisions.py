@@ -13,6 +13,7 @@ from ax_rho.core.draw import draw
 from ax_rho.core.limits import Guard, InfeasibleLimits, Limit
 from ax_rho.core.lookahead import Decision
 from ax_rho.core.posterior import Belief, Posterior
+from ax_rho.core.rho import sample_sizes
 from ax_rho.plugin import evidence, rules
 from ax_rho.plugin.caps import bound_caps, harden
 from ax_rho.plugin.cohort import Cohort, Reader
@@ -176,6 +177,7 @@ def decision_to_improve(ledger: Ledger, planned: Cohort | None) -> Decision:
         candidates = candidates & ~rules.shown_unsafe(guards, context, len(candidates))
         offset = None if candidates.all() else candidates.to(context).log()[None]
         return Decision(context[None], offset=offset, best_k=ledger.settings.best_k)
+    people = people.resampled(sample_sizes(len(ledger.arms))[1])
     offset = None if people.mask is None else people.mask.to(context).log()
     if (prices := _prices(ledger, people, guards)) is not None:
         offset = -prices if offset is None else offset - prices

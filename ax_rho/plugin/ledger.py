@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +26,7 @@ from ax_rho.plugin.settings import Settings
 from ax_rho.plugin.structure import formula_structure, kernel_structure
 from ax_rho.tables import codec, formula
 from ax_rho.tables.encoding import Encoding
-from ax_rho.tables.frames import select
+from ax_rho.tables.frames import respelled, select
 from ax_rho.tables.ids import UNIT_ID
 
 for _allocator in (Rho, TopTwo, Uniform):
@@ -65,10 +66,24 @@ class Ledger:
         self.settings, self.allocator = self.memo.get(
             "strategy", text, lambda: codec.loads(text) if text else (Settings(), Uniform())
         )
+        if self.settings.arms is not None or self.settings.history is not None:
+            key = text, self._column_names
+            self.settings = self.memo.get("settings", key, self._respelled_settings)
         self.trials = [experiment.trials[index] for index in sorted(experiment.trials)]
         found = (Record.of(trial, self.memo) for trial in self.trials)
         self.all_records = [record for record in found if record is not None]
         self.records = [record for record in self.all_records if counts(record.trial)]
+
+    @property
+    def _column_names(self) -> list[str]:
+        experiment, settings = self.experiment, self.settings
+        named = [*experiment.search_space.parameters, *experiment.metrics, *settings.total_budget]
+        return [*named, *settings.features, *sorted(Goals.metrics_in(settings.constraints))]
+
+    def _respelled_settings(self) -> Settings:
+        tables = {name: getattr(self.settings, name) for name in ("arms", "history")}
+        given = {n: respelled(t, self._column_names) for n, t in tables.items() if t is not None}
+        return replace(self.settings, **given)
 
     def covering(self, frame: pd.DataFrame) -> "Ledger":
         """A view whose encoding also has columns for the categories in `frame`."""
@@ -95,7 +110,12 @@ class Ledger:
     @cached_property
     def _tables(self) -> list[pd.DataFrame]:
         text = self.properties.get("catalogue")
-        catalogue = self.memo.get("catalogue", text, lambda: codec.loads(text) if text else None)
+        names = self._column_names
+        catalogue = self.memo.get(
+            "catalogue",
+            (text, names),
+            lambda: respelled(codec.loads(text), names) if text else None,
+        )
         return [table for table in (catalogue, self.settings.arms) if table is not None]
 
     @cached_property
@@ -111,7 +131,13 @@ class Ledger:
     def _arms_key(self) -> tuple:
         space = self.experiment.search_space
         choices = [tuple(getattr(p, "values", ())) for p in space.parameters.values()]
-        return repr(space), choices, self.strategy, self.properties.get("catalogue")
+        return (
+            repr(space),
+            choices,
+            self.strategy,
+            self.properties.get("catalogue"),
+            self._column_names,
+        )
 
     @cached_property
     def arms(self) -> Arms:

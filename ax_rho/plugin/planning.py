@@ -10,7 +10,7 @@ from torch import Tensor
 from ax_rho.core.allocators import Situation
 from ax_rho.core.limits import FeasibleSet
 from ax_rho.core.policy import Plan, default_floor
-from ax_rho.core.rho import PLANNING_UNITS, PROJECTION_TOLERANCE
+from ax_rho.core.rho import PROJECTION_TOLERANCE, sample_sizes
 from ax_rho.plugin import evidence, rules
 from ax_rho.plugin.batch_policy import BatchPolicy, Prices, fixed_shares
 from ax_rho.plugin.caps import Cap, batch_caps, on_rows
@@ -56,8 +56,8 @@ class _Horizon:
 def _horizon(
     regime: Regime, order: Tensor, n_units: float, alike: float, coming: Cohort | None
 ) -> _Horizon:
-    rows = regime.rows
-    sample = rows.take(order[:PLANNING_UNITS] if len(rows) > 1 else torch.arange(1), n_units)
+    rows, (n_sampled, _) = regime.rows, sample_sizes(len(regime.even))
+    sample = rows.take(order[:n_sampled] if len(rows) > 1 else torch.arange(1), n_units)
     everyone = replace(sample, size=sample.size * (1 + alike / n_units))
     if coming is not None:
         everyone = stack([everyone, coming])

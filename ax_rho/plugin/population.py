@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import pad_to
-from ax_rho.core.rho import PLANNING_TARGETS, PLANNING_UNITS
+from ax_rho.core.rho import PLANNING_TARGETS, sample_sizes
 from ax_rho.errors import InputError
 from ax_rho.plugin import workers
 from ax_rho.plugin.cohort import Cohort, Reader, stack
@@ -122,7 +122,7 @@ def later_units(
         return unforecast, None
     if (coming := _weighted(ledger, table, "forecast")) is None:
         return unforecast + float(_sizes(ledger, table).sum()), None
-    return unforecast, coming.resampled(PLANNING_UNITS // 2)
+    return unforecast, coming.resampled(sample_sizes(len(ledger.arms))[0] // 2)
 
 
 def target_population(ledger: Ledger, planned: Cohort | None) -> tuple[Cohort, Tensor]:

@@ -1,5 +1,6 @@
 """The terms on which a batch is assigned: protected by its guardrails, or as a pilot."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -88,31 +89,34 @@ def choose_regime(
     explorers = in_doubt.clone()
     if has_haven:
         explorers[control] = False
+    protected = None
     if len(guards) == len(found):
-        try:
+        with suppress(InfeasibleLimits):
             protected = regime(cohort, guards, settings.control_share)
-        except InfeasibleLimits:
-            protected = None
-        owed = min(settings.pilot_share * has_haven, 1 - (settings.control_share or 0))
-        owed *= float(explorers.sum()) / float(offered.sum())
-        if protected is not None and float(protected.even[explorers].sum()) >= owed:
-            return protected
+    explored = float(protected.even[explorers].sum()) if protected else 0.0
+    # Arms still in doubt are owed their part of the pilot, as far as other limits afford one.
+    owed_part = has_haven * float(explorers.sum()) / float(offered.sum())
+    if protected and explored >= owed_part * settings.pilot_share:
+        return protected
     if not in_doubt.any():
         raise rules.unreachable(guards, context, offered)
 
     allowed = cohort.allowed & in_doubt
-    pilot = replace(cohort, allowed=allowed.where(allowed.any(-1, keepdim=True), cohort.allowed))
-    if not has_haven:
-        return replace(regime(pilot, [], None), unprotected_share=1.0)
-    staying = max(1 - settings.pilot_share, settings.control_share or 0) or None
+    people = cohort.limited_to(allowed.where(allowed.any(-1, keepdim=True), cohort.allowed))
+    if control is None or not has_haven:
+        return replace(regime(people, [], settings.control_share), unprotected_share=1.0)
+    staying = max(1 - settings.pilot_share, settings.control_share or 0)
     try:
-        chosen = regime(pilot, [], staying)
-    except InfeasibleLimits:
-        # A budget may not afford the whole pilot, or a least share may ask for more than it.
-        chosen = regime(pilot, [], settings.control_share)
-        if staying is not None and chosen.even[control] < staying:
-            raise
-        kept = float(chosen.even[control])
-        chosen = regime(pilot, [], kept + (1 - kept) / 100)
-    assert control is not None
-    return replace(chosen, unprotected_share=1 - float(chosen.even[control]))
+        pilot = regime(people, [], staying or None)
+    except InfeasibleLimits as error:
+        kept = float(regime(people, [], settings.control_share).even[control])
+        if kept < staying:
+            raise InfeasibleLimits(
+                f"A guardrail's pilot_share of {settings.pilot_share:g} leaves too few units "
+                f"to explore; raise it. {error}"
+            ) from None
+        pilot = regime(people, [], kept + (1 - kept) / 100)  # A budget affords only a part of it.
+    exposed = 1 - float(pilot.even[control])
+    if protected and explored >= owed_part * exposed:
+        return protected
+    return replace(pilot, unprotected_share=exposed)

@@ -1,6 +1,5 @@
 """Tables, tensors and settings as JSON text. Loading builds registered dataclasses only."""
 
-import binascii
 import json
 import math
 import zlib
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pybase64
 import torch
 from torch import Tensor
 
@@ -36,14 +36,14 @@ def _pack(data: Any) -> Blob:
     blob: Blob = {"size": len(view), "zstd": len(pa.compress(probe, "zstd")) < 0.8 * len(probe)}
     if blob["zstd"]:
         view = memoryview(pa.compress(view, "zstd"))
-    text = binascii.b2a_base64(view, newline=False).decode("ascii")
+    text = pybase64.b64encode_as_string(view)
     return blob | {"crc32": zlib.crc32(view), "base64": text}
 
 
 def checked_bytes(blob: Blob) -> bytes:
     """A blob's bytes as stored, or an error if any has changed."""
     try:
-        data = binascii.a2b_base64(blob["base64"], strict_mode=True)
+        data = pybase64.b64decode(blob["base64"], validate=True)
         if zlib.crc32(data) == blob["crc32"]:
             return data
     except (KeyError, TypeError, ValueError):

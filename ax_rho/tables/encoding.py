@@ -72,29 +72,34 @@ class Encoding:
         """The encoding that also covers `frame`; `terms` are the wanted products of features."""
         features = {feature.name: feature for feature in self.features}
         for name in dict.fromkeys(itertools.chain(*terms)):
-            if (feature := self._seen(features.get(name), frame[name])) is not None:
-                features[name] = feature
-        factors = [[features[n].factors for n in t] for t in terms if set(t) <= features.keys()]
+            features[name] = self._seen(features.get(name), frame[name])
+        factors = [[features[n].factors for n in t] for t in terms]
         if (width := sum(int(np.prod([len(f) for f in term])) for term in factors)) > MAX_COLUMNS:
             raise InputError(f"The features make {width:,} columns; the limit is {MAX_COLUMNS:,}.")
         products = (column for term in factors for column in itertools.product(*term))
         columns = tuple(dict.fromkeys([*self.columns, *products]))
         return replace(self, features=tuple(features.values()), columns=columns)
 
-    def _seen(self, feature: Feature | None, column: pd.Series) -> Feature | None:
+    def _seen(self, feature: Feature | None, column: pd.Series) -> Feature:
         name = str(column.name)
+        untyped = Feature(name, False, labels=("",))  # Only ever missing, so far.
+        was_missing = feature == untyped
+        if feature is None or was_missing:
+            if column.isna().all():
+                return untyped
+            feature = None
         if not (holds_numbers(column) if feature is None else feature.is_number):
             _, labels = levels(column, MAX_CATEGORIES)
             if feature is None and len(labels) > max(_LIKELY_ID, 0.95 * len(column)):
                 levels(column, _LIKELY_ID)
-            merged = tuple(dict.fromkeys([*(feature.labels if feature else ()), *labels]))
+            merged = tuple(
+                dict.fromkeys([*(feature.labels if feature else [""] * was_missing), *labels])
+            )
             if len(merged) > MAX_CATEGORIES:
                 raise InputError(f"Column {name!r} has passed {MAX_CATEGORIES} categories.")
-            return None if merged == ("",) else Feature(name, False, labels=merged)
+            return Feature(name, False, labels=merged)
         values = numbers(column)
         present = values[~np.isnan(values)] if np.isnan(values.sum()) else values
-        if feature is None and len(present) == 0:
-            return None  # Its type is not known yet.
         if self.raw:
             feature = feature or Feature(name, True, scale=1.0)
         if feature is None or (feature.scale == 0 and len(present)):
@@ -106,7 +111,9 @@ class Encoding:
                 feature = replace(
                     feature, scale=float(most * np.mean((distance / most) ** 2) ** 0.5)
                 )
-        return replace(feature, labels=("",)) if len(present) < len(values) else feature
+        return (
+            replace(feature, labels=("",)) if was_missing or len(present) < len(values) else feature
+        )
 
     def design(self, frame: pd.DataFrame) -> Tensor:
         """(n_rows, width) in float64. A feature that `frame` lacks counts as missing."""

@@ -9,6 +9,7 @@ from pandas.api import types
 
 from ax_rho.errors import InputError
 
+UNIT_ID = "unit_id"
 _NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
@@ -42,9 +43,16 @@ def select(
                 f"{what} has no column {name!r}; its columns are {labels[:30]}. If it came from "
                 "a file, check the separator and the header row."
             )
-    if labels and frame.iloc[:, 0].hasnans:
+    # Without ids, an empty row may be a person of whom nothing is known.
+    if UNIT_ID in positions and frame.iloc[:, positions[UNIT_ID]].hasnans:
         frame = frame.dropna(how="all")
     return frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
+
+
+def respelled(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+    """The frame with headers that differ from `names` only in case or padding set to them."""
+    wanted = {_folded(name): name for name in names if name not in frame}
+    return frame.rename(columns=lambda label: wanted.pop(_folded(label), label))
 
 
 def first_row(column: pd.Series, flagged: Any) -> str:
@@ -74,9 +82,8 @@ def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
         values = parsed.to_numpy(float, na_value=np.nan)
         if (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
             raise InputError(f"{first_row(column, unreadable)}, where a number is needed.")
-    if not np.isfinite(values).all():
-        if (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
-            raise InputError(f"{first_row(column, bad)}, where a finite number is needed.")
+    if (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
+        raise InputError(f"{first_row(column, bad)}, where a finite number is needed.")
     return np.ascontiguousarray(values)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.errors import InputError
+from ax_rho.tables.frames import UNIT_ID as UNIT_ID
 from ax_rho.tables.frames import first_row, holds_numbers
 
-UNIT_ID = "unit_id"
 _WHOLE_NUMBER = r"-?(?:0|[1-9]\d{0,17})(?:\.0+)?"
 _LONGEST_WHOLE_NUMBER = 10**18
 

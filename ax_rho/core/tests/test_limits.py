@@ -106,3 +106,10 @@ def test_hard_totals_stay_within_the_slack(name):
         excess = torch.nn.functional.one_hot(arms, 5) - probabilities
         for values, slack in zip(hard, rounding_slack(hard), strict=True):
             assert (excess * values).sum().abs() <= slack < 25
+
+
+def test_one_persons_arm_follows_the_logged_probabilities_over_20000_seeds():
+    probabilities = normal(seeded(13), 3, 4).softmax(1)
+    arms = torch.stack([draw(probabilities, torch.arange(3), seeded(s))[1] for s in range(20_000)])
+    error = (probabilities[1] * (1 - probabilities[1]) / 20_000).sqrt()
+    assert ((arms.bincount() / 20_000 - probabilities[1]).abs() < 4 * error).all()
