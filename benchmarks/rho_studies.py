@@ -6,7 +6,7 @@ import pandas as pd
 
 from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.comparison import ax_rivals
-from ax_rho.comparison.problems import DayOfWeek, Personalization
+from ax_rho.comparison.problems import DayOfWeek, Personalization, RandomArms
 from benchmarks.reporting import Bench, percent, show
 from benchmarks.study_plots import headline_plot, horizon_plot
 
@@ -95,6 +95,19 @@ def day_of_week(bench):
     show("The same, as a percentage of RHO without the forecast", forecast)
 
 
+def launch(bench):
+    """Small test batches, then a launch: without the forecast, RHO earns too early."""
+    sizes = [100] * 4 + [20_000]
+    problem = RandomArms(n_arms=10, effect_sd=0.2, noise_sd=1, batches=5, batch_size=sizes)
+    strategies = {
+        "rho": rho_strategy(batches=5, earn=1, prior=problem.prior),
+        "rho_forecast": rho_strategy(batches=5, earn=1, prior=problem.prior, forecast=sizes),
+    }
+    result = bench.compare(problem, strategies, 800)
+    rows = {"4 batches of 100, then 20,000": percent(result, "rho", "cumulative_regret")}
+    show("Cumulative regret with earn=1, as a percentage of RHO without the forecast", rows)
+
+
 def learned_prior(bench):
     cases = {str(s): (study(s), {}, 256 if s[1] < 1 else 96) for s in SETTINGS}
     for goal in ("best_arm", "policy"):
@@ -147,4 +160,4 @@ def built_ins(bench):
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(gaussian, day_of_week, learned_prior, built_ins, horizon, other_noise)
+    Bench(__doc__).run(gaussian, day_of_week, launch, learned_prior, built_ins, horizon, other_noise)
