@@ -376,7 +376,7 @@ class BatchClient(ResultsClient, StoredClient):
         return dict(ledger.arms.parameters[best]), outcome, trial, name
 
     def get_model(self, metric: str | None = None) -> ArmModel:
-        """The linear model's posterior of a metric, by default the objective, as a BoTorch model."""
+        """The linear posterior of a metric, by default the objective, as a BoTorch model."""
         ledger = self._ledger
         if metric is not None and metric not in observed_metrics(ledger):
             raise InputError(f"{metric!r} is not one of {observed_metrics(ledger)}.")

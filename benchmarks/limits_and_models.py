@@ -52,7 +52,7 @@ def budget(bench: Bench) -> None:
 
 
 def guardrail_run(seed, relative):
-    """Arms that help the objective harm the guarded metric, by amounts that the model is not told."""
+    """Arms that help the objective harm the guarded metric, by amounts not told."""
     rng = np.random.default_rng(seed)
     harm = pd.Series([0, *rng.uniform(-0.1, 0.8, 3)], list("ABCD"))
     constraint = "z >= 0.98 * baseline" if relative else "z >= 4.85"
@@ -71,7 +71,7 @@ def guardrail_run(seed, relative):
 def guardrail(bench: Bench) -> None:
     rows = {}
     for name, relative in (("relative to the status quo", True), ("absolute", False)):
-        claimed, broken, later = repeated(bench, guardrail_run, 1000, relative).T
+        claimed, broken, later = repeated(bench, guardrail_run, 500, relative).T
         rate = broken.sum() / claimed.sum()
         error = (broken - rate * claimed).std() * len(broken) ** 0.5 / claimed.sum()
         rows[name] = pd.Series(

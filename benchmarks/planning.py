@@ -109,7 +109,7 @@ def budgeted(design, cost, bound):
 
 
 def gain_beside_slsqp(seed, n_features):
-    """Our gain over the most even feasible plan, and SLSQP's, on four arms and one or two groups."""
+    """Our gain over the most even feasible plan, and SLSQP's: four arms, one or two groups."""
     posterior = random_posterior(seed, 4, n_features=n_features, n_units=60, effect=0.1)
     design = torch.tensor([[1.0, -1.0], [1.0, 1.0]] if n_features else [[1.0]]).double()
     cost, units = torch.arange(4).double(), design[:, 0] * 600 / len(design)

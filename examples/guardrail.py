@@ -1,4 +1,4 @@
-"""More visits without losing revenue: e-mail C, a deep discount, wins visits and fails the guard."""
+"""More visits without losing revenue: e-mail C, a discount, wins visits but fails the guard."""
 
 from simulated import EMAIL, customers, rng
 

@@ -59,7 +59,7 @@ class PosteriorGenerator(Generator):
 
 
 class BatchAdapter(Adapter):
-    """Predicts any arm's mean, tried or not. Generating is left to the node, which has the units."""
+    """Predicts any arm's mean, tried or not. The node, which has the units, generates."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger

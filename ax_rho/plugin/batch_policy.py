@@ -110,7 +110,7 @@ class BatchPolicy:
         return pd.DataFrame(list(self.arm_parameters), pd.Index(self.arm_names, name="arm_name"))
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
-        """Write the policy as JSON. It holds category labels and coefficients, but no unit's row."""
+        """Write the policy as JSON. It holds category labels and coefficients, but no rows."""
         text = codec.dumps(self)
         write_json(
             {"format": FORMAT, "crc32": zlib.crc32(text.encode()), "policy": json.loads(text)},

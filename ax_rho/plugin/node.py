@@ -130,8 +130,8 @@ class BatchNode(GenerationNode):
             batches_left -= len(in_call)
         if batches_left is not None and batches_left < 1:
             raise GenerationStrategyCompleted(
-                f"All {ledger.settings.batches} batches of the horizon have been run. To go on, set "
-                "a strategy with a larger `batches`."
+                f"All {ledger.settings.batches} batches of the horizon have been run. To go on, "
+                "set a strategy with a larger `batches`."
             )
         if n != 1 and arrivals is None and not ledger.settings.overlap:
             _wait_for_outcomes(ledger)

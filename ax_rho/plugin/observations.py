@@ -137,7 +137,7 @@ def unit_sources(ledger: Ledger, target: Target) -> list[Source]:
 
 
 def per_arm_table(ledger: Ledger, target: Target, skip: set[int]) -> pd.DataFrame:
-    """Ax's data for a weighted sum: `label`, `arm`, `mean`, `sem` and `n` for each trial and arm."""
+    """Ax's data for a weighted sum: `label`, `arm`, `mean`, `sem` and `n` by trial and arm."""
     trials = {t.index: t for t in ledger.trials if counts(t) and t.index not in skip}
     if not (wanted := trials.keys() & ledger.data.trial_indices if trials else ()):
         return pd.DataFrame(columns=["label", "arm", "mean", "sem", "n"])

@@ -54,7 +54,8 @@ def locate(ledger: Ledger, frame: pd.DataFrame, index: IdIndex) -> tuple[np.ndar
     entry, count = index.span(keys)
     if (ambiguous := (count > 1) & (trials < 0)).any():
         raise InputError(
-            f"{first_row(ids, ambiguous)}, which is in more than one batch. Add a trial_index column."
+            f"{first_row(ids, ambiguous)}, which is in more than one batch. "
+            "Add a trial_index column."
         )
     trial_of = np.array([piece.slot[0] for piece in all_pieces(ledger)])[index.piece]
     last = len(index.keys) - 1
@@ -107,9 +108,9 @@ def merged(
             if not correct and (clash := differs & ~np.isnan(old)).any():
                 first = int(np.argmax(clash))
                 raise InputError(
-                    f"Unit {frame[UNIT_ID].iloc[chosen[first]]} already has {name} = {old[first]:g} "
-                    f"in trial {piece.slot[0]}, and now {new[first]:g}. To replace it, pass "
-                    "correct=True."
+                    f"Unit {frame[UNIT_ID].iloc[chosen[first]]} already has {name} = "
+                    f"{old[first]:g} in trial {piece.slot[0]}, and now {new[first]:g}. "
+                    "To replace it, pass correct=True."
                 )
             if differs.any():
                 updated[name] = piece.outcome(name).copy()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ax_rho.errors import InputError
 from ax_rho.tables import codec
-from ax_rho.tables.frames import holds_numbers, levels, numbers
+from ax_rho.tables.frames import levels, meant_as_numbers, numbers
 
 MAX_CATEGORIES = 500
 MAX_COLUMNS = 2_000
@@ -88,8 +88,8 @@ class Encoding:
             if column.isna().all():
                 return untyped
             feature = None
-        if not (holds_numbers(column) if feature is None else feature.is_number):
-            _, labels = levels(column, MAX_CATEGORIES)
+        if not (meant_as_numbers(column) if feature is None else feature.is_number):
+            _, labels = levels(column, MAX_CATEGORIES, fold=True)
             if feature is None and len(labels) > max(_LIKELY_ID, 0.95 * len(column)):
                 levels(column, _LIKELY_ID)
             merged = tuple(
@@ -127,7 +127,7 @@ class Encoding:
                     factors[feature.name, ""] = missing = np.isnan(values)
                     factors[feature.name, None] = np.where(missing, feature.origin, values)
             else:
-                codes, labels = levels(frame[feature.name], MAX_CATEGORIES)
+                codes, labels = levels(frame[feature.name], MAX_CATEGORIES, fold=True)
                 factors |= {(feature.name, x): codes == i for i, x in enumerate(labels)}
         units = {(f.name, None): (f.origin, f.scale or 1.0) for f in self.features}
         design = np.zeros((self.width, len(frame)))

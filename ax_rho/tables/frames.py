@@ -1,5 +1,7 @@
 """Checks and conversions for columns of users' tables."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,11 +13,13 @@ from ax_rho.errors import InputError
 
 UNIT_ID = "unit_id"
 _NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_FIGURE = re.compile(r"[-+$€£]?\d[\d.,' ]*%?")
+_MANY_FIGURES = 10
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
 def _folded(name: object) -> str:
-    return str(name).strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def select(
@@ -69,6 +73,20 @@ def holds_numbers(column: pd.Series) -> bool:
     return column.dtype.kind in "biufMm"
 
 
+def meant_as_numbers(column: pd.Series) -> bool:
+    """Whether a column holds numbers, or is text only because a file spelled some of them oddly.
+
+    Text that is all plain digits is taken for codes, and a pandas category at its word.
+    """
+    if holds_numbers(column) or isinstance(column.dtype, pd.CategoricalDtype):
+        return holds_numbers(column)
+    labels = {_folded(value) for value in column.iloc[:10_000].dropna().unique()} - {""}
+    figures = sum(bool(_FIGURE.fullmatch(label)) for label in labels)
+    mostly_figures = figures >= max(_MANY_FIGURES, 0.8 * len(labels))
+    truths = bool(labels) and labels <= {"true", "false"}
+    return truths or (mostly_figures and not all(label.isdigit() for label in labels))
+
+
 def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
     """A column as finite float64, with NaN for a missing value unless it must be `complete`."""
     if column.dtype.kind in "Mm":
@@ -77,7 +95,7 @@ def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
     elif column.dtype.kind in "biuf":
         values = column.to_numpy(float, na_value=np.nan)
     else:
-        text = column.astype("str").str.strip().str.lower().replace("", None)
+        text = column.astype("str").str.normalize("NFKC").str.strip().str.lower().replace("", None)
         parsed = pd.to_numeric(text, errors="coerce").fillna(text.map(_TRUTH))
         values = parsed.to_numpy(float, na_value=np.nan)
         if (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
@@ -101,8 +119,11 @@ def as_text(value: object) -> str:
     return str(value).strip()
 
 
-def levels(column: pd.Series, most: int) -> tuple[np.ndarray, list[str]]:
-    """Each row's position in the column's sorted labels. Missing values have the label ""."""
+def levels(column: pd.Series, most: int, *, fold: bool = False) -> tuple[np.ndarray, list[str]]:
+    """Each row's position in the column's sorted labels. Missing values have the label "".
+
+    With `fold`, labels that differ only in letter case or Unicode form are one.
+    """
     codes, values = pd.factorize(column)
     if len(values) > most:
         raise InputError(
@@ -110,6 +131,7 @@ def levels(column: pd.Series, most: int) -> tuple[np.ndarray, list[str]]:
             f"{values[0]!r}, and a category may have {most}. Is it an id, or numbers read as text?"
         )
     labels = [as_text(value) for value in values] + [""] * bool((codes < 0).any())
+    labels = [_folded(label) for label in labels] if fold else labels
     distinct, position = np.unique(np.array(labels, dtype=object), return_inverse=True)
     return position[codes], distinct.tolist()
 

@@ -91,3 +91,14 @@ def test_a_changed_character_is_noticed():
     text = blob["base64"]
     with pytest.raises(DamagedStateError):
         codec.unpack_tensor(blob | {"base64": text[:8] + text[8:16].swapcase() + text[16:]})
+
+
+def test_a_category_is_one_whatever_its_case_or_unicode_form():
+    frame = pd.DataFrame({"c": ["Süd", "SU\u0308D ", "Nord"]})
+    assert Encoding().extended(frame, [("c",)]).labels == ["constant", "c=nord", "c=süd"]
+
+
+def test_a_number_column_with_one_odd_cell_is_not_taken_for_a_category():
+    frame = pd.DataFrame({"spend": [f"{n}.5" for n in range(20)] + ["1,234.5"]})
+    with pytest.raises(InputError, match=r"'1,234\.5' in row 20"):
+        Encoding().extended(frame, [("spend",)])
