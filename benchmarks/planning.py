@@ -97,7 +97,7 @@ def recipe(bench: Bench) -> None:
                     "ours, ms": f"{1e3 * mine.mean():.1f}",
                     "recipe, ms": f"{1e3 * theirs.mean():.0f}",
                     "times faster": f"{theirs.mean() / mine.mean():.0f}",
-                    "value, % of the recipe's": f"{value.mean():.2f} ± {pd.Series(value).sem():.2f}",
+                    "value, % of recipe": f"{value.mean():.2f} ± {pd.Series(value).sem():.2f}",
                 }
             )
     show("Planning 8 batches: value is the expected gain over deciding now", rows)
