@@ -44,6 +44,8 @@ def transaction(config: StorageConfig, *, write: bool) -> Iterator[Session]:
     engine = _engine(config.url, config.creator) if given else get_engine()
     with Session(engine, autoflush=False, expire_on_commit=False) as session:
         if engine.dialect.name == "sqlite":
+            # Some builds zero each freed page, which doubles the cost of rewriting a large batch.
+            session.execute(sa.text("PRAGMA secure_delete = FAST"))
             # The driver would begin only at the first write, and leave reads and DDL outside.
             session.execute(sa.text("BEGIN IMMEDIATE" if write else "BEGIN"))
         else:
