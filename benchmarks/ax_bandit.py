@@ -6,7 +6,7 @@ import pandas as pd
 from ax.benchmark.benchmark import benchmark_replication
 from ax.benchmark.problems.synthetic.bandit import get_bandit_problem
 
-from ax_rho import BatchClient, rho_strategy, top_two_strategy
+from ax_rho import BatchClient, rho_strategy
 from ax_rho.comparison import ax_rivals, benchmark_method
 from benchmarks.reporting import Bench, show
 
@@ -18,13 +18,12 @@ def scores(bench):
     problem = get_bandit_problem(N_ARMS, N_TRIALS)
     strategies = {
         "rho": rho_strategy(batches=N_TRIALS),
-        "top_two": top_two_strategy(),
         "eb_thompson": ax_rivals(N_ARMS)["eb_thompson"],
     }
     rows = {}
     for name, strategy in strategies.items():
         runs = []
-        for seed in range(bench.count(200 if name == "rho" else 80)):
+        for seed in range(bench.count(150 if name == "rho" else 50)):
             method = benchmark_method(strategy, n_arms=N_ARMS)
             result = benchmark_replication(problem, method, seed=seed)
             client = BatchClient()

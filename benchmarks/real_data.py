@@ -11,7 +11,7 @@ from benchmarks.reporting import Bench, cells, percent, show
 UNIFORM_MULTIPLES = (0.5, 1, 1.5, 2.5, 5)
 
 
-def against_built_ins(bench, title, scenario, ours=320, theirs=48, gp=12):
+def against_built_ins(bench, title, scenario, ours=214, theirs=32, gp=8):
     problem = scenario()
     strategies = {
         "rho": rho_strategy(batches=problem.batches),
@@ -48,7 +48,9 @@ def against_built_ins(bench, title, scenario, ours=320, theirs=48, gp=12):
     multiples = []
     for regret in (rho["mean"], rho["mean"] + rho["sem"], rho["mean"] - rho["sem"]):
         needed = sizing.units_needed(regret=max(regret, 1e-300)).iloc[0]
-        multiples.append(needed["note"] or f"{needed['units'] / sum(problem.batch_sizes):.1f}")
+        ends = {"fewer": f"under {UNIFORM_MULTIPLES[0]}", "more": f"over {UNIFORM_MULTIPLES[-1]}"}
+        multiple = f"{needed['units'] / sum(problem.batch_sizes):.1f}"
+        multiples.append(ends.get(needed["note"].partition(" ")[0], multiple))
     print(
         "\nUniform needs {} times RHO's units ({} to {} at one standard error).".format(*multiples)
     )
@@ -60,7 +62,7 @@ def file(bench, name):
 
 def hillstrom(bench):
     scenario = partial(datasets.hillstrom, file(bench, "hillstrom.csv.gz"))
-    against_built_ins(bench, "Hillstrom", scenario)
+    against_built_ins(bench, "Hillstrom", scenario, ours=320, theirs=48, gp=12)
 
 
 def pennsylvania(bench):
@@ -74,7 +76,7 @@ def phone_calls(bench):
 
 
 def asos(bench):
-    against_built_ins(bench, "ASOS", partial(datasets.asos, file(bench, "asos.csv.gz")), theirs=96)
+    against_built_ins(bench, "ASOS", partial(datasets.asos, file(bench, "asos.csv.gz")), theirs=64)
 
 
 def upworthy(bench):
@@ -85,7 +87,7 @@ def upworthy(bench):
 
 def jester(bench):
     scenario = partial(datasets.jester, file(bench, "jester.csv.gz"))
-    against_built_ins(bench, "Jester", scenario, ours=96, theirs=16, gp=4)
+    against_built_ins(bench, "Jester", scenario, ours=64, theirs=11, gp=3)
 
 
 def jester_earnings(bench):

@@ -160,4 +160,6 @@ def built_ins(bench):
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(gaussian, day_of_week, launch, learned_prior, built_ins, horizon, other_noise)
+    Bench(__doc__).run(
+        gaussian, day_of_week, launch, learned_prior, built_ins, horizon, other_noise
+    )
