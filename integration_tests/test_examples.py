@@ -45,3 +45,7 @@ def test_the_demo_picks_an_incentive_and_writes_its_report(output_of, tmp_path):
 @pytest.mark.parametrize(("options", "best"), [([], "mens"), (["--budget", "0.05"], "none")])
 def test_hillstrom(output_of, options, best):
     assert output_of("hillstrom", str(HILLSTROM), *options).endswith(f"Best single arm: {best}\n")
+
+
+def test_the_many_arms_example_finds_its_three_tastes(output_of):
+    assert "Fitted rank: 3" in output_of("many_arms")

@@ -14,7 +14,7 @@ from ax_rho.core.low_rank.posterior import LARGEST_RANK, LowRankFit, fit_low_ran
 from ax_rho.core.low_rank.rows import Rows
 from ax_rho.core.low_rank.sampling import (
     FactorSamplingPolicy,
-    learning_budget,
+    arms_to_open,
     sampling_policy,
     tempered_spread,
 )
@@ -144,9 +144,8 @@ class Real:
         rows = batch.rows()
         fit = self.fit(rows, generator, batch.memory, thorough=batch.growth > 1 + 2 * MOST_GROWTH)
         fit = replace(fit, belief=replace(fit.belief, mean=fit.belief.mean + batch.known))
-        n_columns = batch.known.shape[1]
-        budget = learning_budget(batch.n_units, n_columns, batch.batch_size, batch.batches_left)
-        policy = vars(sampling_policy(fit, rows, budget, batch.live))
+        count = arms_to_open(fit, batch.n_units, batch.batch_size, batch.batches_left)
+        policy = vars(sampling_policy(fit, rows, count, batch.live))
         return {
             "fitted": batch.fingerprint,
             **_named("chain", fit.memory),

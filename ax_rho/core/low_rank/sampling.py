@@ -19,6 +19,9 @@ SLOW_ROWS_PER_COLUMN = 4
 PROMISE_QUANTILE = 0.9
 # No more arms open than this share of the run can learn: one more would not repay its cost.
 LEARNING_SHARE = 0.3
+# Each arm costs the same to learn and adds less than the last, so a long run opens a number that
+# grows only as the square root of what it could learn. The two bounds meet at 200 arms' worth.
+ROOT_FACTOR = 4.3
 LEAST_SPREAD, SPREAD_GROWTH = 0.25, 0.13
 # An arm this many standard deviations behind the leader is scored against the leader alone.
 CONTENDER_GAP = 3.5
@@ -81,33 +84,31 @@ def tempered_spread(batches_left: int | None) -> float:
     return min(1.0, max(LEAST_SPREAD, SPREAD_GROWTH * math.log(batches_left)))
 
 
-def learning_budget(
-    n_rows: float, n_columns: int, batch_size: float, batches_left: int | None
-) -> float:
-    """The rows that may be committed to learning arms, as of the end of this batch."""
-    reached = n_rows + batch_size
-    budget = reached * max(1, reached / (SLOW_ROWS_PER_COLUMN * n_columns))
-    if batches_left is None:
-        return budget
-    return min(budget, LEARNING_SHARE * (n_rows + batch_size * batches_left))
-
-
-def open_arms(fit: LowRankFit, rows: Rows, budget: float, live: Tensor) -> Tensor:
-    """The most promising arms that `budget` rows can learn: (n_arms,), bool.
+def arms_to_open(
+    fit: LowRankFit, n_units: float, batch_size: float, batches_left: int | None
+) -> int:
+    """How many arms the run can afford to learn, as of the end of this batch.
 
     Rows spread over many unrelated arms teach little about any of them. The same rows on a
     few arms reveal the directions that all share, after which an arm needs only a few rows.
     """
-    count = max(LEAST_OPEN_ARMS, math.ceil(budget / fit.rows_per_arm))
+    reached, n_columns = n_units + batch_size, fit.belief.mean.shape[1]
+    count = reached * max(1, reached / (SLOW_ROWS_PER_COLUMN * n_columns)) / fit.rows_per_arm
+    if batches_left is not None:
+        learnable = (n_units + batch_size * batches_left) / fit.rows_per_arm
+        count = min(count, LEARNING_SHARE * learnable, ROOT_FACTOR * math.sqrt(learnable))
+    return max(LEAST_OPEN_ARMS, math.ceil(count))
+
+
+def open_arms(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> Tensor:
+    """The `count` most promising of the `live` arms: (n_arms,), bool."""
     edge = rows.sample_design() @ (fit.belief.mean - fit.belief.mean.mean(0)).T
     promise = edge.quantile(PROMISE_QUANTILE, dim=0).where(live, -math.inf)
     return promise.argsort(descending=True, stable=True).argsort() < count
 
 
-def sampling_policy(
-    fit: LowRankFit, rows: Rows, budget: float, live: Tensor
-) -> FactorSamplingPolicy:
-    """Thompson sampling among those of the `live` arms that `budget` rows can learn."""
+def sampling_policy(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> FactorSamplingPolicy:
+    """Thompson sampling among `count` of the `live` arms."""
     directions = torch.linalg.qr(fit.chain.directions).Q
     n_columns, n_directions = directions.shape
     # What all arms share cannot change the winner.
@@ -120,5 +121,5 @@ def sampling_policy(
         directions=directions,
         covariance=inside.mT @ inside / inside.shape[1],
         outside_variance=outside / max(1, n_columns - n_directions),
-        open_arms=open_arms(fit, rows, budget, live),
+        open_arms=open_arms(fit, rows, count, live),
     )

@@ -160,3 +160,10 @@ def test_large_fits_are_reused_until_the_rows_have_grown():
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Real(**options)
+
+
+def test_a_run_too_short_for_its_arms_leaves_some_closed():
+    generator = seeded()
+    rows = observe(generator, low_rank_matrix(generator, 400, 10), 3000)
+    short, long = (plan(round_after(rows, batches_left=n)).policy.open_arms for n in (5, 5000))
+    assert 50 < short.sum() < 200 and long.all()
