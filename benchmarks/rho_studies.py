@@ -114,7 +114,7 @@ def learned_prior(bench):
         days = DayOfWeek(goal=goal)
         cases[f"day of week, {goal}"] = (
             days,
-            {"target": days.week, "forecast": days.forecast},
+            {"target": days.week},
             128,
         )
     rows = {}
