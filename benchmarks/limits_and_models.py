@@ -110,29 +110,35 @@ def useless_features(bench: Bench) -> None:
 
 
 def factorial_run(seed, additive_share):
+    """Regret is its expectation given the data under the true prior: the same mean, less noise."""
     rng, levels = np.random.default_rng(seed), list("pqrs")
-    mains = sum(rng.normal(size=np.roll([4, 1, 1], axis)) for axis in range(3)) / 3**0.5
-    truth = 0.3 * (
-        additive_share**0.5 * mains + (1 - additive_share) ** 0.5 * rng.normal(size=(4, 4, 4))
-    )
-    truth = pd.Series(truth.ravel(), pd.MultiIndex.from_product([levels] * 3).map("".join))
-    regrets = []
-    for parameters in ([choice(n, levels) for n in "abc"], [choice("a", list(truth.index))]):
+    cells = pd.MultiIndex.from_product([levels] * 3)
+    alike = sum(codes[:, None] == codes for codes in cells.codes) / 3
+    prior = 0.3**2 * (additive_share * alike + (1 - additive_share) * np.eye(64))
+    truth, labels = np.linalg.cholesky(prior) @ rng.normal(size=64), cells.map("".join)
+    draws, regrets = rng.normal(size=(64, 2000)), []
+    for parameters in ([choice(n, levels) for n in "abc"], [choice("a", list(labels))]):
         client = new_client(rho_strategy(batches=4), parameters=parameters, seed=seed)
-        names, noise = [p.name for p in parameters], np.random.default_rng(seed)
+        names, noise = [p.name for p in parameters], np.random.default_rng([seed, 1])
+        count, total = np.zeros((2, 64))
         for number in range(4):
             batch = client.get_next_batch(people(number, 200))
-            means = truth[batch[names].astype(object).sum(axis=1)].to_numpy()
-            client.attach_outcomes(batch.assign(y=noise.normal(means)))
-        best = client.get_best_parameterization()[0]
-        regrets.append(truth.max() - truth["".join(best[name] for name in names)])
+            arm = labels.get_indexer(batch[names].astype(object).sum(axis=1))
+            outcome = noise.normal(truth[arm])
+            client.attach_outcomes(batch.assign(y=outcome))
+            count += np.bincount(arm, minlength=64)
+            total += np.bincount(arm, outcome, minlength=64)
+        covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag(count))
+        mean, best = covariance @ total, client.get_best_parameterization()[0]
+        top = (mean[:, None] + np.linalg.cholesky(covariance) @ draws).max(0).mean()
+        regrets.append(top - mean[labels.get_loc("".join(best[name] for name in names))])
     return regrets
 
 
 def factorial(bench: Bench) -> None:
     rows = {}
     for name, share in (("95% additive", 0.95), ("not additive", 0.0)):
-        crossed, unrelated = repeated(bench, factorial_run, 250, share).T
+        crossed, unrelated = repeated(bench, factorial_run, 120, share).T
         ratio = crossed.mean() / unrelated.mean()
         error = (crossed - ratio * unrelated).std() / len(crossed) ** 0.5 / unrelated.mean()
         rows[name] = pd.Series(

@@ -5,11 +5,14 @@ python -m benchmarks.round_speed [peers] [sweep]
 
 import logging
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from ax.orchestration.orchestrator import Orchestrator
+from ax.orchestration.orchestrator_options import OrchestratorOptions, TrialType
 
 from ax_rho import (
     BatchClient,
@@ -24,6 +27,7 @@ from benchmarks.reporting import Bench, show
 from benchmarks.timing import seconds
 
 N_FEATURES = 20
+FIRST_BATCH = 10_000  # At most; it is not timed.
 FEATURES = workload.feature_names(N_FEATURES)
 STRATEGIES = {"RHO": rho_strategy, "Top-Two": top_two_strategy, "REAL": real_strategy}
 
@@ -116,7 +120,7 @@ class Spend(UnitMetric):
 
 def every_call(strategy, n_units, n_arms, path):
     client = new_client(strategy, n_arms)
-    our_round(client, workload.units(0, n_units, N_FEATURES))
+    our_round(client, workload.units(0, min(n_units, FIRST_BATCH), N_FEATURES))
     people = workload.units(1, n_units, N_FEATURES)
     times = dict(zip(("assign", "attach"), our_round(client, people), strict=True))
     calls = {
@@ -129,14 +133,10 @@ def every_call(strategy, n_units, n_arms, path):
         "load": lambda: BatchClient.load_from_json_file(path),
     }
     times |= {name: seconds(call) for name, call in calls.items()}
-    return times
+    return times | {"Orchestrator round": orchestrated(client, n_units)}
 
 
-def orchestrated(strategy, n_units, n_arms):
-    from ax.orchestration.orchestrator import Orchestrator
-    from ax.orchestration.orchestrator_options import OrchestratorOptions, TrialType
-
-    client = new_client(strategy, n_arms)
+def orchestrated(client, n_units):
     client.configure_runner(Campaign(n_units))
     client.configure_metrics([Spend("spend")])
     options = OrchestratorOptions(
@@ -146,7 +146,6 @@ def orchestrated(strategy, n_units, n_arms):
         logging_level=logging.WARNING,
     )
     orchestrator = Orchestrator(client.experiment, client._generation_strategy, options)
-    orchestrator.run_n_trials(1)
     return seconds(lambda: orchestrator.run_n_trials(1))
 
 
@@ -158,8 +157,8 @@ def sweep(bench: Bench) -> None:
             for n_arms in (2, 20, 200):
                 for name, strategy in STRATEGIES.items():
                     times = every_call(strategy, n_units, n_arms, Path(folder) / "state.json")
-                    times["Orchestrator round"] = orchestrated(strategy, n_units, n_arms)
                     rows[f"{name}, {n_arms} arms"] = pd.Series(times).map("{:.3f}".format)
+                    print(f"Timed {name}, {n_arms} arms", times, file=sys.stderr, flush=True)
             show(f"Seconds for the second batch of {n_units:,} units, with 20 features", rows)
 
 

@@ -51,6 +51,9 @@ def arm_terms(ordered: Sequence[Tensor], unordered: Sequence[Tensor]) -> tuple[S
         if len(common) and len(sizes) > 1:
             roots.append((levels[:, None] == common).double())
             coordinates.append(roots[-1] / 2)
-    if len(coordinates) > 1:
-        roots.append(_root(_matern(len(coordinates) ** 0.5 / 2), torch.cat(coordinates, -1)))
-    return tuple(SharedTerms(root) for root in roots)
+    terms = [SharedTerms(root) for root in roots]
+    # Among unordered descriptors alone, it would only repeat the main and the arms' own effects.
+    if scaled and len(coordinates) > 1:
+        joint = _root(_matern(len(coordinates) ** 0.5 / 2), torch.cat(coordinates, -1))
+        terms.append(SharedTerms(joint, is_interaction=True))
+    return tuple(terms)

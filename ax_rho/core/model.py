@@ -26,6 +26,7 @@ VAGUE_LEVEL_SD = 10.0
 NOISE_POOLING = 20.0
 # Noise-free data would otherwise make the precision infinite.
 LEAST_NOISE_SHARE = 1e-7
+CAUTIOUS_WIDENING = 5.0
 MAX_ITERATIONS = 30
 SETTLED_LOG_CHANGE = 0.1
 
@@ -62,6 +63,7 @@ class SharedTerms:
 
     loading: Tensor  # (n_arms, n_loadings)
     columns: tuple[int, ...] = (0,)
+    is_interaction: bool = False  # among arm descriptors; those are expected to be smaller
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,11 @@ class _Layout:
             own_group + factor_group + [self.BATCH] * n_batches, device=identity.device
         )
         self.columns = [(0,), (0,), shared, (0,), own, *(t.columns for t in structure.terms)]
+        self.typical = [VAGUE_LEVEL_SD, TYPICAL_BATCH_EFFECT, TYPICAL_SHARED_SLOPE]
+        self.typical += [TYPICAL_ARM_EFFECT, TYPICAL_INTERACTION]
+        for terms in structure.terms:
+            is_main = 0 in terms.columns and not terms.is_interaction
+            self.typical.append(TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION)
 
     def prior(self, sd: Tensor, noise: Tensor, mean: Tensor, basis: Tensor) -> Posterior:
         """The prior for group scales `sd` (..., n_groups) on the columns `design @ basis`."""
@@ -230,8 +237,7 @@ def _learn(
     data = layout.data
     variance = _outcome_variance(data)
     basis, column_variance = _standardising_basis(data)
-    typical = [VAGUE_LEVEL_SD, TYPICAL_BATCH_EFFECT, TYPICAL_SHARED_SLOPE]
-    typical += [TYPICAL_ARM_EFFECT if 0 in c else TYPICAL_INTERACTION for c in layout.columns[3:]]
+    typical = layout.typical
     # A group's typical size is shared out among its columns.
     widths = torch.stack([column_variance[..., list(c)].sum(-1) for c in layout.columns], -1)
     centre = (variance[..., None] * variance.new_tensor(typical) ** 2 / widths.clamp_min(1)).log()
@@ -271,7 +277,7 @@ def _learn(
         log_variance = torch.where(settled, log_variance, log_variance + step)
         noise = torch.where(settled, noise, new_noise)
     if cautious:
-        widened = log_variance.maximum(centre) + 2 * math.log(3)
+        widened = log_variance.maximum(centre) + 2 * math.log(CAUTIOUS_WIDENING)
         kept = [layout.BATCH, layout.ARM_SLOPES]
         widened[..., kept] = log_variance[..., kept]
         posterior = update_at(widened, noise).posterior

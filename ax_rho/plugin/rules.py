@@ -95,7 +95,8 @@ def guard_for(ledger: Ledger, bound: Bound, context: Tensor) -> Guard | None:
         posterior=posterior,
         sign=bound.sign,
         bound=bound.sign * bound.value,
-        sigmas=float(norm.ppf(ledger.settings.confidence)),
+        # A plan leans on arms whose data was lucky, so half the risk is kept in hand for that.
+        sigmas=float(norm.isf((1 - ledger.settings.confidence) / 2)),
         baseline=control,
         ratio=bound.ratio(float(posterior.mean[control] @ context)),
     )
