@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
+from ax.core.trial_status import TrialStatus
 from torch import Tensor
 
 from ax_rho.errors import DamagedStateError, NewerFormatError
@@ -27,6 +28,7 @@ DRAFT, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
 
 Stored = dict[str, Any]
 _TABLES = ("units", "arms", "probabilities", "outcomes")
+_DISCARDED = (TrialStatus.FAILED, TrialStatus.ABANDONED, TrialStatus.STALE)
 
 
 def new_token() -> str:
@@ -251,4 +253,4 @@ class Record:
 
 def counts(trial: BaseTrial) -> bool:
     """Whether a trial's data is used, and whether it takes up one of the batches."""
-    return not (trial.status.is_failed or trial.status.is_abandoned or trial.status.is_stale)
+    return trial.status not in _DISCARDED

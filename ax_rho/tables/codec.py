@@ -13,7 +13,8 @@ import pybase64
 import torch
 from torch import Tensor
 
-from ax_rho.errors import DamagedStateError
+from ax_rho.errors import DamagedStateError, InputError
+from ax_rho.tables.frames import plain_columns
 
 Blob = dict[str, Any]
 Class = TypeVar("Class", bound=type)
@@ -57,9 +58,14 @@ def _unpack(blob: Blob) -> Any:
 
 
 def pack_table(frame: pd.DataFrame) -> Blob:
-    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    if frame.columns.has_duplicates:
+        twice = frame.columns[frame.columns.duplicated()][0]
+        raise InputError(f"A table has more than one column named {twice!r}.")
+    plain, names = plain_columns(frame), frame.columns.tolist()
+    columns = [pa.array(plain[name] if name in plain else frame[name]) for name in names]
+    table = pa.table(columns, names=list(map(str, names)))
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.replace_schema_metadata().schema) as writer:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return _pack(sink.getvalue())
 
@@ -81,19 +87,21 @@ def unpack_tensor(blob: Blob) -> Tensor:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
     if isinstance(value, Tensor):
         return {"tensor": pack_tensor(value)}
     if isinstance(value, pd.DataFrame):
         return {"table": pack_table(value)}
     if isinstance(value, dict):
         return {"pairs": [[_plain(key), _plain(item)] for key, item in value.items()]}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if _CLASSES.get(type(value).__name__) is type(value):
         named = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}  # type: ignore[arg-type]
         return {"class": type(value).__name__, "fields": named}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -1,6 +1,7 @@
 """From feature columns to a design matrix that only ever gains columns."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ax_rho.errors import InputError
 from ax_rho.tables import codec
-from ax_rho.tables.frames import levels, meant_as_numbers, numbers
+from ax_rho.tables.frames import levels, meant_as_numbers, numbers, plain_columns
 
 MAX_CATEGORIES = 500
 MAX_COLUMNS = 2_000
@@ -71,14 +72,18 @@ class Encoding:
     def extended(self, frame: pd.DataFrame, terms: Sequence[Sequence[str]]) -> "Encoding":
         """The encoding that also covers `frame`; `terms` are the wanted products of features."""
         features = {feature.name: feature for feature in self.features}
+        plain = plain_columns(frame)
         for name in dict.fromkeys(itertools.chain(*terms)):
-            features[name] = self._seen(features.get(name), frame[name])
+            # A number whose scale is settled can only gain a column for missing values.
+            if not (name in plain and name in features and features[name].scale):
+                features[name] = self._seen(features.get(name), frame[name])
         factors = [[features[n].factors for n in t] for t in terms]
-        if (width := sum(int(np.prod([len(f) for f in term])) for term in factors)) > MAX_COLUMNS:
+        if (width := sum(math.prod(map(len, term)) for term in factors)) > MAX_COLUMNS:
             raise InputError(f"The features make {width:,} columns; the limit is {MAX_COLUMNS:,}.")
         products = (column for term in factors for column in itertools.product(*term))
         columns = tuple(dict.fromkeys([*self.columns, *products]))
-        return replace(self, features=tuple(features.values()), columns=columns)
+        extended = replace(self, features=tuple(features.values()), columns=columns)
+        return self if extended == self else extended  # Memo keys then compare by identity.
 
     def _seen(self, feature: Feature | None, column: pd.Series) -> Feature:
         name = str(column.name)
@@ -118,10 +123,13 @@ class Encoding:
     def design(self, frame: pd.DataFrame) -> Tensor:
         """(n_rows, width) in float64. A feature that `frame` lacks counts as missing."""
         factors: dict[Factor, np.ndarray] = {}
+        plain = plain_columns(frame)
         for feature in self.features:
-            if feature.name not in frame:
+            if feature.is_number and feature.name in plain:
+                factors[feature.name, None] = plain[feature.name].astype(float, copy=False)
+            elif feature.name not in frame:
                 continue
-            if feature.is_number:
+            elif feature.is_number:
                 values = factors[feature.name, None] = numbers(frame[feature.name])
                 if feature.labels or np.isnan(values.sum()):
                     factors[feature.name, ""] = missing = np.isnan(values)

@@ -1,5 +1,6 @@
 """Checks and conversions for columns of users' tables."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,8 @@ UNIT_ID = "unit_id"
 _NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _FIGURE = re.compile(r"[-+$€£]?\d[\d.,' ]*%?")
 _MANY_FIGURES = 10
+# Up to this many rows, copying a column costs less than making a pandas Series of it.
+_SHORT_TABLE = 10_000
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
@@ -28,7 +31,7 @@ def select(
     """The named columns, found whatever their case or padding, without wholly empty rows."""
     if not isinstance(frame, pd.DataFrame):
         raise InputError(f"{what} must be a pandas DataFrame, not {type(frame).__name__}.")
-    labels = list(frame.columns)
+    labels = frame.columns.tolist()
     names = dict.fromkeys([*required, *optional])
     exact: dict[Any, list[int]] = {}
     for position, label in enumerate(labels):
@@ -105,6 +108,21 @@ def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
     return np.ascontiguousarray(values)
 
 
+def plain_columns(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
+    """A short table's columns of finite NumPy numbers, read in bulk. Others are left out."""
+    positions: dict[np.dtype, list[int]] = {}
+    for position, dtype in enumerate(frame.dtypes if len(frame) <= _SHORT_TABLE else ()):
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            positions.setdefault(dtype, []).append(position)
+    columns = {}
+    for alike in positions.values():
+        block = frame.take(alike, axis=1)
+        values = np.ascontiguousarray(block.to_numpy().T)
+        named = zip(block.columns.tolist(), values, strict=True)
+        columns.update(itertools.compress(named, np.isfinite(values).all(1)))
+    return columns
+
+
 def flags(column: pd.Series) -> np.ndarray:
     values = numbers(column, complete=True)
     if (bad := (values != 0) & (values != 1)).any():
@@ -140,6 +158,8 @@ def storable(frame: pd.DataFrame) -> pd.DataFrame:
     """The frame with columns of arbitrary objects turned into numbers or text."""
     changed = {}
     for name, dtype in frame.dtypes.items():
+        if dtype.kind in "biuf":
+            continue
         if types.is_object_dtype(dtype):
             column = frame[name]
             changed[name] = numbers(column) if holds_numbers(column) else column.astype("str")

@@ -102,3 +102,20 @@ def test_a_number_column_with_one_odd_cell_is_not_taken_for_a_category():
     frame = pd.DataFrame({"spend": [f"{n}.5" for n in range(20)] + ["1,234.5"]})
     with pytest.raises(InputError, match=r"'1,234\.5' in row 20"):
         Encoding().extended(frame, [("spend",)])
+
+
+def test_short_and_long_tables_are_encoded_and_stored_alike():
+    rng, size = np.random.default_rng(0), 20_000
+    long = pd.DataFrame(
+        {
+            "single": rng.normal(1e4, 1, size).astype("float32"),
+            "count": rng.integers(0, 9, size),
+            "flag": rng.random(size) < 0.5,
+            "gappy": np.where(rng.random(size) < 0.3, np.nan, 1.5),
+            "text": rng.choice(["a", "b"], size),
+        }
+    )
+    encoding, short = Encoding().extended(long, [(name,) for name in long]), long[:50]
+    assert torch.equal(encoding.design(short), encoding.design(long)[:50])
+    for frame in (short, long):
+        pd.testing.assert_frame_equal(codec.unpack_table(codec.pack_table(frame)), frame)
