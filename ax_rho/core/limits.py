@@ -11,12 +11,15 @@ from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
 from ax_rho.core.posterior import Posterior
+from ax_rho.core.prices import newton_prices
 
 # A limit counts as met within this share of the range of its values.
 FEASIBLE_WITHIN = 1e-6
 MAX_CUTS = 40
 MAX_BINDING = 24
 MAX_REMEDIES = 4
+# Newton's method holds every limit's value for every unit and arm.
+NEWTON_LIMITS, NEWTON_NUMBERS = 16, 1_000_000
 # Each cut of a chance constraint is this much stricter than exact, so that a few suffice.
 CUT_MARGIN = 0.02
 # Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
@@ -111,8 +114,10 @@ class FeasibleSet:
         self.design, self.weight, self.members = design, weight, members
         self.reserved, self.open_arms = reserved, open_arms
         self.free = (1 - reserved.sum(-1, keepdim=True)).clamp_min(0)
+        self.free_weight = weight * self.free[:, 0]
         self.stated, self.guards = tuple(limits), tuple(guards)
         self.temper = 1.0
+        self.last: tuple[Tensor, Tensor] | None = None  # Newton's last scores and their softmax
         self._use(self.stated, np.zeros(len(limits)))
 
     def _use(self, limits: Sequence[Limit], prices: np.ndarray) -> None:
@@ -131,6 +136,17 @@ class FeasibleSet:
             ranges[j] = float((limits[j].values.amax(-1) - limits[j].values.amin(-1)).mean())
         # Where all arms are alike, only rounding in the bound itself is forgiven.
         self.ranges = np.maximum(ranges, 1e-6 * np.abs(self.bounds) + 1e-150)
+        self.scale = 1 / (self.ranges * np.sqrt(self.mass))
+        shape = len(self.weight), len(blank)
+        self.room = (self.bounds - self.usage(self.reserved.expand(shape))) * self.mass
+        self.stacked = None
+        if len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= NEWTON_NUMBERS:
+            scaled = zip(limits, self.scale.tolist(), strict=True)
+            self.stacked = torch.stack([self._values(limit) * scale for limit, scale in scaled])
+
+    def _values(self, limit: Limit) -> Tensor:
+        """(n_units, n_arms), and 0 outside the limit's group."""
+        return limit.values * self.members[:, limit.group, None]
 
     def usage(self, probabilities: Tensor) -> np.ndarray:
         """Each limit's mean value under an allocation (n_units, n_arms)."""
@@ -157,27 +173,46 @@ class FeasibleSet:
     def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
         if not self.limits:
             return self._fill(row_softmax(scores))
-        scale = 1 / (self.ranges * np.sqrt(self.mass))
-        free_weight = self.weight * self.free[:, 0]
-        room = self.bounds - self.usage(self.reserved.expand_as(scores))
+        found = self._by_newton(scores, tolerance) if self.stacked is not None else None
+        self.prices, probabilities = found or self._by_descent(scores, tolerance)
+        if found:
+            return probabilities
+        self.excess = (self.usage(probabilities) - self.bounds) / self.ranges
+        if self.excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
+            self.prices = np.zeros_like(self.prices)
+            return None
+        return probabilities
+
+    def _by_newton(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor] | None:
+        assert self.stacked is not None
+        room, start = self.room * self.scale, self.prices / self.scale
+        last, self.last = self.last, None
+        found = newton_prices(scores, self.stacked, self.free_weight, room, start, last, tolerance)
+        if found is None:
+            return None
+        self.last = scores, found[1].clone()
+        return found[0] * self.scale, self._fill(found[1])
+
+    def _by_descent(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor]:
+        """L-BFGS on the dual: more steps than Newton's, but for any number of units and limits."""
         latest: list = []
 
         def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
-            prices = point * scale
+            prices = point * self.scale
             shares = self._priced(scores, prices)
             top = shares.amax(-1, keepdim=True)
             total = shares.sub_(top).exp_().sum(-1, keepdim=True)
             probabilities = self._fill(shares.div_(total))
             spare = self.bounds - self.usage(probabilities)
-            latest[:] = point.copy(), probabilities, spare
-            value = float(free_weight @ total.log_().add_(top)[:, 0]) + prices @ (room * self.mass)
-            return value, spare * self.mass * scale
+            latest[:] = point.copy(), probabilities
+            value = float(self.free_weight @ total.log_().add_(top)[:, 0]) + prices @ self.room
+            return value, spare * self.mass * self.scale
 
         # Infeasible limits drive their prices to this cap instead of to infinity.
         cap = 1e6 * np.sqrt(self.mass)
         point, _, _ = fmin_l_bfgs_b(
             dual,
-            np.minimum(self.prices / scale, cap),
+            np.minimum(self.prices / self.scale, cap),
             bounds=[(0, most) for most in cap],
             pgtol=tolerance,
             factr=0,
@@ -186,13 +221,7 @@ class FeasibleSet:
         )
         if not np.array_equal(point, latest[0]):
             dual(point)
-        _, probabilities, spare = latest
-        self.excess = -spare / self.ranges
-        if self.excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
-            self.prices = np.zeros_like(point)
-            return None
-        self.prices = point * scale
-        return probabilities
+        return point * self.scale, latest[1]
 
     def _project_guarded(self, scores: Tensor, tolerance: float) -> Tensor | None:
         """Cutting planes: a chance constraint is convex, so tangents close in on it."""
@@ -236,7 +265,7 @@ class FeasibleSet:
         probabilities = self.project(centred)
         while scale < sharpness:
             scale *= 10
-            self.prices = self.prices * 10
+            self.prices, self.last = self.prices * 10, None
             probabilities = self.project(centred * scale)
         return probabilities, scale * self.temper / spread
 
@@ -250,9 +279,7 @@ class FeasibleSet:
         cost = self.prices * self.ranges if self.limits else self.prices
         binding = [self.limits[j] for j in np.argsort(-cost)[:MAX_BINDING] if cost[j] > 0]
         none = self.weight.new_zeros(0, len(self.weight), self.reserved.shape[-1])
-        return torch.cat(
-            [none, *(x.values * self.members[None, :, x.group, None] for x in binding)]
-        )
+        return torch.stack([self._values(limit) for limit in binding]) if binding else none
 
     def _with(self, limits: Sequence[Limit]) -> "FeasibleSet":
         arguments = self.design, self.weight, self.members, self.reserved, self.open_arms
@@ -269,7 +296,7 @@ class FeasibleSet:
             if others.try_project(torch.zeros_like(scores)) is None:
                 continue
             alone = self._with([limit])
-            best, _ = others.maximise(-limit.values * self.members[:, limit.group, None])
+            best, _ = others.maximise(-self._values(limit))
             bound = (
                 round((alone.usage(best)[0] + limit.slack) / alone.ranges[0], 6) * alone.ranges[0]
             )

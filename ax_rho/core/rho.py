@@ -22,7 +22,7 @@ STOP_REASONS = ("step limit", "converged", "no better plan than uniform")
 FIRST_STEP = 0.8
 GROWTH, RETREAT = 2.5, 0.3
 PROJECTION_TOLERANCE = 1e-5
-RESTART_ARMS = 8
+RESTART_ARMS, RESTART_TARGETS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -250,7 +250,7 @@ def solve(
     start = problem.evaluate(policy)
     uniform_value = problem.value()
     climb = _ascend(problem, policy, start, start, max_steps, tolerance)
-    if decision.targets.shape[-2] == 1 and 2 < posterior.mean.shape[-2] <= RESTART_ARMS:
+    if decision.targets.shape[-2] <= RESTART_TARGETS and 2 < posterior.mean.shape[-2] <= RESTART_ARMS:
         # Information is worth little until there is enough of it to change the decision, so
         # giving up on a small arm can beat the local optimum that keeps it.
         restart = climb[0] + problem.giving_up_smallest_arm()
