@@ -1,6 +1,8 @@
 """Small tensor routines shared by the model and the allocators."""
 
+import copy
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +10,8 @@ from torch import Tensor
 # Rows are processed in blocks of about this many numbers, which keeps temporaries in cache.
 BLOCK_ELEMENTS = 1 << 18
 SHORT_ROW = 16
+
+Holder = TypeVar("Holder")
 
 
 def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | None) -> Tensor:
@@ -27,6 +31,15 @@ def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | 
         result[..., rows, :] = block
     assert result is not None
     return result
+
+
+def narrowed(holder: Holder, rows: Tensor, axes: dict[str, int]) -> Holder:
+    """A copy with `rows` of each named tensor, if it has an axis before its own `axes`."""
+    part = copy.copy(holder)
+    for name, own in axes.items():
+        if (tensor := getattr(holder, name)) is not None and tensor.dim() > own:
+            setattr(part, name, tensor[rows])
+    return part
 
 
 def outer_rows(design: Tensor) -> Tensor:

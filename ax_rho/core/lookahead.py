@@ -6,14 +6,16 @@ of each arm's marginal. The draws are held fixed, so plans can be compared exact
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import identity_like, inverse_root, normal_draws, weighted_gram
+from ax_rho.core.linalg import identity_like, inverse_root, narrowed, normal_draws, weighted_gram
 from ax_rho.core.posterior import Posterior
 
-LEAST_PAIRS = 4096  # of a target context and a draw
+# Pairs of a target context and a draw. With few arms they are cheap, and their number doubles.
+LEAST_PAIRS, DOUBLING_ARMS = 4096, (8, 4)
 LEAST_DRAWS = 64  # for each target
 # With very many arms, draws are cut back to keep this many scores, but never below the fewest.
 MOST_SCORES, FEWEST_DRAWS = 2_000_000, 8
@@ -82,8 +84,10 @@ class Lookahead:
         self.value_now = (self.weight * best.mean(-1)).sum(-1)
         self.gaps = means - best[..., -1:]
 
-        affordable = max(FEWEST_DRAWS, MOST_SCORES // (padded * self.own.shape[-3]))
-        self.half = min(max(LEAST_DRAWS, LEAST_PAIRS // padded), affordable) // 2
+        n_arms = self.own.shape[-3]
+        affordable = max(FEWEST_DRAWS, MOST_SCORES // (padded * n_arms))
+        pairs = LEAST_PAIRS << sum(n_arms <= most for most in DOUBLING_ARMS)
+        self.half = min(max(LEAST_DRAWS, pairs // padded), affordable) // 2
         self.share_of_spread = SOFTNESS if self.n_groups > 1 else SOFTNESS_WITH_MANY_DRAWS
         self.softness: Tensor | None = None
 
@@ -97,6 +101,12 @@ class Lookahead:
             effect[..., 0] = posterior.batch_variance.sqrt()[..., None]
             self.shared = torch.cat([self.shared, effect[..., None]], -1)
         self._draw(generator)
+
+    def narrowed(self, rows: Tensor) -> Self:
+        """Some of the problems along the leading axis, once an allocation has been scored."""
+        axes = dict(value_now=0, weight=1, softness=1, targets=2, scaled_targets=2)
+        axes |= dict(own=3, shared=3, scaled_gaps=3, pending_shifts=3)
+        return narrowed(self, rows, axes)
 
     def _draw(self, generator: torch.Generator) -> None:
         # Draws are float32, whose rounding is far below their sampling error; matrices are not.

@@ -5,12 +5,13 @@ from uniform keeps the plan a softmax of one: a small policy that applies to any
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ax_rho.core.limits import FeasibleSet
-from ax_rho.core.linalg import quadratic_form, weighted_gram
+from ax_rho.core.linalg import narrowed, quadratic_form, weighted_gram
 from ax_rho.core.lookahead import Decision, Lookahead
 from ax_rho.core.policy import SoftmaxPolicy, with_floor
 from ax_rho.core.posterior import Posterior
@@ -23,6 +24,8 @@ FIRST_STEP = 0.8
 GROWTH, RETREAT = 2.5, 0.3
 PROJECTION_TOLERANCE = 1e-5
 RESTART_ARMS, RESTART_TARGETS = 8, 4
+# Of problems solved together, the finished ones are set aside once this share is left.
+STILL_ACTIVE = 0.8
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,12 @@ class _Problem:
         advantage = posterior.mean - posterior.mean.mean(-2, keepdim=True)
         self.earnings_form[..., 0, :] = advantage * (earnings_weight / total)
         self.n_scores = self.earnings.shape[-2:].numel()
+
+    def narrowed(self, rows: Tensor) -> Self:
+        axes = dict(design=2, units=2, share=2, earnings=2, precision=3, earnings_form=3)
+        part = narrowed(self, rows, axes)
+        part.lookahead = self.lookahead.narrowed(rows)
+        return part
 
     def vector(self, form: Tensor) -> Tensor:
         return torch.cat([quadratic_form(self.design, form).flatten(-2), form.flatten(-3)], -1)
@@ -176,43 +185,67 @@ def _next_move(
     return (mix @ vectors).squeeze(-2) * factor[..., None], length * factor, pulled[..., 0] * factor
 
 
+class _Climb(NamedTuple):
+    """Where the ascent stands. Each field has the problem's leading dimensions."""
+
+    policy: Tensor
+    best: Tensor  # the softened objective there
+    start: Tensor  # the same for the uniform plan
+    value: Tensor
+    gradient: Tensor
+    move: Tensor  # the next to try, with its length and linear gain
+    length: Tensor
+    promise: Tensor
+    steps: Tensor  # accepted
+    small_moves: Tensor  # in a row
+    active: Tensor
+
+
+def _tried(problem: _Problem, at: _Climb, tolerance: float) -> _Climb:
+    """Take the next move if the objective rises, and shorten it otherwise."""
+    reached = problem.evaluate(at.policy + at.move)
+    accepted = at.active & (reached > at.best)
+    new = at._replace(
+        move=RETREAT * at.move, length=RETREAT * at.length, promise=RETREAT * at.promise
+    )
+    if accepted.any():
+        gradient = problem.gradient()
+        onward = _next_move(problem, gradient, at.move, at.gradient, GROWTH * at.length)
+        there = at.policy + at.move, reached, at.start, problem.value(), gradient
+        new = _either(accepted, _Climb(*there, *onward, at.steps + 1, *at[-2:]), new)
+    small = (new.promise <= tolerance * (new.best - new.start)) | (new.length < 1e-3)
+    small_moves = (at.small_moves + 1) * small
+    return new._replace(small_moves=small_moves, active=at.active & (small_moves < 2))
+
+
+def _either(condition: Tensor, first: _Climb, second: _Climb) -> _Climb:
+    if condition.all():
+        return first
+    shaped = (condition[..., None] if a.dim() > condition.dim() else condition for a in first)
+    return _Climb(*map(torch.where, shaped, first, second))
+
+
+def _continued(problem: _Problem, at: _Climb, max_steps: int, tolerance: float) -> _Climb:
+    for steps_left in range(max_steps, 0, -1):
+        if not at.active.any():
+            break
+        if at.active.dim() == 1 and at.active.sum() <= STILL_ACTIVE * len(at.active):
+            rows = at.active.nonzero()[:, 0]
+            part = _Climb(*(field[rows] for field in at))
+            part = _continued(problem.narrowed(rows), part, steps_left, tolerance)
+            return _Climb(*(a.index_copy(0, rows, b) for a, b in zip(at, part, strict=True)))
+        at = _tried(problem, at, tolerance)
+    return at
+
+
 def _ascend(
     problem: _Problem, policy: Tensor, best: Tensor, start: Tensor, max_steps: int, tolerance: float
-) -> tuple[Tensor, ...]:
-    """Climb from `policy`, where the problem stands with objective `best`, by rising moves only.
-
-    Returns the policy, its objective, its value, the moves taken and whether steps ran out.
-    """
-    value = problem.value()
-    gradient = problem.gradient()
-    first = torch.full_like(best, FIRST_STEP)
-    move, length, promise = _next_move(problem, gradient, policy, gradient, first)
-    steps, small_moves = (torch.zeros_like(best, dtype=torch.long) for _ in range(2))
-    active = promise > 0
-
-    for _ in range(max_steps):
-        if not active.any():
-            break
-        reached = problem.evaluate(policy + move)
-        accepted = active & (reached > best)
-        best = torch.where(accepted, reached, best)
-        steps += accepted
-        retreat = RETREAT * move, RETREAT * length, RETREAT * promise
-        if accepted.any():
-            policy = policy + move * accepted[..., None]
-            value = torch.where(accepted, problem.value(), value)
-            last_gradient, gradient = gradient, problem.gradient()
-            advance = _next_move(problem, gradient, move, last_gradient, GROWTH * length)
-            gradient = torch.where(accepted[..., None], gradient, last_gradient)
-            move = torch.where(accepted[..., None], advance[0], retreat[0])
-            length = torch.where(accepted, advance[1], retreat[1])
-            promise = torch.where(accepted, advance[2], retreat[2])
-        else:
-            move, length, promise = retreat
-        small = (promise <= tolerance * (best - start)) | (length < 1e-3)
-        small_moves = (small_moves + 1) * small
-        active = active & (small_moves < 2)
-    return policy, best, value, steps, active
+) -> _Climb:
+    """Climb from `policy`, where the problem stands with objective `best`, by rising moves only."""
+    gradient, none = problem.gradient(), torch.zeros_like(best, dtype=torch.long)
+    first = _next_move(problem, gradient, policy, gradient, torch.full_like(best, FIRST_STEP))
+    at = _Climb(policy, best, start, problem.value(), gradient, *first, none, none, first[2] > 0)
+    return _continued(problem, at, max_steps, tolerance)
 
 
 def solve(
@@ -250,22 +283,21 @@ def solve(
     start = problem.evaluate(policy)
     uniform_value = problem.value()
     climb = _ascend(problem, policy, start, start, max_steps, tolerance)
-    if decision.targets.shape[-2] <= RESTART_TARGETS and 2 < posterior.mean.shape[-2] <= RESTART_ARMS:
+    if (
+        decision.targets.shape[-2] <= RESTART_TARGETS
+        and 2 < posterior.mean.shape[-2] <= RESTART_ARMS
+    ):
         # Information is worth little until there is enough of it to change the decision, so
         # giving up on a small arm can beat the local optimum that keeps it.
-        restart = climb[0] + problem.giving_up_smallest_arm()
+        problem.evaluate(climb.policy)
+        restart = climb.policy + problem.giving_up_smallest_arm()
         other = _ascend(problem, restart, problem.evaluate(restart), start, max_steps, tolerance)
-        better = other[1] > climb[1]
-        climb = (
-            torch.where(better[..., None], other[0], climb[0]),
-            *(torch.where(better, *pair) for pair in zip(other[1:], climb[1:], strict=True)),
-        )
-    policy, best, value, steps, active = climb
-    uniform = (best <= start) | (value < uniform_value)
+        climb = _either(other.best > climb.best, other, climb)
+    uniform = (climb.best <= start) | (climb.value < uniform_value)
     return Solution(
-        policy=SoftmaxPolicy(problem.form(policy) * ~uniform[..., None, None, None]),
-        value=value.maximum(uniform_value),
+        policy=SoftmaxPolicy(problem.form(climb.policy) * ~uniform[..., None, None, None]),
+        value=climb.value.maximum(uniform_value),
         uniform_value=uniform_value,
-        steps=steps * ~uniform,
-        stop=torch.where(uniform, 2, (~active).long()),
+        steps=climb.steps * ~uniform,
+        stop=torch.where(uniform, 2, (~climb.active).long()),
     )

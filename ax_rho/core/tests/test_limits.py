@@ -44,6 +44,20 @@ def test_projection_matches_a_general_solver():
     np.testing.assert_allclose(found.numpy().ravel(), peer.x, atol=1e-4)
 
 
+def test_newton_and_descent_find_the_same_projections_along_a_path(monkeypatch):
+    design, cost = random_design(seeded(0), 60, 1), normal(seeded(2), 60, 3).abs()
+    limits = [Limit("cost", cost, 0.6), Limit("share", -ARMS[2], -0.5, group=1)]
+    newton = feasible_set(design, limits)
+    monkeypatch.setattr("ax_rho.core.limits.NEWTON_LIMITS", 0)
+    descent = feasible_set(design, limits)
+    scores = 0 * cost
+    for seed in range(8):
+        scores = scores + 0.5 * normal(seeded(seed), 60, 3) + (2 if seed < 4 else -3) * cost
+        found = newton.project(scores)
+        assert newton.last is not None
+        torch.testing.assert_close(found, descent.project(scores), atol=1e-5, rtol=0)
+
+
 def test_maximise_matches_a_linear_program():
     design, values = random_design(seeded(3), 50, 1), normal(seeded(4), 50, 3)
     cost = torch.tensor([0.0, 1.0, 3.0], dtype=F64)

@@ -78,6 +78,18 @@ def test_plans_beat_uniform_on_fresh_draws_at_any_size(n_units):
     assert rho.STOP_REASONS[solution.stop] == "converged"
 
 
+def test_problems_solved_together_get_the_plans_that_they_get_alone():
+    posteriors = [random_posterior(seed, 5, effect=0.1 * seed) for seed in range(1, 7)]
+    design, units = random_design(seeded(0), 40, 2), torch.full((40,), 10.0, dtype=F64)
+    stacked = Posterior(
+        *map(torch.stack, zip(*(vars(p).values() for p in posteriors), strict=True))
+    )
+    together = rho.solve(stacked, design, units, Decision(design), seeded(1))
+    alone = [rho.solve(p, design, units, Decision(design), seeded(1)) for p in posteriors]
+    assert len(together.steps.unique()) > 2
+    assert together.value.tolist() == pytest.approx([float(s.value) for s in alone], abs=1e-5)
+
+
 def test_a_clear_leader_is_compared_with_its_challenger():
     found, _ = shares(independent([0.0, 30.0, 50.0], [1.0, 1.0, 1.0]), 100)
     assert found.isfinite().all()
