@@ -15,6 +15,7 @@ from ax_rho.plugin.ledger import Ledger
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text
 
+MOST_RISK_SHARES = 10
 THIS_BATCH, ALL_BATCHES, LATER_BATCHES, FIRST_GROUP = range(4)
 
 
@@ -90,13 +91,14 @@ def guard_for(ledger: Ledger, bound: Bound, context: Tensor) -> Guard | None:
         return None
     posterior = evidence.posterior(ledger, bound.target, cautious=True)
     control = ledger.arms.status_quo or 0
+    # A plan leans on whichever arms had lucky data, so the risk is shared out among them.
+    risk = (1 - ledger.settings.confidence) / min(max(len(ledger.arms), 2), MOST_RISK_SHARES)
     return Guard(
         name=bound.name,
         posterior=posterior,
         sign=bound.sign,
         bound=bound.sign * bound.value,
-        # A plan leans on arms whose data was lucky, so half the risk is kept in hand for that.
-        sigmas=float(norm.isf((1 - ledger.settings.confidence) / 2)),
+        sigmas=float(norm.isf(risk)),
         baseline=control,
         ratio=bound.ratio(float(posterior.mean[control] @ context)),
     )
