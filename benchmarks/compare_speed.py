@@ -1,8 +1,8 @@
 """Wall-clock speed of generating a batch beside BoTorch, and of compare's fast path beside Ax's."""
 
 import logging
-import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,18 +13,16 @@ from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.comparison import ax_rivals, compare
 from ax_rho.comparison.ax_path import client_for
 from ax_rho.comparison.problems import Personalization
-
-
-def seconds(function, *args, **kwargs):
-    start = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - start
+from ax_rho.plugin.node import BatchNode
+from benchmarks.timing import seconds
 
 
 def third_batch_seconds(problem, strategy, seed):
     """Every strategy takes over the same experiment, after two even batches."""
     world = problem.world(np.random.default_rng(seed))
-    client = client_for(problem, uniform_strategy(features=problem.features), seed)
+    node = strategy.current_node
+    features = node.settings.features if isinstance(node, BatchNode) else ()
+    client = client_for(problem, uniform_strategy(features=features), seed)
     for batch in range(3):
         units = pd.DataFrame(world.next_batch().features)
         units["unit_id"] = units.index + batch * len(units)
@@ -32,7 +30,7 @@ def third_batch_seconds(problem, strategy, seed):
             arms = pd.Index(problem.arms).get_indexer(client.get_next_batch(units)["arm"])
             client.attach_outcomes(units.assign(outcome=world.observe(arms)))
     client.set_generation_strategy(strategy.clone_reset())
-    return seconds(client.get_next_batch, units)
+    return seconds(lambda: client.get_next_batch(units))
 
 
 def main():
@@ -63,9 +61,9 @@ def main():
     told = {"features": problem.features, "prior": problem.prior}
     pair = {"RHO": rho_strategy(batches=10, **told), "Top-Two": top_two_strategy(**told)}
     for name, strategy in pair.items():
-        named = {name: strategy}
-        one = seconds(compare, problem, named, 8, fast=False, workers=1, progress=False) / 8
-        thousand = seconds(compare, problem, named, 1000, progress=False)
+        run = partial(compare, problem, {name: strategy}, progress=False)
+        one = seconds(partial(run, 8, fast=False, workers=1)) / 8
+        thousand = seconds(partial(run, 1000))
         print(
             f"{name}: one replication through Ax {one:.2f} s; 1,000 on the fast path, "
             f"on all cores, {thousand:.0f} s: {thousand / one:.0f} times as long"

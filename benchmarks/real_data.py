@@ -104,7 +104,7 @@ def jester_earnings(bench):
             "rho, earn=1": rho_strategy(batches=20, earn=1, features=problem.features),
             "linear thompson": top_two_strategy(coin=1, features=problem.features),
         }
-        runs = bench.compare(problem, strategies, 16 if with_features else 32).runs
+        runs = bench.compare(problem, strategies, 48 if with_features else 160).runs
         # Each person comes once, so what is not regret is the rating earned.
         earned = problem.units.means.max(1).mean() - runs["cumulative_regret"] / 7200
         summary = earned.groupby(runs["strategy"]).agg(["mean", "sem"]).reset_index()

@@ -21,6 +21,8 @@ TYPICAL_INTERACTION = 0.05
 TYPICAL_SHARED_SLOPE = 0.3
 TYPICAL_BATCH_EFFECT = 0.1
 LOG_SD_SPREAD = 1.25
+# Between the log scales of the parameters' main effects: a few levels say little of one scale.
+MAIN_EFFECT_CORRELATION = 0.7
 VAGUE_LEVEL_SD = 10.0
 # Gaussian observations' worth of pull from an arm's noise towards the pooled noise.
 NOISE_POOLING = 20.0
@@ -117,9 +119,9 @@ class _Layout:
         self.columns = [(0,), (0,), shared, (0,), own, *(t.columns for t in structure.terms)]
         self.typical = [VAGUE_LEVEL_SD, TYPICAL_BATCH_EFFECT, TYPICAL_SHARED_SLOPE]
         self.typical += [TYPICAL_ARM_EFFECT, TYPICAL_INTERACTION]
-        for terms in structure.terms:
-            is_main = 0 in terms.columns and not terms.is_interaction
-            self.typical.append(TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION)
+        main = [0 in terms.columns and not terms.is_interaction for terms in structure.terms]
+        self.is_main = [False] * len(self.typical) + main
+        self.typical += [TYPICAL_ARM_EFFECT if m else TYPICAL_INTERACTION for m in main]
 
     def prior(self, sd: Tensor, noise: Tensor, mean: Tensor, basis: Tensor) -> Posterior:
         """The prior for group scales `sd` (..., n_groups) on the columns `design @ basis`."""
@@ -241,7 +243,9 @@ def _learn(
     # A group's typical size is shared out among its columns.
     widths = torch.stack([column_variance[..., list(c)].sum(-1) for c in layout.columns], -1)
     centre = (variance[..., None] * variance.new_tensor(typical) ** 2 / widths.clamp_min(1)).log()
-    stiffness = (2 * LOG_SD_SPREAD) ** -2
+    main = centre.new_tensor(layout.is_main)
+    correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
+    stiffness = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
 
     log_variance = centre.clone()
     between = (data.square.sum(-1) - data.spread[..., 0]) / data.count.sum(-1).clamp_min(1)
@@ -264,7 +268,9 @@ def _learn(
             update.own_mean**2 - own_learned, update.factor_mean**2 - factor_learned
         )
         curvature = layout.by_group(own_learned**2, factor_learned**2) + slope.clamp_min(0) / 2
-        proposal = (slope / 2 - stiffness * (log_variance - centre)) / (curvature / 2 + stiffness)
+        pull = slope / 2 - (log_variance - centre) @ stiffness
+        hessian = torch.diag_embed(curvature / 2) + stiffness
+        proposal = torch.linalg.solve(hessian, pull[..., None])[..., 0]
         proposal[..., layout.LEVEL] = 0
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
