@@ -20,8 +20,20 @@ class Belief(Protocol):
     def variance(self, design: Tensor) -> Tensor:
         """Uncertainty of each unit's mean outcome, (n_units, n_arms)."""
 
+    def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
+        """The same under one arm for each unit, (n_units,), without the other arms'."""
+
     def covariance(self, context: Tensor) -> Tensor:
         """Joint uncertainty of the arms' means at one context (n_columns,): (n_arms, n_arms)."""
+
+
+def variance_by_arm(design: Tensor, arm: Tensor, roots: Tensor) -> Tensor:
+    """x' R R' x for each unit's own arm, from `roots` (n_arms, n_columns, any)."""
+    variance = torch.empty_like(design[:, 0])
+    for root, rows in zip(roots, rows_by_arm(arm, len(roots)), strict=True):
+        if len(rows):
+            variance[rows] = quadratic_form(design[rows], (root @ root.T)[None])[:, 0]
+    return variance.clamp_min_(0)
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,7 @@ class Posterior:
         return quadratic_form(design, self.arm_covariance()).clamp_min(0)
 
     def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
-        """The variance of each unit's mean under one arm (n_units,), without the other arms'."""
-        variance, covariance = torch.empty_like(design[:, 0]), self.arm_covariance()
-        for index, rows in enumerate(rows_by_arm(arm, len(covariance))):
-            if len(rows):
-                variance[rows] = quadratic_form(design[rows], covariance[index, None])[:, 0]
-        return variance.clamp_min_(0)
+        return variance_by_arm(design, arm, torch.cat([self.own, self.shared], -1))
 
     def covariance(self, context: Tensor) -> Tensor:
         at = self.at(context)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ax_rho.core.draw import draw
 from ax_rho.core.limits import Guard, InfeasibleLimits, Limit
 from ax_rho.core.lookahead import Decision
-from ax_rho.core.posterior import Belief, Posterior
+from ax_rho.core.posterior import Belief
 from ax_rho.core.rho import sample_sizes
 from ax_rho.plugin import evidence, rules
 from ax_rho.plugin.caps import bound_caps, harden
@@ -107,9 +107,8 @@ def choose(ledger: Ledger, fitted: Belief, people: Cohort, order: Tensor | None 
         return best.indices.expand(len(people))
     values = people.design @ fitted.mean.to(people.design).T
     if not ledger.goals.bounds:
-        return (values if people.mask is None else values.where(people.allowed, -math.inf)).argmax(
-            -1
-        )
+        allowed = values if people.mask is None else values.where(people.allowed, -math.inf)
+        return allowed.argmax(-1)
 
     found = rules.guards_for(ledger, people.mean(people.design))
     guards = [guard for guard in found if guard is not None]
@@ -134,10 +133,7 @@ def recommendations(ledger: Ledger, fitted: Belief, frame: pd.DataFrame) -> pd.D
         order = torch.from_numpy(np.argsort(mix(keys_of(frame[UNIT_ID]), ledger.salt("people"))))
     design, sign = cohort.design.to(fitted.mean), ledger.goals.reporting_sign
     arm = choose(ledger, fitted, cohort, order) if len(frame) else design[:, 0].long()
-    if isinstance(fitted, Posterior):
-        variance = fitted.variance_of(design, arm)
-    else:
-        variance = fitted.variance(design).gather(1, arm[:, None])[:, 0]
+    variance = fitted.variance_of(design, arm)
     table = ledger.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
     if UNIT_ID in frame:
         table.insert(0, UNIT_ID, frame[UNIT_ID].array)
