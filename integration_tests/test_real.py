@@ -72,6 +72,16 @@ def test_it_earns_recommends_and_names_its_factors(exploration):
     assert np.corrcoef(np.ravel(rebuilt), (MATRIX - MATRIX.mean(0)).ravel())[0, 1] > 0.95
 
 
+def test_the_expected_gain_is_near_what_the_remaining_batches_bring():
+    client, people = client_with(batches=12, floor=1), units(99, 5000)
+    run(client, range(3))
+    summary, before = client.get_stopping_summary(), earned(people, client.recommend(people))
+    run(client, range(3, 12))
+    gain = (earned(people, client.recommend(people)) - before).mean()
+    assert gain / 2 < summary.expected_gain < min(2 * gain, summary.expected_regret)
+    assert client.get_stopping_summary().expected_gain == 0
+
+
 def test_a_minimised_objective_mirrors_a_maximised_one():
     up, down = client_with(batches=3), client_with("-y", batches=3)
     run(up, range(3))

@@ -23,9 +23,10 @@ from ax_rho.plugin import decisions, evidence
 from ax_rho.plugin.cohort import stack
 from ax_rho.plugin.ledger import Ledger
 from ax_rho.plugin.methods import belief
-from ax_rho.plugin.observations import sources
+from ax_rho.plugin.observations import learned_part, sources
 from ax_rho.plugin.planning import batches_run
 from ax_rho.plugin.population import later_units, mean_context, target_population
+from ax_rho.plugin.real_rows import Observed
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
@@ -42,7 +43,8 @@ class StoppingSummary:
         arms: each arm's `probability_best` on average over the population, likeliest first.
         expected_regret: what stopping now is expected to lose against the truly best choice.
         expected_gain: how much of that the remaining batches would win back if planned by RHO
-            with no limit. NaN without a horizon, and for the low-rank model.
+            with no limit. For the low-rank model, if each unit taught as much as a past one.
+            NaN without a horizon.
         gain_so_far: what today's recommendation gains over an arm picked at random.
         batches_left: None without a horizon.
     """
@@ -70,15 +72,8 @@ def stopping_summary(ledger: Ledger) -> StoppingSummary:
     arms = arms[ledger.arms.live.numpy()].sort_values("probability_best", ascending=False)
 
     decision = decisions.decision_to_improve(ledger, None)
-    targets = decision.targets.to(fitted.mean)
-    weight = torch.ones_like(targets[:, 0]) if decision.weight is None else decision.weight
-    means = targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
-    n_draws = max(LEAST_DRAWS, DRAWS // len(targets))
-    regrets = [
-        chance_and_regret(mean, fitted.covariance(target), n_draws)[1]
-        for mean, target in zip(means, targets, strict=True)
-    ]
-    regret = float(weight @ torch.stack(regrets))
+    weight, means = _weights_and_means(fitted, decision)
+    regret = _worth_of_learning(fitted, decision, 1.0)
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
     batches_left = _batches_left(ledger)
     gain = _remaining_gain(ledger, fitted, decision, batches_left)
@@ -90,6 +85,23 @@ def stopping_summary(ledger: Ledger) -> StoppingSummary:
         gain_so_far=unit * float(weight @ (means.amax(-1) - at_random)),
         batches_left=batches_left,
     )
+
+
+def _weights_and_means(fitted: Belief, decision: Decision) -> tuple[Tensor, Tensor]:
+    targets = decision.targets.to(fitted.mean)
+    weight = torch.ones_like(targets[:, 0]) if decision.weight is None else decision.weight
+    return weight, targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
+
+
+def _worth_of_learning(fitted: Belief, decision: Decision, share: float) -> float:
+    """What the decision gains once this share of today's uncertainty is resolved."""
+    weight, means = _weights_and_means(fitted, decision)
+    n_draws = max(LEAST_DRAWS, DRAWS // len(means))
+    gains = [
+        chance_and_regret(mean, share * fitted.covariance(target), n_draws)[1]
+        for mean, target in zip(means, decision.targets.to(fitted.mean), strict=True)
+    ]
+    return float(weight @ torch.stack(gains))
 
 
 def chance_history(ledger: Ledger) -> pd.DataFrame:
@@ -135,23 +147,27 @@ def _batches_left(ledger: Ledger) -> int | None:
 def _remaining_gain(
     ledger: Ledger, fitted: Belief, decision: Decision, batches_left: int | None
 ) -> float:
-    pending = evidence.pending_gram(ledger) if isinstance(fitted, Posterior) else None
-    if batches_left == 0 and pending is None:
+    running = [record for record in ledger.records if record.trial.status.is_running]
+    if batches_left == 0 and not running:
         return 0.0
     size = ledger.records[-1].n_units if ledger.records else ledger.settings.batch_size
-    if batches_left is None or size is None or not isinstance(fitted, Posterior):
+    if batches_left is None or size is None:
         return math.nan
     alike, coming = later_units(ledger, size, batches_left + 1)
+    if not isinstance(fitted, Posterior):
+        # RHO cannot plan on draws, so a unit to come is taken to teach as much as a past one.
+        seen = Observed(ledger, learned_part(ledger, ledger.goals.objective)).units
+        later = alike + (float(coming.size.sum()) if coming else 0)
+        later += sum(record.n_units - seen.get(record.index, 0) for record in running)
+        return later and _worth_of_learning(fitted, decision, later / (later + sum(seen.values())))
+    pending = evidence.pending_gram(ledger)
     people, _ = target_population(ledger, None)
     people = people.take(torch.arange(len(people)), max(alike, 1e-9))
     people = people if coming is None else stack([people, coming])
     generator = ledger.generator("stopping")
     solution = rho.solve(fitted, people.design, people.size, decision, generator, pending=pending)
-    means = decision.targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
-    now = means.topk(decision.best_k).values.mean(-1)
-    return float(
-        solution.value - (now.mean() if decision.weight is None else decision.weight @ now)
-    )
+    weight, means = _weights_and_means(fitted, decision)
+    return float(solution.value - weight @ means.topk(decision.best_k).values.mean(-1))
 
 
 class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
