@@ -44,7 +44,7 @@ def other_noise(bench):
         rows = {}
         for setting in SETTINGS:
             problem = study(setting, noise=noise)
-            count = 480 if setting[1] < 1 else 256
+            count = 320 if setting[1] < 1 else 128
             result = bench.compare(problem, papers_strategies(problem), count)
             rows[str(setting)] = percent(result, "uniform", "regret")
         show(f"Personalization, {noise} noise, true prior", rows)
