@@ -248,6 +248,7 @@ def _ascend(
     return _continued(problem, at, max_steps, tolerance)
 
 
+@torch.inference_mode()  # Planning is many small steps, and this trims the overhead of each.
 def solve(
     posterior: Posterior,
     design: Tensor,
