@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 from scipy.optimize import fmin_l_bfgs_b
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
@@ -24,6 +26,8 @@ NEWTON_LIMITS, NEWTON_NUMBERS = 16, 1_000_000
 CUT_MARGIN = 0.02
 # Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
 TEMPERS = (1.0, 0.2, 0.02, 0.0)
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class InfeasibleLimits(ValueError):
@@ -210,15 +214,17 @@ class FeasibleSet:
 
         # Infeasible limits drive their prices to this cap instead of to infinity.
         cap = 1e6 * np.sqrt(self.mass)
-        point, _, _ = fmin_l_bfgs_b(
-            dual,
-            np.minimum(self.prices / self.scale, cap),
-            bounds=[(0, most) for most in cap],
-            pgtol=tolerance,
-            factr=0,
-            maxfun=500,
-            maxls=50,
-        )
+        # SciPy's idle BLAS threads would spin on the cores that torch needs.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            point, _, _ = fmin_l_bfgs_b(
+                dual,
+                np.minimum(self.prices / self.scale, cap),
+                bounds=[(0, most) for most in cap],
+                pgtol=tolerance,
+                factr=0,
+                maxfun=500,
+                maxls=50,
+            )
         if not np.array_equal(point, latest[0]):
             dual(point)
         return point * self.scale, latest[1]
