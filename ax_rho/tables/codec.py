@@ -64,7 +64,7 @@ def pack_table(frame: pd.DataFrame) -> Blob:
     plain, names = plain_columns(frame), frame.columns.tolist()
     columns = [pa.array(plain[name] if name in plain else frame[name]) for name in names]
     table = pa.table(columns, names=list(map(str, names)))
-    sink = pa.BufferOutputStream()
+    sink = pa.BufferOutputStream(pa.system_memory_pool())  # Arrow's own pool keeps freed pages.
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return _pack(sink.getvalue())

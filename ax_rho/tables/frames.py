@@ -114,7 +114,7 @@ def plain_columns(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
     for position, dtype in enumerate(frame.dtypes if len(frame) <= _SHORT_TABLE else ()):
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             positions.setdefault(dtype, []).append(position)
-    columns = {}
+    columns: dict[Any, np.ndarray] = {}
     for alike in positions.values():
         block = frame.take(alike, axis=1)
         values = np.ascontiguousarray(block.to_numpy().T)
