@@ -138,7 +138,7 @@ def factorial_run(seed, additive_share):
 def factorial(bench: Bench) -> None:
     rows = {}
     for name, share in (("95% additive", 0.95), ("not additive", 0.0)):
-        crossed, unrelated = repeated(bench, factorial_run, 120, share).T
+        crossed, unrelated = repeated(bench, factorial_run, 480, share).T
         ratio = crossed.mean() / unrelated.mean()
         error = (crossed - ratio * unrelated).std() / len(crossed) ** 0.5 / unrelated.mean()
         rows[name] = pd.Series(

@@ -3,9 +3,9 @@
 python -m benchmarks.round_speed [peers] [sweep]
 """
 
+import gc
 import logging
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -156,9 +156,9 @@ def sweep(bench: Bench) -> None:
             rows = {}
             for n_arms in (2, 20, 200):
                 for name, strategy in STRATEGIES.items():
+                    gc.collect()  # An experiment and its trials refer to each other.
                     times = every_call(strategy, n_units, n_arms, Path(folder) / "state.json")
                     rows[f"{name}, {n_arms} arms"] = pd.Series(times).map("{:.3f}".format)
-                    print(f"Timed {name}, {n_arms} arms", times, file=sys.stderr, flush=True)
             show(f"Seconds for the second batch of {n_units:,} units, with 20 features", rows)
 
 

@@ -43,7 +43,7 @@ def horizon_plot(table, path):
         margin = NORMAL_95 * rows["percent_sem"]
         axes.errorbar(rows["batches"], rows["percent"], margin, marker="o", capsize=3, label=name)
     axes.set(xlabel="Batches of 100", ylabel="Regret, % of uniform's")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc=(0.4, 0.6), ncols=2)
     _save(figure, path)
 
 
