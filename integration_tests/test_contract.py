@@ -1,7 +1,9 @@
 """What every strategy promises through `BatchClient`."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -208,6 +210,17 @@ def test_crossed_parameters_work_in_every_ax_analysis(strategy):
     assert len(client.summarize()) == 12
     cards = leaves(client.compute_analyses(display=False))
     assert [card.subtitle for card in cards if isinstance(card, ErrorAnalysisCard)] == []
+
+
+def test_a_dropped_client_frees_its_experiment(strategy):
+    client = new_client(strategy(features=FEATURES))
+    run(client, 2, y=by_arm(B=0.2))
+    client.predict([{"arm": "B"}])
+    client.estimate_effects()
+    experiment = weakref.ref(client.experiment)
+    del client
+    gc.collect()
+    assert experiment() is None
 
 
 RESUME = """

@@ -20,6 +20,7 @@ from ax_rho.plugin.arms import key_of
 from ax_rho.plugin.decisions import require_evidence
 from ax_rho.plugin.goals import target_of
 from ax_rho.plugin.ledger import Ledger
+from ax_rho.plugin.memo import Memo
 from ax_rho.plugin.methods import belief
 from ax_rho.plugin.observations import per_arm_table, summary_sources
 from ax_rho.plugin.population import mean_context, target_population
@@ -62,7 +63,7 @@ class BatchAdapter(Adapter):
     """Predicts any arm's mean, tried or not. The node, which has the units, generates."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+        self.ledger, self._memo = ledger, Memo()
         super().__init__(
             experiment=ledger.experiment, generator=PosteriorGenerator(), data=ledger.data
         )
@@ -117,9 +118,9 @@ class BatchAdapter(Adapter):
         )
         found = predictions(ledger, ledger.known_metrics)
         for metric in (name for name in self.outcomes if name not in found):
-            table: pd.DataFrame = ledger.memo.get(
-                ("per arm", metric),
-                self,
+            table: pd.DataFrame = self._memo.get(
+                metric,
+                None,
                 lambda m=metric: per_arm_table(ledger, target_of(m), set()),  # type: ignore[misc]
             )
             parts = [no_data(n_arms, 1, one)]

@@ -10,10 +10,19 @@ Value = TypeVar("Value")
 
 
 class Memo:
-    """Named slots that each hold one value, for as long as its key stays the same."""
+    """Named slots that each hold one value, for as long as its key stays the same.
+
+    Memos are all equal and their copies are empty, so an object that Ax compares may hold one.
+    """
 
     def __init__(self) -> None:
         self._slots: dict[Hashable, tuple[Any, Any]] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Memo)
+
+    def __reduce__(self) -> tuple:
+        return Memo, ()
 
     def get(self, slot: Hashable, key: Any, compute: Callable[[], Value]) -> Value:
         held = self._slots.get(slot)
@@ -45,7 +54,8 @@ _MEMOS: dict[int, Memo] = {}
 
 
 def memo_of(experiment: Experiment) -> Memo:
-    """The experiment's memo, which goes when it does. Experiments cannot be dictionary keys."""
+    """The experiment's memo, which goes when it does: nothing in it may refer to the experiment."""
+    # Experiments cannot be dictionary keys.
     if id(experiment) not in _MEMOS:
         _MEMOS[id(experiment)] = Memo()
         weakref.finalize(experiment, _MEMOS.pop, id(experiment), None)

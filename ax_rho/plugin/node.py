@@ -27,7 +27,7 @@ from ax_rho.plugin.adapter import BatchAdapter, predictions
 from ax_rho.plugin.assignment import draft_batch
 from ax_rho.plugin.decisions import ranked_arms
 from ax_rho.plugin.ledger import Ledger, own_properties
-from ax_rho.plugin.memo import memo_of
+from ax_rho.plugin.memo import Memo, memo_of
 from ax_rho.plugin.methods import method_of
 from ax_rho.plugin.planning import batches_run
 from ax_rho.plugin.records import BATCH_LABEL, DRAFT, SEED, counts
@@ -58,7 +58,7 @@ class BatchNode(GenerationNode):
     ) -> None:
         # A bandit repeats arms by design, and a fallback generator would ignore the limits.
         super().__init__(name, [], transition_criteria, should_deduplicate=False, fallback_specs={})
-        self.strategy = strategy
+        self.strategy, self._memo = strategy, Memo()
 
     @staticmethod
     def stored_text(settings: Settings, allocator: object) -> str:
@@ -85,8 +85,9 @@ class BatchNode(GenerationNode):
         ledger = Ledger(strategy._experiment, self.strategy)
         statuses = [(trial.status, len(trial.abandoned_arms)) for trial in ledger.trials]
         versions = [record.version for record in ledger.records]
-        key = _Same(ledger.data), statuses, versions, ledger.arms, ledger.goals
-        return ledger.memo.get("adapter", key, lambda: BatchAdapter(ledger))
+        objects = _Same(ledger.experiment), _Same(ledger.data)
+        key = objects, statuses, versions, ledger.arms, ledger.goals
+        return self._memo.get("adapter", key, lambda: BatchAdapter(ledger))
 
     def _fit(self, experiment: Experiment, data: Data | None = None, **kwargs: Any) -> None:
         own_properties(experiment)["strategy"] = self.strategy
