@@ -177,10 +177,10 @@ class FeasibleSet:
     def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
         if not self.limits:
             return self._fill(row_softmax(scores))
-        found = self._by_newton(scores, tolerance) if self.stacked is not None else None
-        self.prices, probabilities = found or self._by_descent(scores, tolerance)
-        if found:
+        if (found := self._by_newton(scores, tolerance)) is not None:
+            self.prices, probabilities = found
             return probabilities
+        self.prices, probabilities = self._by_descent(scores, tolerance)
         self.excess = (self.usage(probabilities) - self.bounds) / self.ranges
         if self.excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
             self.prices = np.zeros_like(self.prices)
@@ -188,7 +188,8 @@ class FeasibleSet:
         return probabilities
 
     def _by_newton(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor] | None:
-        assert self.stacked is not None
+        if self.stacked is None:
+            return None
         room, start = self.room * self.scale, self.prices / self.scale
         last, self.last = self.last, None
         found = newton_prices(scores, self.stacked, self.free_weight, room, start, last, tolerance)

@@ -110,12 +110,15 @@ class _Problem:
     def form(self, vector: Tensor) -> Tensor:
         return vector[..., self.n_scores :].unflatten(-1, self.earnings_form.shape[-3:])
 
-    def evaluate(self, policy: Tensor) -> Tensor:
-        """Move to `policy`, and return the softened objective there."""
+    def move_to(self, policy: Tensor) -> None:
         if self.feasible is None:
             self.probabilities = with_floor(self.scores(policy), self.floor)
         else:
             self.probabilities = self.feasible.project(self.scores(policy), PROJECTION_TOLERANCE)
+
+    def evaluate(self, policy: Tensor) -> Tensor:
+        """Move to `policy`, and return the softened objective there."""
+        self.move_to(policy)
         gram = weighted_gram(self.design, self.probabilities * self.units)
         self.outlook = self.lookahead(gram * self.precision)
         self.earned = (self.probabilities * self.earnings).sum((-2, -1))
@@ -203,16 +206,28 @@ class _Climb(NamedTuple):
 
 def _tried(problem: _Problem, at: _Climb, tolerance: float) -> _Climb:
     """Take the next move if the objective rises, and shorten it otherwise."""
-    reached = problem.evaluate(at.policy + at.move)
+    policy = at.policy + at.move
+    reached = problem.evaluate(policy)
     accepted = at.active & (reached > at.best)
     new = at._replace(
         move=RETREAT * at.move, length=RETREAT * at.length, promise=RETREAT * at.promise
     )
     if accepted.any():
         gradient = problem.gradient()
-        onward = _next_move(problem, gradient, at.move, at.gradient, GROWTH * at.length)
-        there = at.policy + at.move, reached, at.start, problem.value(), gradient
-        new = _either(accepted, _Climb(*there, *onward, at.steps + 1, *at[-2:]), new)
+        move, length, promise = _next_move(
+            problem, gradient, at.move, at.gradient, GROWTH * at.length
+        )
+        there = at._replace(
+            policy=policy,
+            best=reached,
+            value=problem.value(),
+            gradient=gradient,
+            move=move,
+            length=length,
+            promise=promise,
+            steps=at.steps + 1,
+        )
+        new = _either(accepted, there, new)
     small = (new.promise <= tolerance * (new.best - new.start)) | (new.length < 1e-3)
     small_moves = (at.small_moves + 1) * small
     return new._replace(small_moves=small_moves, active=at.active & (small_moves < 2))
@@ -290,7 +305,7 @@ def solve(
     ):
         # Information is worth little until there is enough of it to change the decision, so
         # giving up on a small arm can beat the local optimum that keeps it.
-        problem.evaluate(climb.policy)
+        problem.move_to(climb.policy)
         restart = climb.policy + problem.giving_up_smallest_arm()
         other = _ascend(problem, restart, problem.evaluate(restart), start, max_steps, tolerance)
         climb = _either(other.best > climb.best, other, climb)

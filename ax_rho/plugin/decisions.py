@@ -107,8 +107,7 @@ def choose(ledger: Ledger, fitted: Belief, people: Cohort, order: Tensor | None 
         return best.indices.expand(len(people))
     values = people.design @ fitted.mean.to(people.design).T
     if not ledger.goals.bounds:
-        allowed = values if people.mask is None else values.where(people.allowed, -math.inf)
-        return allowed.argmax(-1)
+        return _greedy(values, people)
 
     found = rules.guards_for(ledger, people.mean(people.design))
     guards = [guard for guard in found if guard is not None]
@@ -143,11 +142,15 @@ def recommendations(ledger: Ledger, fitted: Belief, frame: pd.DataFrame) -> pd.D
     )
 
 
+def _greedy(values: Tensor, people: Cohort) -> Tensor:
+    return (values if people.mask is None else values.where(people.allowed, -math.inf)).argmax(-1)
+
+
 def _best_within(
     ledger: Ledger, values: Tensor, people: Cohort, guards: list[Guard], order: Tensor | None
 ) -> Tensor:
     n_units, caps = float(people.size.sum()), bound_caps(ledger, people)
-    greedy = values.where(people.allowed, -math.inf).argmax(-1)
+    greedy = _greedy(values, people)
     chosen = torch.zeros_like(values).scatter_(1, greedy[:, None], 1.0)
     weight = people.size / n_units
     within = all(weight @ (chosen * cap.values(people)).sum(-1) <= cap.rate for cap in caps)
