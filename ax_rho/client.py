@@ -15,25 +15,28 @@ from ax.orchestration.orchestrator_options import TrialType
 from ax.utils.common.random import with_rng_seed
 
 from ax_rho.analysis.client import ResultsClient
+from ax_rho.ax_bridge import catalogue
+from ax_rho.ax_bridge.adapter import predictions
+from ax_rho.ax_bridge.node import ARRIVALS, BatchNode
+from ax_rho.ax_bridge.runner import UnitRunner, attach_units, known_metrics_for
+from ax_rho.batch import assign, recommend
+from ax_rho.batch.assign import UnitTable
+from ax_rho.batch.outcomes import Missing, close, merge_outcomes, observed_metrics, publish
+from ax_rho.batch.policy import BatchPolicy
 from ax_rho.errors import InputError
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import Batch, BatchPart
+from ax_rho.experiment.goals import Goals, target_of
+from ax_rho.experiment.population import mean_context
+from ax_rho.experiment.settings import ArmSelector
+from ax_rho.experiment.snapshot import Snapshot, own_properties
+from ax_rho.models import linear
+from ax_rho.models.as_botorch import ArmModel
+from ax_rho.models.fitting import belief
 from ax_rho.partitioned import outcomes as partitioned_outcomes
 from ax_rho.partitioned import recommend as partitioned_recommend
 from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.persistence.client import StoredClient
-from ax_rho.plugin import assignment, catalogue, decisions, evidence, workers
-from ax_rho.plugin.adapter import predictions
-from ax_rho.plugin.assignment import Arrivals
-from ax_rho.plugin.batch_policy import BatchPolicy
-from ax_rho.plugin.botorch_model import ArmModel
-from ax_rho.plugin.goals import Goals, target_of
-from ax_rho.plugin.ledger import Ledger, own_properties
-from ax_rho.plugin.methods import belief
-from ax_rho.plugin.node import ARRIVALS, BatchNode
-from ax_rho.plugin.outcomes import Missing, close, merge_outcomes, observed_metrics, publish
-from ax_rho.plugin.population import mean_context
-from ax_rho.plugin.records import Piece, Record
-from ax_rho.plugin.runner import UnitRunner, attach_units, known_metrics_for
-from ax_rho.plugin.settings import ArmSelector
 from ax_rho.tables import parquet
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID
@@ -48,12 +51,12 @@ class BatchClient(ResultsClient, StoredClient):
         return self._experiment
 
     @property
-    def _ledger(self) -> Ledger:
-        return Ledger(self._experiment)
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._experiment)
 
     def _check_loaded(self) -> None:
-        for record in self._ledger.all_records:
-            record.verify()
+        for batch in self._snapshot.all_batches:
+            batch.verify()
 
     def _prepare_run(self) -> TrialType:
         if not isinstance(self._experiment.runner, UnitRunner):
@@ -100,7 +103,7 @@ class BatchClient(ResultsClient, StoredClient):
                     new := [name for name in named if name not in self._experiment.metrics]
                 ):
                     self.configure_tracking_metrics(new)
-                _ = self._ledger.arms, self._ledger.encoding  # Both refuse what is not handled.
+                _ = self._snapshot.arms, self._snapshot.encoding  # Both refuse what is not handled.
 
     def store_rows_in(self, location: str | os.PathLike[str]) -> None:
         """Keep unit rows as Parquet files in a folder or at an fsspec URL, not in the experiment.
@@ -109,8 +112,8 @@ class BatchClient(ResultsClient, StoredClient):
         """
         with self._transaction():
             folder = own_properties(self._experiment)["rows"] = parquet.folder_url(location)
-            for record in self._ledger.all_records:
-                record.updated(pieces=[piece.copied_to(folder) for piece in record.pieces])
+            for batch in self._snapshot.all_batches:
+                batch.updated(pieces=[part.copied_to(folder) for part in batch.parts])
 
     def add_arms(self, table: pd.DataFrame) -> None:
         """Offer new arms from the next batch on: a column for each parameter with new values."""
@@ -146,50 +149,47 @@ class BatchClient(ResultsClient, StoredClient):
         """
         if self._maybe_generation_strategy is None:
             raise InputError("There is no strategy yet; call set_generation_strategy first.")
-        ledger = self._ledger
+        snapshot = self._snapshot
         if workers.is_dask(units):
             return self._next_partitioned(
-                PartitionedUnits.of(ledger, units, keep), key, expected_units
+                PartitionedUnits.of(snapshot, units, keep), key, expected_units
             )
-        arrivals = Arrivals.of(ledger, units, keep, expected_units)
-        if (
-            key is not None
-            and (earlier := assignment.retried(ledger, str(key), arrivals)) is not None
-        ):
+        units = UnitTable.of(snapshot, units, keep, expected_units)
+        if key is not None and (earlier := assign.retried(snapshot, str(key), units)) is not None:
             return earlier
         with self._transaction():
-            record = assignment.keyed(self._start_batch(arrivals), key)
-        return self._assigned(self._ledger, record.pieces[0], arrivals)
+            batch = assign.keyed(self._start_batch(units), key)
+        return self._assigned(self._snapshot, batch.parts[0], units)
 
     def _next_partitioned(
         self, units: PartitionedUnits, key: str | None, expected_units: int | None
     ) -> Any:
-        pieces = units.retried(self._ledger, key)
-        if not pieces:
+        parts = units.retried(self._snapshot, key)
+        if not parts:
             with self._transaction():
                 # The sample's own draw is dropped: only its policy is kept.
-                record = self._start_batch(units.sample(self._ledger, expected_units))
-                drawn = units.drawn(self._ledger, record, key)
-                record = record.updated(pieces=drawn, accepting_units=expected_units is not None)
-            pieces = record.pieces
-        return units.assigned(self._ledger, pieces)
+                batch = self._start_batch(units.sample(self._snapshot, expected_units))
+                drawn = units.drawn(self._snapshot, batch, key)
+                batch = batch.updated(pieces=drawn, accepting_units=expected_units is not None)
+            parts = batch.parts
+        return units.assigned(self._snapshot, parts)
 
-    def _start_batch(self, arrivals: Arrivals) -> Record:
-        ledger = self._ledger
-        for record in ledger.records:
-            if record.stored["accepting_units"]:
-                publish(ledger, record.updated(accepting_units=False))
-        ledger.memo.put(ARRIVALS, None, arrivals)
+    def _start_batch(self, units: UnitTable) -> Batch:
+        snapshot = self._snapshot
+        for batch in snapshot.batches:
+            if batch.stored["accepting_units"]:
+                publish(snapshot, batch.updated(accepting_units=False))
+        snapshot.cache.put(ARRIVALS, None, units)
         try:
-            (runs,) = self._generate(ledger)
+            (runs,) = self._generate(snapshot)
         finally:
-            ledger.memo.put(ARRIVALS, None, None)
+            snapshot.cache.put(ARRIVALS, None, None)
         trial = self._experiment.new_batch_trial(generator_runs=runs)
-        attach_units(trial, lambda _: arrivals)
+        attach_units(trial, lambda _: units)
         trial.mark_running(no_runner_required=True)
-        return self._ledger.record(trial.index)
+        return self._snapshot.batch(trial.index)
 
-    def _generate(self, ledger: Ledger) -> list[list[Any]]:
+    def _generate(self, snapshot: Snapshot) -> list[list[Any]]:
         strategy = self._generation_strategy
         strategy.current_generator_run_limit()  # Makes any transition that is due.
         node, n_arms = strategy.current_node, None
@@ -200,35 +200,32 @@ class BatchClient(ResultsClient, StoredClient):
             return strategy.gen(self._experiment)
         # Left to themselves, Ax's generators give one arm, and draw on the global seed.
         if not any("n" in spec.generator_gen_kwargs for spec in node.generator_specs):
-            n_arms = int(ledger.arms.live.sum())
-        with with_rng_seed(ledger.salt("Ax", ledger.next_index) % 2**32):
+            n_arms = int(snapshot.arms.live.sum())
+        with with_rng_seed(snapshot.salt("Ax", snapshot.next_index) % 2**32):
             return strategy.gen(self._experiment, n=n_arms)
 
     @staticmethod
-    def _assigned(ledger: Ledger, piece: Piece, arrivals: Arrivals) -> pd.DataFrame:
-        table = assignment.assignment_table(ledger, piece).set_axis(arrivals.frame.index)
-        return table.assign(unit_id=arrivals.frame[UNIT_ID].array)
+    def _assigned(snapshot: Snapshot, part: BatchPart, units: UnitTable) -> pd.DataFrame:
+        table = assign.assignment_table(snapshot, part).set_axis(units.frame.index)
+        return table.assign(unit_id=units.frame[UNIT_ID].array)
 
     def add_units(
         self, units: pd.DataFrame, *, key: str | None = None, keep: Sequence[str] = ()
     ) -> pd.DataFrame:
         """Assign more units under the latest batch's policy, as `get_next_batch` does."""
-        ledger = self._ledger
-        arrivals, record = Arrivals.of(ledger, units, keep), ledger.record()
-        if (
-            key is not None
-            and (earlier := assignment.retried(ledger, str(key), arrivals)) is not None
-        ):
+        snapshot = self._snapshot
+        units, batch = UnitTable.of(snapshot, units, keep), snapshot.batch()
+        if key is not None and (earlier := assign.retried(snapshot, str(key), units)) is not None:
             return earlier
-        if not record.trial.status.is_running:
+        if not batch.trial.status.is_running:
             raise InputError(
-                f"Trial {record.index} is {record.trial.status.name.lower()}. To keep a batch open "
+                f"Trial {batch.index} is {batch.trial.status.name.lower()}. To keep a batch open "
                 "for more units, give get_next_batch `expected_units`."
             )
         with self._transaction() as changed:
-            record = assignment.keyed(assignment.add_piece(ledger, record, arrivals), key)
-            changed.add(record.index)
-        return self._assigned(self._ledger, record.pieces[-1], arrivals)
+            batch = assign.keyed(assign.add_part(snapshot, batch, units), key)
+            changed.add(batch.index)
+        return self._assigned(self._snapshot, batch.parts[-1], units)
 
     def attach_outcomes(self, outcomes: pd.DataFrame, *, correct: bool = False) -> None:
         """Record outcomes, in any order and any number of calls. An empty cell is not yet known.
@@ -239,12 +236,12 @@ class BatchClient(ResultsClient, StoredClient):
             correct: Let a new value replace a different one that was attached before.
         """
         with self._transaction() as changed:
-            ledger = self._ledger
-            spread = workers.is_dask(outcomes) or any(r.partitioned for r in ledger.all_records)
+            snapshot = self._snapshot
+            spread = workers.is_dask(outcomes) or any(r.partitioned for r in snapshot.all_batches)
             merge = partitioned_outcomes.merge_outcomes if spread else merge_outcomes
-            for record in merge(ledger, outcomes, correct=correct):
-                publish(ledger, record)
-                changed.add(record.index)
+            for batch in merge(snapshot, outcomes, correct=correct):
+                publish(snapshot, batch)
+                changed.add(batch.index)
 
     def close_batch(
         self,
@@ -259,61 +256,59 @@ class BatchClient(ResultsClient, StoredClient):
                 "unknown", which leaves the unit out. Give one for all metrics or one for each.
         """
         with self._transaction() as changed:
-            ledger = self._ledger
-            changed.add(close(ledger, ledger.record(trial_index), missing).index)
+            snapshot = self._snapshot
+            changed.add(close(snapshot, snapshot.batch(trial_index), missing).index)
 
     # Reading back
 
-    def _records(self, ledger: Ledger, trial_index: int | None) -> list[Record]:
+    def _records(self, snapshot: Snapshot, trial_index: int | None) -> list[Batch]:
         return (
-            ledger.all_records or [ledger.record()]
+            snapshot.all_batches or [snapshot.batch()]
             if trial_index is None
-            else [ledger.record(trial_index)]
+            else [snapshot.batch(trial_index)]
         )
 
     def get_assignments(self, trial_index: int | None = None) -> pd.DataFrame:
         """What `get_next_batch` returned, for one batch or for all."""
-        ledger = self._ledger
-        pieces = (piece for record in self._records(ledger, trial_index) for piece in record.pieces)
-        return pd.concat(
-            [assignment.assignment_table(ledger, p) for p in pieces], ignore_index=True
-        )
+        snapshot = self._snapshot
+        parts = (part for batch in self._records(snapshot, trial_index) for part in batch.parts)
+        return pd.concat([assign.assignment_table(snapshot, p) for p in parts], ignore_index=True)
 
     def get_probabilities(self, trial_index: int | None = None) -> pd.DataFrame:
         """Each unit's logged probability of every arm, for one batch or for all.
 
         There is a column for each arm name, and the index is (`trial_index`, `unit_id`).
         """
-        ledger, tables = self._ledger, []
-        for record in self._records(ledger, trial_index):
-            for piece in record.pieces:
-                values, ids = piece.probabilities().contiguous().numpy(), piece.units[UNIT_ID]
+        snapshot, tables = self._snapshot, []
+        for batch in self._records(snapshot, trial_index):
+            for part in batch.parts:
+                values, ids = part.probabilities().contiguous().numpy(), part.units[UNIT_ID]
                 index = pd.MultiIndex.from_arrays(
-                    [np.full(len(ids), record.index), ids], names=["trial_index", UNIT_ID]
+                    [np.full(len(ids), batch.index), ids], names=["trial_index", UNIT_ID]
                 )
-                names = list(ledger.arms.names[: values.shape[1]])
+                names = list(snapshot.arms.names[: values.shape[1]])
                 tables.append(pd.DataFrame(values, index, names, copy=False))
         return tables[0] if len(tables) == 1 else pd.concat(tables).fillna(0.0)
 
     def get_plans(self) -> pd.DataFrame:
         """A row for each batch: its size, the plan's value, why planning stopped, and its terms."""
         rows = []
-        for record in self._ledger.all_records:
-            run = record.trial.generator_runs[0]
+        for batch in self._snapshot.all_batches:
+            run = batch.trial.generator_runs[0]
             report = {
                 k: v for k, v in (run.gen_metadata or {}).items() if not k.startswith("ax_rho")
             }
             rows.append(
-                {"trial_index": record.index, "node": run._generation_node_name}
-                | {"n_units": record.n_units, **report}
-                | {"unprotected_share": record.stored["unprotected_share"]}
+                {"trial_index": batch.index, "node": run._generation_node_name}
+                | {"n_units": batch.n_units, **report}
+                | {"unprotected_share": batch.stored["unprotected_share"]}
             )
         return pd.DataFrame(rows)
 
     def get_policy(self, trial_index: int | None = None) -> BatchPolicy:
         """A batch's policy, by default the latest's, to apply to other people."""
-        ledger = self._ledger
-        return assignment.stored_policy(ledger, ledger.record(trial_index))
+        snapshot = self._snapshot
+        return assign.stored_policy(snapshot, snapshot.batch(trial_index))
 
     def export_policy(
         self, filepath: str | os.PathLike[str], trial_index: int | None = None
@@ -330,14 +325,16 @@ class BatchClient(ResultsClient, StoredClient):
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
             `sem` of the objective for that person on that arm.
         """
-        ledger = self._ledger
-        decisions.require_evidence(ledger)
+        snapshot = self._snapshot
+        recommend.require_evidence(snapshot)
         if workers.is_dask(people):
-            return partitioned_recommend.recommend(ledger, people)
-        columns = [*ledger.features, *ledger.rule_columns]
+            return partitioned_recommend.recommend_lazily(snapshot, people)
+        columns = [*snapshot.features, *snapshot.rule_columns]
         frame = select(people, columns, "The people table", [UNIT_ID])
-        ledger = ledger.covering(frame)
-        return decisions.recommendations(ledger, belief(ledger, ledger.goals.objective), frame)
+        snapshot = snapshot.covering(frame)
+        return recommend.recommendations(
+            snapshot, belief(snapshot, snapshot.goals.objective), frame
+        )
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
         """The best `k` arms that meet the constraints, by default the strategy's `best_k`.
@@ -345,12 +342,12 @@ class BatchClient(ResultsClient, StoredClient):
         Returns:
             Best first: `arm_name`, each parameter, and the objective's `mean` and `sem`.
         """
-        ledger = self._ledger
-        best = decisions.ranked_arms(ledger)[: k or ledger.settings.best_k].cpu()
-        fitted, sign = belief(ledger, ledger.goals.objective), ledger.goals.reporting_sign
-        context = mean_context(ledger).to(fitted.mean)
+        snapshot = self._snapshot
+        best = recommend.ranked_arms(snapshot)[: k or snapshot.settings.best_k].cpu()
+        fitted, sign = belief(snapshot, snapshot.goals.objective), snapshot.goals.reporting_sign
+        context = mean_context(snapshot).to(fitted.mean)
         mean, sem = (fitted.mean @ context).cpu(), fitted.variance(context[None])[0].sqrt().cpu()
-        table = ledger.arms.table.take(best.numpy()).reset_index(drop=True)
+        table = snapshot.arms.table.take(best.numpy()).reset_index(drop=True)
         return table.assign(mean=sign * mean[best].numpy(), sem=abs(sign) * sem[best].numpy())
 
     def get_best_parameterization(
@@ -366,19 +363,19 @@ class BatchClient(ResultsClient, StoredClient):
             raise UnsupportedError(
                 "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
             )
-        ledger = self._ledger
-        best = int(decisions.ranked_arms(ledger)[0])
-        name, found = ledger.arms.names[best], predictions(ledger)
+        snapshot = self._snapshot
+        best = int(recommend.ranked_arms(snapshot)[0])
+        name, found = snapshot.arms.names[best], predictions(snapshot)
         outcome = {
             m: (float(mean[best]), float(var[best]) ** 0.5) for m, (mean, var) in found.items()
         }
-        trial = max((t.index for t in ledger.trials if name in t.arms_by_name), default=-1)
-        return dict(ledger.arms.parameters[best]), outcome, trial, name
+        trial = max((t.index for t in snapshot.trials if name in t.arms_by_name), default=-1)
+        return dict(snapshot.arms.parameters[best]), outcome, trial, name
 
     def get_model(self, metric: str | None = None) -> ArmModel:
         """The linear posterior of a metric, by default the objective, as a BoTorch model."""
-        ledger = self._ledger
-        if metric is not None and metric not in observed_metrics(ledger):
-            raise InputError(f"{metric!r} is not one of {observed_metrics(ledger)}.")
-        target = ledger.goals.objective if metric is None else target_of(metric)
-        return ArmModel(evidence.posterior(ledger, target), ledger.encoding, ledger.arms.names)
+        snapshot = self._snapshot
+        if metric is not None and metric not in observed_metrics(snapshot):
+            raise InputError(f"{metric!r} is not one of {observed_metrics(snapshot)}.")
+        target = snapshot.goals.objective if metric is None else target_of(metric)
+        return ArmModel(linear.posterior(snapshot, target), snapshot.encoding, snapshot.arms.names)

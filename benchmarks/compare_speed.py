@@ -10,10 +10,10 @@ from ax.api.utils.generation_strategy_dispatch import choose_generation_strategy
 from ax.api.utils.structs import GenerationStrategyDispatchStruct
 
 from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
+from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.comparison import ax_rivals, compare
 from ax_rho.comparison.ax_path import client_for
 from ax_rho.comparison.problems import Personalization
-from ax_rho.plugin.node import BatchNode
 from benchmarks.timing import seconds
 
 

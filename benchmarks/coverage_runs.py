@@ -8,18 +8,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.core.allocators import Rho, TopTwo, steady_situation
-from ax_rho.core.draw import draw, pick, rounding_slack, stratified_uniform
+from ax_rho.allocators.base import Rho, TopTwo, steady_situation
+from ax_rho.allocators.policy import Plan, default_floor, with_floor
+from ax_rho.allocators.real import Real, Round
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.scores import Logged
-from ax_rho.core.limits import FeasibleSet, Limit
-from ax_rho.core.low_rank.bandit import Real, Round
 from ax_rho.core.low_rank.estimator import is_small
 from ax_rho.core.low_rank.rows import Rows
 from ax_rho.core.model import fit
-from ax_rho.core.policy import Plan, default_floor, with_floor
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import combine, summarise
+from ax_rho.limits.draw import draw, pick, rounding_slack, stratified_uniform
+from ax_rho.limits.projection import FeasibleSet, MeanLimit
 
 STRATEGIES = ["rho", "top_two", "real"]
 PLANNING_SAMPLE = 128
@@ -136,7 +136,7 @@ def assign(
         probabilities = with_floor(scores, floor)
         uniform = stratified_uniform(order.expand(scores.shape[:-1]), rng)
         return probabilities, pick(probabilities, uniform)
-    limit = Limit("cost", COST, budget, slack=rounding_slack([COST])[0] / size)
+    limit = MeanLimit("cost", COST, budget, slack=rounding_slack([COST])[0] / size)
     ones, reserved = design[0, :, :1], design.new_full((1, n_arms), floor / n_arms)
     limits = FeasibleSet(design[0], ones[:, 0] / size, ones, reserved, None, [limit])
     projected = [limits.project(run, 1e-6) for run in scores]

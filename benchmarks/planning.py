@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from scipy.optimize import minimize
 
-from ax_rho.core import rho
-from ax_rho.core.allocators import Rho, steady_situation
-from ax_rho.core.limits import FeasibleSet, Guard, Limit
+from ax_rho.allocators import rho_solver
+from ax_rho.allocators.base import Rho, steady_situation
+from ax_rho.allocators.lookahead import Decision
 from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
-from ax_rho.core.lookahead import Decision
 from ax_rho.core.model import Prior, fit
 from ax_rho.core.statistics import combine, summarise
 from ax_rho.core.tests.reference import normal, plan_value, random_posterior, seeded
+from ax_rho.limits.projection import FeasibleSet, Guardrail, MeanLimit
 from benchmarks.reporting import Bench, show
 from benchmarks.timing import median_seconds, seconds
 
@@ -105,7 +105,7 @@ def recipe(bench: Bench) -> None:
 
 def budgeted(design, cost, bound):
     weight, ones = design[:, 0] / len(design), design[:, :1]
-    return FeasibleSet(design, weight, ones, 0 * cost[None], None, [Limit("cost", cost, bound)])
+    return FeasibleSet(design, weight, ones, 0 * cost[None], None, [MeanLimit("cost", cost, bound)])
 
 
 def gain_beside_slsqp(seed, n_features):
@@ -129,7 +129,7 @@ def gain_beside_slsqp(seed, n_features):
     ]
     bounds = [(1e-6, 1)] * len(even)
     peer = minimize(loss, even, jac=True, bounds=bounds, constraints=constraints, tol=1e-9)
-    policy = rho.solve(
+    policy = rho_solver.solve(
         posterior, design, units, Decision(design), seeded(0), feasible=feasible
     ).policy
     mine = feasible.project(quadratic_form(design, policy.weights)).flatten().numpy()
@@ -162,7 +162,7 @@ def plan_times(seed, n_units):
     posterior, design = study(seed, n_units, *SETTINGS[seed % 4], learned=True)
     given = posterior, design, design[:, 0] * BATCHES_LEFT, Decision(design[:256])
     cost = torch.arange(10).double()
-    guard = Guard("floor", posterior, sign=-1, bound=0.03, sigmas=2.326, ratio=1.0)
+    guard = Guardrail("floor", posterior, sign=-1, bound=0.03, sigmas=2.326, ratio=1.0)
     limited = [
         lambda: None,
         lambda: budgeted(design, cost, 2),
@@ -171,7 +171,10 @@ def plan_times(seed, n_units):
         ),
     ]
     return np.array(
-        [median_seconds(lambda f=f: rho.solve(*given, seeded(0), feasible=f()), 3) for f in limited]
+        [
+            median_seconds(lambda f=f: rho_solver.solve(*given, seeded(0), feasible=f()), 3)
+            for f in limited
+        ]
     )
 
 

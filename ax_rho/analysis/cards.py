@@ -14,37 +14,40 @@ from ax.core.analysis_card import AnalysisCard, AnalysisCardBase, AnalysisCardGr
 from ax.core.experiment import Experiment
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
+from ax_rho.allocators.real import Real
 from ax_rho.analysis import figures, health
-from ax_rho.analysis.blocks import observed_metrics
 from ax_rho.analysis.effects import effects_table, objective_as_stated, winner_row
-from ax_rho.analysis.holdout import steps_of
+from ax_rho.analysis.low_rank_tables import low_rank_tables
 from ax_rho.analysis.policy_value import NothingToScore, policy_value
 from ax_rho.analysis.stopping import chance_history, recommendable, stopping_summary
 from ax_rho.analysis.summaries import limits_table, segments_table, shares_table
 from ax_rho.analysis.wording import arm_labels, format_number, with_interval
-from ax_rho.core.limits import InfeasibleLimits
-from ax_rho.core.low_rank.bandit import Real
 from ax_rho.errors import InputError
-from ax_rho.plugin.evidence import has_evidence
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.real_tables import low_rank_tables
+from ax_rho.estimation.holdout import steps_of
+from ax_rho.estimation.logged import observed_metrics
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models.linear import has_evidence
 
 # What a card needs, and what to say when it is lacking.
-Need = tuple[Callable[[Ledger], object], str]
-UNITS: Need = (lambda ledger: ledger.records, "No batch of units has been assigned yet.")
+Need = tuple[Callable[[Snapshot], object], str]
+UNITS: Need = (lambda snapshot: snapshot.batches, "No batch of units has been assigned yet.")
 OUTCOMES: Need = (observed_metrics, "No unit has an outcome yet.")
 SCORED: Need = (steps_of, "No unit has an outcome of the objective yet.")
-EVIDENCE: Need = (lambda ledger: has_evidence(ledger, ledger.goals.objective), "No evidence yet.")
-FEATURES: Need = (lambda ledger: ledger.encoding.width > 1, "The strategy has no features.")
+EVIDENCE: Need = (
+    lambda snapshot: has_evidence(snapshot, snapshot.goals.objective),
+    "No evidence yet.",
+)
+FEATURES: Need = (lambda snapshot: snapshot.encoding.width > 1, "The strategy has no features.")
 TREE_DEPTH = 2
 
 
-class LedgerAnalysis(Analysis):
+class ExperimentAnalysis(Analysis):
     """An analysis that needs nothing but the experiment."""
 
     needs: tuple[Need, ...] = (UNITS,)
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         raise NotImplementedError
 
     def validate_applicable_state(
@@ -55,8 +58,8 @@ class LedgerAnalysis(Analysis):
     ) -> str | None:
         if experiment is None or experiment.optimization_config is None:
             return "This needs an experiment with an objective."
-        ledger = Ledger(experiment)
-        return next((lack for holds, lack in self.needs if not holds(ledger)), None)
+        snapshot = Snapshot(experiment)
+        return next((lack for holds, lack in self.needs if not holds(snapshot)), None)
 
     def compute(
         self,
@@ -67,7 +70,7 @@ class LedgerAnalysis(Analysis):
         if (lack := self.validate_applicable_state(experiment)) is not None:
             raise InputError(lack)
         assert experiment is not None
-        return self.make_card(Ledger(experiment))
+        return self.make_card(Snapshot(experiment))
 
     def _card(
         self, title: str, finding: str, table: pd.DataFrame, figure: go.Figure | None = None
@@ -84,11 +87,11 @@ class LedgerAnalysis(Analysis):
         return AnalysisCardGroup(type(self).__name__, title, "", cards)
 
 
-def _within_bounds(ledger: Ledger) -> str:
-    return " among those that keep the bounds" if ledger.goals.bounds else ""
+def _within_bounds(snapshot: Snapshot) -> str:
+    return " among those that keep the bounds" if snapshot.goals.bounds else ""
 
 
-class EffectsCard(LedgerAnalysis):
+class EffectsCard(ExperimentAnalysis):
     """For each metric, the table of `estimate_effects`, best arm first."""
 
     needs = (OUTCOMES,)
@@ -96,27 +99,27 @@ class EffectsCard(LedgerAnalysis):
     def __init__(self, *, always_valid: bool = False) -> None:
         self.always_valid = always_valid
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
-        table = effects_table(ledger, always_valid=self.always_valid)
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        table = effects_table(snapshot, always_valid=self.always_valid)
         metrics = table.groupby("metric_name", sort=False)
-        return self._group("Effects", [self._metric(ledger, str(n), rows) for n, rows in metrics])
+        return self._group("Effects", [self._metric(snapshot, str(n), rows) for n, rows in metrics])
 
-    def _metric(self, ledger: Ledger, metric: str, table: pd.DataFrame) -> AnalysisCard:
-        objective, _, sign = objective_as_stated(ledger)
+    def _metric(self, snapshot: Snapshot, metric: str, table: pd.DataFrame) -> AnalysisCard:
+        objective, _, sign = objective_as_stated(snapshot)
         if metric != objective:
-            sign = -1 if ledger.experiment.metrics[metric].lower_is_better else 1
-        labels = dict(zip(ledger.arms.names, arm_labels(ledger), strict=True))
+            sign = -1 if snapshot.experiment.metrics[metric].lower_is_better else 1
+        labels = dict(zip(snapshot.arms.names, arm_labels(snapshot), strict=True))
         rank = (-sign * table["mean"]).where(table["ci_low"].notna())
         table = table.loc[rank.sort_values().index].reset_index(drop=True)
         reference = labels[table["reference_arm_name"][0]]
         kind = "after every batch" if self.always_valid else "after adaptive assignment"
         finding = f"95% intervals that hold {kind}."
-        competing = np.array(ledger.arms.names)[recommendable(ledger).numpy()]
+        competing = np.array(snapshot.arms.names)[recommendable(snapshot).numpy()]
         known = table["ci_low"].notna() & table["arm_name"].isin(competing)
         if metric == objective and known.any() and not self.always_valid:
-            best = winner_row(ledger)
+            best = winner_row(snapshot)
             size = with_interval(best["mean"], best["ci_low"], best["ci_high"])
-            finding += f" Arm {labels[best['arm_name']]} leads{_within_bounds(ledger)}."
+            finding += f" Arm {labels[best['arm_name']]} leads{_within_bounds(snapshot)}."
             finding += f" Allowing for its luck, its mean is {size}."
         if len(table) > figures.MAX_ROWS:
             finding += f" The plot shows the best {figures.MAX_ROWS} of {len(table)} arms."
@@ -128,15 +131,15 @@ class EffectsCard(LedgerAnalysis):
         return self._card(f"Effects on {metric}", f"{finding} {table['note'][0]}", table, figure)
 
 
-class PolicyValueCard(LedgerAnalysis):
+class PolicyValueCard(ExperimentAnalysis):
     """The table of `estimate_policy_value`, and the rules of a tree where that is worth having."""
 
     needs = (SCORED, FEATURES)
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         title = "Is personalising worth it?"
         try:
-            value = policy_value(ledger, tree_depth=None if ledger.goals.bounds else TREE_DEPTH)
+            value = policy_value(snapshot, tree_depth=None if snapshot.goals.bounds else TREE_DEPTH)
         except NothingToScore as reason:
             return self._card(title, str(reason), pd.DataFrame())
         table = value.table
@@ -160,39 +163,39 @@ class PolicyValueCard(LedgerAnalysis):
         return self._group("Policy value", cards)
 
 
-class ProbabilityBestCard(LedgerAnalysis):
+class ProbabilityBestCard(ExperimentAnalysis):
     """`probability_best` by `trial_index` and arm, and whether to go on."""
 
     needs = (EVIDENCE,)
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
-        table = chance_history(ledger)
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        table = chance_history(snapshot)
         latest = table[table["trial_index"] == table["trial_index"].max()]
         leader = latest.loc[latest["probability_best"].idxmax()]
         chance = f"{leader.probability_best:.0%}" if leader.probability_best < 0.99 else "over 99%"
-        finding = f"By the model, {leader.arm} is the best single arm{_within_bounds(ledger)}"
-        finding += f" with probability {chance}. {stopping_summary(ledger)}"
+        finding = f"By the model, {leader.arm} is the best single arm{_within_bounds(snapshot)}"
+        finding += f" with probability {chance}. {stopping_summary(snapshot)}"
         return self._card("Probability of being best", finding, table, figures.chance_figure(table))
 
 
-class SharesCard(LedgerAnalysis):
+class SharesCard(ExperimentAnalysis):
     """`n_units`, `share` and `planned_share` by `trial_index` and arm."""
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
-        table = shares_table(ledger)
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        table = shares_table(snapshot)
         finding = f"How {table['n_units'].sum():,} units were divided among the arms."
         return self._card("Shares by batch", finding, table, figures.shares_figure(table))
 
 
-class SegmentsCard(LedgerAnalysis):
+class SegmentsCard(ExperimentAnalysis):
     """The `share` of each `segment` that is recommended each arm."""
 
     needs = (UNITS, EVIDENCE, FEATURES)
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         title = "Who gets which arm"
         try:
-            table = segments_table(ledger)
+            table = segments_table(snapshot)
         except InfeasibleLimits as reason:
             return self._card(title, str(reason), pd.DataFrame())
         finding = (
@@ -201,17 +204,19 @@ class SegmentsCard(LedgerAnalysis):
         return self._card(title, finding, table, figures.segments_figure(table))
 
 
-def _has_limits(ledger: Ledger) -> bool:
-    return bool(ledger.goals.bounds or ledger.settings.total_budget or ledger.settings.capacity)
+def _has_limits(snapshot: Snapshot) -> bool:
+    return bool(
+        snapshot.goals.bounds or snapshot.settings.total_budget or snapshot.settings.capacity
+    )
 
 
-class LimitsCard(LedgerAnalysis):
+class LimitsCard(ExperimentAnalysis):
     """Each budget's, capacity's and guardrail's `value` and `bound` by `trial_index`."""
 
     needs = (UNITS, (_has_limits, "There is no budget, capacity or guardrail."))
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
-        title, table = "Budgets and guardrails", limits_table(ledger)
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        title, table = "Budgets and guardrails", limits_table(snapshot)
         if table.empty:
             return self._card(title, "No constrained metric has an outcome yet.", table)
         finding = "No batch is seen to break a bound."
@@ -220,25 +225,25 @@ class LimitsCard(LedgerAnalysis):
             finding = (
                 f"Trial {first.trial_index} broke {first.limit}, at {format_number(first.value)}."
             )
-            if share := ledger.record(first.trial_index).stored["unprotected_share"]:
+            if share := snapshot.batch(first.trial_index).stored["unprotected_share"]:
                 finding += f" {share:.0%} of it was exploring without protection."
             finding += f" In all, {len(broken)} of {len(table)} checks failed."
         return self._card(title, finding, table, figures.limits_figure(table))
 
 
-class LowRankCard(LedgerAnalysis):
+class LowRankCard(ExperimentAnalysis):
     """REAL-Bandit's singular values, and the arms' and features' loadings."""
 
-    needs = ((lambda ledger: isinstance(ledger.allocator, Real), "This is for REAL."), EVIDENCE)
+    needs = ((lambda snapshot: isinstance(snapshot.allocator, Real), "This is for REAL."), EVIDENCE)
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
-        found = low_rank_tables(ledger.experiment)
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        found = low_rank_tables(snapshot.experiment)
         finding = f"Components of the arms' differences that stand above the noise: {found.rank}."
         spectrum = found.singular_values
         cards = [self._card("Spectrum", finding, spectrum, figures.spectrum_figure(spectrum))]
         if found.rank:
             kinds = {
-                "arm": found.arm_loadings.set_axis(arm_labels(ledger)),
+                "arm": found.arm_loadings.set_axis(arm_labels(snapshot)),
                 "feature": found.feature_loadings.set_index("feature"),
             }
             components = range(1, found.rank + 1)
@@ -252,10 +257,10 @@ class LowRankCard(LedgerAnalysis):
         return self._group("Low-rank fit", cards)
 
 
-class HealthChecks(LedgerAnalysis):
+class HealthChecks(ExperimentAnalysis):
     """Four Ax health check cards."""
 
-    def make_card(self, ledger: Ledger) -> AnalysisCardBase:
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         checks = {
             "Delivered against planned traffic": health.traffic,
             "Missing outcomes by arm": health.missing_outcomes,
@@ -264,7 +269,7 @@ class HealthChecks(LedgerAnalysis):
         }
         cards: list[AnalysisCard] = []
         for title, check in checks.items():
-            found = check(ledger)
+            found = check(snapshot)
             message = html.escape(found.message, quote=False)
             parts = check.__name__, title, message, found.table, found.status
             cards.append(create_healthcheck_analysis_card(*parts))

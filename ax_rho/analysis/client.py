@@ -11,13 +11,13 @@ from ax.core.analysis_card import AnalysisCardBase
 
 from ax_rho.analysis.cards import SharesCard, default_analyses
 from ax_rho.analysis.effects import effects_table, winner_row
-from ax_rho.analysis.log import log_pieces, write_log
+from ax_rho.analysis.log import log_parts, write_log
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
+from ax_rho.experiment.settings import ArmSelector
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.files import replacing
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.settings import ArmSelector
 
 
 class ResultsClient(Client):
@@ -45,7 +45,7 @@ class ResultsClient(Client):
             always_valid: widen the intervals so that they hold when read after every batch.
         """
         return effects_table(
-            Ledger(self._experiment),
+            Snapshot(self._experiment),
             metrics=metrics,
             reference=reference,
             by=by,
@@ -60,7 +60,7 @@ class ResultsClient(Client):
 
         Only arms in use that keep the outcome constraints compete.
         """
-        return winner_row(Ledger(self._experiment), reference=reference, level=level)
+        return winner_row(Snapshot(self._experiment), reference=reference, level=level)
 
     def estimate_policy_value(
         self,
@@ -81,25 +81,25 @@ class ResultsClient(Client):
             trial_indices: the batches to score; by default all.
             level: the share of intervals that hold.
         """
-        ledger = Ledger(self._experiment)
+        snapshot = Snapshot(self._experiment)
         return policy_value(
-            ledger, rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
+            snapshot, rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
         )
 
     def get_stopping_summary(self) -> StoppingSummary:
         """Each arm's chance of being best, the regret of stopping now, and the gain of going on."""
-        return stopping_summary(Ledger(self._experiment))
+        return stopping_summary(Snapshot(self._experiment))
 
     def compute_analyses(
         self, analyses: Sequence[Analysis] | None = None, display: bool = True
     ) -> list[AnalysisCardBase]:
         """As Ax's. The default is ax-rho's cards, with Ax's overview where there are no units."""
-        ledger = Ledger(self._experiment)
-        if analyses is None and (ledger.records or ledger.strategy is not None):
+        snapshot = Snapshot(self._experiment)
+        if analyses is None and (snapshot.batches or snapshot.strategy is not None):
             analyses = default_analyses(self._experiment)
-            if not ledger.records:
+            if not snapshot.batches:
                 # Ax's overview fails on an experiment with no data; ours says what is lacking.
-                analyses.append(OverviewAnalysis() if ledger.data.trial_indices else SharesCard())
+                analyses.append(OverviewAnalysis() if snapshot.data.trial_indices else SharesCard())
         return super().compute_analyses(analyses, display)
 
     def write_report(
@@ -113,8 +113,8 @@ class ResultsClient(Client):
 
     def get_log(self) -> pd.DataFrame:
         """A row for each unit in each batch: stored columns, arm, propensity and outcomes."""
-        return pd.concat(log_pieces(Ledger(self._experiment)), ignore_index=True)
+        return pd.concat(log_parts(Snapshot(self._experiment)), ignore_index=True)
 
     def export_log(self, filepath: str | os.PathLike[str]) -> None:
-        """Write `get_log` a piece at a time, to a path that ends in .parquet or .csv."""
-        write_log(Ledger(self._experiment), filepath)
+        """Write `get_log` a part at a time, to a path that ends in .parquet or .csv."""
+        write_log(Snapshot(self._experiment), filepath)

@@ -160,7 +160,7 @@ def limits_figure(table: pd.DataFrame) -> go.Figure:
         line = {"color": "black", "dash": "dash", "width": 1}
         bound = {"line": line, "marker": {"symbol": "line-ew-open", "size": 14}}
         figure.add_scatter(
-            y=rows["bound"], name="Bound", mode="lines+markers", **bound, **common, **place
+            y=rows["bound"], name="Constraint", mode="lines+markers", **bound, **common, **place
         )
         colours = [BLUE if within else RED for within in rows["within"]]
         figure.add_scatter(

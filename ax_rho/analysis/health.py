@@ -7,12 +7,12 @@ import pandas as pd
 from ax.analysis.healthcheck.healthcheck_analysis import HealthcheckStatus
 from scipy import stats
 
-from ax_rho.analysis.blocks import observed_metrics
-from ax_rho.analysis.tally import tally
 from ax_rho.analysis.wording import arm_labels, labelled
 from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS
 from ax_rho.core.inference.two_way import ratio
-from ax_rho.plugin.ledger import Ledger
+from ax_rho.estimation.logged import observed_metrics
+from ax_rho.estimation.tally import tally
+from ax_rho.experiment.snapshot import Snapshot
 
 # The chance that a sound experiment fails a check, over all of its arms and batches.
 FALSE_ALARM = 0.001
@@ -30,14 +30,14 @@ class Finding:
     message: str
 
 
-def by_batch_and_arm(ledger: Ledger, **columns: np.ndarray) -> pd.DataFrame:
+def by_batch_and_arm(snapshot: Snapshot, **columns: np.ndarray) -> pd.DataFrame:
     """A long table from (n_batches, n_arms) columns."""
-    n_batches, n_arms = len(ledger.records), len(ledger.arms)
+    n_batches, n_arms = len(snapshot.batches), len(snapshot.arms)
     return pd.DataFrame(
         {
-            "trial_index": np.repeat([record.index for record in ledger.records], n_arms),
-            "arm_name": ledger.arms.names * n_batches,
-            "arm": labelled(ledger, np.tile(range(n_arms), n_batches)),
+            "trial_index": np.repeat([batch.index for batch in snapshot.batches], n_arms),
+            "arm_name": snapshot.arms.names * n_batches,
+            "arm": labelled(snapshot, np.tile(range(n_arms), n_batches)),
             **{name: values.ravel() for name, values in columns.items()},
         }
     )
@@ -52,10 +52,10 @@ def _binomial_p(count: np.ndarray, total: np.ndarray, expected: np.ndarray) -> n
 
 
 def _surprise(
-    ledger: Ledger, count: np.ndarray, total: np.ndarray, expected: np.ndarray
+    snapshot: Snapshot, count: np.ndarray, total: np.ndarray, expected: np.ndarray
 ) -> np.ndarray:
     """P-values (n_batches, n_arms): of the batch, or of the arm over all batches if smaller."""
-    totals = tally(ledger)
+    totals = tally(snapshot)
     # A cluster is one draw, however many units it has.
     cluster_size = (totals.companions / totals.assigned.sum(-1)).numpy()[:, None]
     scaled = [values / cluster_size for values in np.broadcast_arrays(count, total, expected)]
@@ -66,13 +66,13 @@ def _is_alarming(p_values: pd.Series) -> bool:
     return bool(p_values.min() * 2 * len(p_values) < FALSE_ALARM)
 
 
-def traffic(ledger: Ledger) -> Finding:
+def traffic(snapshot: Snapshot) -> Finding:
     """Units that came back with an outcome, against what their probabilities would give."""
-    totals = tally(ledger)
+    totals = tally(snapshot)
     reported, planned = totals.reported.numpy(), totals.planned_reported.numpy()
-    p_value = _surprise(ledger, reported, reported.sum(1, keepdims=True), planned)
+    p_value = _surprise(snapshot, reported, reported.sum(1, keepdims=True), planned)
     table = by_batch_and_arm(
-        ledger, planned=planned, delivered=reported.astype(int), p_value=p_value
+        snapshot, planned=planned, delivered=reported.astype(int), p_value=p_value
     )
     table = table[table["planned"] > 0].sort_values("p_value", kind="stable", ignore_index=True)
     if table.empty:
@@ -88,9 +88,9 @@ def traffic(ledger: Ledger) -> Finding:
     )
 
 
-def missing_outcomes(ledger: Ledger) -> Finding:
+def missing_outcomes(snapshot: Snapshot) -> Finding:
     """Whether some arms lack more outcomes than others in the same batch."""
-    totals, metrics = tally(ledger), observed_metrics(ledger)
+    totals, metrics = tally(snapshot), observed_metrics(snapshot)
     if not metrics:
         return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "No outcome has come back yet.")
     assigned = (totals.assigned * (totals.open_to > 0)).numpy()
@@ -98,10 +98,10 @@ def missing_outcomes(ledger: Ledger) -> Finding:
     for metric, missing in zip(metrics, totals.missing.numpy().swapaxes(0, 1), strict=True):
         share = missing.sum(1, keepdims=True) / assigned.sum(1, keepdims=True).clip(1)
         table = by_batch_and_arm(
-            ledger,
+            snapshot,
             assigned=assigned.astype(int),
             missing=missing.astype(int),
-            p_value=_surprise(ledger, missing, assigned, share * assigned),
+            p_value=_surprise(snapshot, missing, assigned, share * assigned),
         )
         table.insert(0, "metric_name", metric)
         tables.append(table[table["assigned"] > 0])
@@ -114,9 +114,9 @@ def missing_outcomes(ledger: Ledger) -> Finding:
             f"{worst.metric_name} is missing at a different rate for arm {worst.arm} than for the "
             "others, which can bias every comparison.",
         )
-    finished = [record.index for record in ledger.records if record.trial.status.is_completed]
+    finished = [batch.index for batch in snapshot.batches if batch.trial.status.is_completed]
     closed = table[
-        table["trial_index"].isin(finished) & table["metric_name"].isin(ledger.goals.required)
+        table["trial_index"].isin(finished) & table["metric_name"].isin(snapshot.goals.required)
     ]
     if (share := closed["missing"].sum() / max(1, closed["assigned"].sum())) > NOTABLE_MISSING:
         message = f"{share:.0%} of finished batches' outcomes are missing, evenly across arms."
@@ -124,9 +124,9 @@ def missing_outcomes(ledger: Ledger) -> Finding:
     return Finding(table, HealthcheckStatus.PASS, "No arm lacks more outcomes than the others.")
 
 
-def population_drift(ledger: Ledger) -> Finding:
+def population_drift(snapshot: Snapshot) -> Finding:
     """Each batch's mean of each feature column, against that of the batches before it."""
-    totals = tally(ledger)
+    totals = tally(snapshot)
     design = totals.design.numpy()
     if len(design) < 2 or design.shape[-1] == 1:
         return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs two batches with features.")
@@ -140,8 +140,8 @@ def population_drift(ledger: Ledger) -> Finding:
     error = np.sqrt((1 / n_now + 1 / n_before) * cluster_size)
     table = pd.DataFrame(
         {
-            "trial_index": np.repeat([r.index for r in ledger.records[1:]], shift.shape[1]),
-            "feature": ledger.encoding.labels[1:] * len(shift),
+            "trial_index": np.repeat([r.index for r in snapshot.batches[1:]], shift.shape[1]),
+            "feature": snapshot.encoding.labels[1:] * len(shift),
             "shift_in_sd": shift.ravel(),
             "p_value": 2 * stats.norm.sf(np.abs(shift / error)).ravel(),
         }
@@ -159,18 +159,18 @@ def population_drift(ledger: Ledger) -> Finding:
     )
 
 
-def tiny_propensities(ledger: Ledger) -> Finding:
+def tiny_propensities(snapshot: Snapshot) -> Finding:
     """How much each arm's probabilities let weighted estimates learn about it."""
-    totals = tally(ledger)
+    totals = tally(snapshot)
     table = pd.DataFrame(
         {
-            "arm_name": ledger.arms.names,
-            "arm": arm_labels(ledger),
+            "arm_name": snapshot.arms.names,
+            "arm": arm_labels(snapshot),
             "assigned": totals.assigned.sum(0).long().numpy(),
             "effective_units": ratio(totals.open_to.square(), totals.inverse).sum(0).numpy(),
             "tiny_share": ratio(totals.tiny.sum(0), totals.open_to.sum(0)).numpy(),
         }
-    )[(ledger.arms.live & totals.open_to.any(0)).numpy()].sort_values(
+    )[(snapshot.arms.live & totals.open_to.any(0)).numpy()].sort_values(
         "effective_units", ignore_index=True
     )
     starved = table["effective_units"].round(6) < MIN_EFFECTIVE_UNITS

@@ -9,24 +9,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.blocks import Block, read_blocks
 from ax_rho.analysis.effects import NO_OUTCOMES, objective_as_stated, one_arm, require_level
-from ax_rho.analysis.holdout import Step, known_before, split, steps_of
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
-from ax_rho.analysis.working_model import REFIT_GROWTH, WorkingModel
+from ax_rho.batch import recommend
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.scores import Scores, score_rules
 from ax_rho.core.inference.tree import Tree
-from ax_rho.core.limits import InfeasibleLimits
 from ax_rho.core.low_rank.belief import DrawnBelief
 from ax_rho.core.posterior import Belief
 from ax_rho.errors import InputError
-from ax_rho.plugin import decisions, evidence
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.methods import belief
-from ax_rho.plugin.population import enrolled_context
+from ax_rho.estimation.holdout import Step, known_before, split, steps_of
+from ax_rho.estimation.logged import LoggedUnits, read_blocks
+from ax_rho.estimation.working_model import REFIT_GROWTH, WorkingModel
+from ax_rho.experiment.population import enrolled_context
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models import linear
+from ax_rho.models.fitting import belief
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -58,28 +59,28 @@ class PolicyValue:
 class _Learned:
     """What would have been recommended before a step."""
 
-    view: Ledger
+    view: Snapshot
     fitted: Belief
     tree: Tree | None
 
-    def choices(self, block: Block, names: list[str]) -> dict[str, Tensor]:
-        people = block.cohort
+    def choices(self, block: LoggedUnits, names: list[str]) -> dict[str, Tensor]:
+        people = block.people
         # A batch says nothing of arms that it could not give.
         given = (block.probabilities > 0).to(people.allowed)
         allowed = people.allowed & given
         people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
         blind = torch.zeros_like(self.fitted.mean)
-        blind[:, 0] = self.fitted.mean @ enrolled_context(block.ledger).to(blind)
+        blind[:, 0] = self.fitted.mean @ enrolled_context(block.snapshot).to(blind)
         beliefs = {"policy": self.fitted, "blind": DrawnBelief(blind, blind[:, None] * 0)}
-        arms = {n: decisions.choose(self.view, beliefs[n], people) for n in beliefs if n in names}
+        arms = {n: recommend.choose(self.view, beliefs[n], people) for n in beliefs if n in names}
         if self.tree is not None:
-            rewards = self.tree.rewards(tree_features(block.ledger.encoding, block.design))
+            rewards = self.tree.rewards(tree_features(block.snapshot.encoding, block.design))
             arms["tree"] = rewards.where(people.allowed.cpu(), -torch.inf).argmax(-1)
         return arms
 
 
 def policy_value(
-    ledger: Ledger,
+    snapshot: Snapshot,
     rule: Rule | None = None,
     *,
     tree_depth: int | None = None,
@@ -87,22 +88,22 @@ def policy_value(
     level: float = 0.95,
 ) -> PolicyValue:
     """See `ResultsClient.estimate_policy_value`."""
-    _check(ledger, rule, tree_depth, level)
-    metric, target, sign = objective_as_stated(ledger)
-    if not (steps := steps_of(ledger)):
+    _check(snapshot, rule, tree_depth, level)
+    metric, target, sign = objective_as_stated(snapshot)
+    if not (steps := steps_of(snapshot)):
         raise InputError(NO_OUTCOMES)
-    chosen = None if trial_indices is None else {ledger.record(i).index for i in trial_indices}
-    records = [record for record in ledger.records if chosen is None or record.index in chosen]
-    sample = ledger.encoding.design(sample_units(ledger)) if tree_depth else torch.empty(0)
-    learned = _learn(ledger, steps, sample, tree_depth)
-    model = None if rule is None else WorkingModel(ledger, target)
-    control, n_arms = ledger.arms.status_quo, len(ledger.arms)
+    chosen = None if trial_indices is None else {snapshot.batch(i).index for i in trial_indices}
+    batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
+    sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
+    learned = _learn(snapshot, steps, sample, tree_depth)
+    model = None if rule is None else WorkingModel(snapshot, target)
+    control, n_arms = snapshot.arms.status_quo, len(snapshot.arms)
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
     smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)
 
     def read() -> Iterator[tuple[None, int, Scores]]:
         n_units = n_unsupported = 0
-        for whole in read_blocks(ledger, [target], records):
+        for whole in read_blocks(snapshot, [target], batches):
             for position, block in split(whole, steps):
                 past, arms = learned[position], {}
                 if past is not None:
@@ -111,10 +112,10 @@ def policy_value(
                     except InfeasibleLimits:
                         past = None  # Nothing could have been recommended yet.
                 if rule is not None and model is not None:
-                    arms["policy"], logged = _apply(ledger, rule, block), model.logged(block)
+                    arms["policy"], logged = _apply(snapshot, rule, block), model.logged(block)
                 elif past is not None:
                     means = block.design @ past.fitted.mean.cpu().T
-                    logged = block.logged(target, means * ledger.goals.reporting_sign)
+                    logged = block.logged(target, means * snapshot.goals.reporting_sign)
                 else:
                     continue
                 if control is not None:
@@ -139,20 +140,20 @@ def policy_value(
     found = estimate(read, contrasts, paced_by=2 if rule is None else None)
     if not found:
         raise NothingToScore("No units have both outcomes and a policy learned before them.")
-    table = _table(ledger, found[None], names, rule is None, level)
+    table = _table(snapshot, found[None], names, rule is None, level)
     table.insert(1, "metric_name", metric)
     table.insert(
         len(table.columns) - 1, "smallest_propensity", smallest.nan_to_num(posinf=0).numpy()
     )
-    table["note"] = notes(ledger, found[None], target)
+    table["note"] = notes(snapshot, found[None], target)
     helps, verdict = _verdict(table, sign, rule is None)
     if tree_depth is None:
         return PolicyValue(table, helps, verdict)
-    tree = tree_for(ledger, belief(ledger, ledger.goals.objective), sample, tree_depth)
-    return PolicyValue(table, helps, verdict, leaves_table(ledger, tree))
+    tree = tree_for(snapshot, belief(snapshot, snapshot.goals.objective), sample, tree_depth)
+    return PolicyValue(table, helps, verdict, leaves_table(snapshot, tree))
 
 
-def _check(ledger: Ledger, rule: Rule | None, tree_depth: int | None, level: float) -> None:
+def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level: float) -> None:
     require_level(level)
     if rule is not None and not callable(rule):
         raise InputError("rule must be a function from a table of units to an arm for each.")
@@ -161,29 +162,29 @@ def _check(ledger: Ledger, rule: Rule | None, tree_depth: int | None, level: flo
             raise InputError(f"tree_depth is {tree_depth}; give 1 to {MAX_TREE_DEPTH}.")
         if rule is not None:
             raise InputError("A tree stands in for the recommended policy; leave out rule.")
-        if ledger.goals.bounds:
-            raise InputError(f"A tree cannot be held to {ledger.goals.bounds[0].name!r}.")
+        if snapshot.goals.bounds:
+            raise InputError(f"A tree cannot be held to {snapshot.goals.bounds[0].name!r}.")
 
 
 def _learn(
-    ledger: Ledger, steps: list[Step], sample: Tensor, tree_depth: int | None
+    snapshot: Snapshot, steps: list[Step], sample: Tensor, tree_depth: int | None
 ) -> list[_Learned | None]:
-    objective = ledger.goals.objective
+    objective = snapshot.goals.objective
     learned: list[_Learned | None] = []
     latest, seen, fitted_on = None, 0.0, 0.0
     for step in steps:
         if seen >= REFIT_GROWTH * fitted_on:
-            view = known_before(ledger, step)
-            if evidence.has_evidence(view, objective):
+            view = known_before(snapshot, step)
+            if linear.has_evidence(view, objective):
                 fitted = belief(view, objective)
-                tree = tree_for(ledger, fitted, sample, tree_depth) if tree_depth else None
+                tree = tree_for(snapshot, fitted, sample, tree_depth) if tree_depth else None
                 latest, fitted_on = _Learned(view, fitted, tree), seen
         learned.append(latest)
         seen += step.n_rows
     return learned
 
 
-def _apply(ledger: Ledger, rule: Rule, block: Block) -> Tensor:
+def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:
     """The rule's arm for each unit of the block."""
     answer = rule(block.units.copy())
     if isinstance(answer, pd.DataFrame):
@@ -199,15 +200,15 @@ def _apply(ledger: Ledger, rule: Rule, block: Block) -> Tensor:
             f"The rule returned shape {np.shape(answer)} for {len(block.arm):,} units."
         )
     codes, chosen = pd.factorize(pd.Series(answer), use_na_sentinel=False)
-    return torch.tensor([one_arm(ledger, arm) for arm in chosen])[codes]
+    return torch.tensor([one_arm(snapshot, arm) for arm in chosen])[codes]
 
 
 def _table(
-    ledger: Ledger, estimates: Estimates, names: list[str], recommended: bool, level: float
+    snapshot: Snapshot, estimates: Estimates, names: list[str], recommended: bool, level: float
 ) -> pd.DataFrame:
     titles = {
         "policy": "recommended policy" if recommended else "your rule",
-        "blind": "best mix of arms" if ledger.goals.bounds else "best single arm",
+        "blind": "best mix of arms" if snapshot.goals.bounds else "best single arm",
         "control": "status quo",
         "tree": "tree",
     }

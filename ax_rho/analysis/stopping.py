@@ -12,21 +12,22 @@ from ax.global_stopping.strategies.base import BaseGlobalStoppingStrategy
 from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
 from torch import Tensor
 
+from ax_rho.allocators import rho_solver
+from ax_rho.allocators.lookahead import Decision
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
-from ax_rho.core import rho
+from ax_rho.batch import recommend
+from ax_rho.batch.plan import batches_run
 from ax_rho.core.inference.regret import DRAWS, chance_and_regret
-from ax_rho.core.limits import InfeasibleLimits
-from ax_rho.core.lookahead import Decision
 from ax_rho.core.posterior import Belief, Posterior
 from ax_rho.errors import InputError
-from ax_rho.plugin import decisions, evidence
-from ax_rho.plugin.cohort import stack
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.methods import belief
-from ax_rho.plugin.observations import learned_part, sources
-from ax_rho.plugin.planning import batches_run
-from ax_rho.plugin.population import later_units, mean_context, target_population
-from ax_rho.plugin.real_rows import Observed
+from ax_rho.experiment.observations import batch_rows, learned_part
+from ax_rho.experiment.people import stack
+from ax_rho.experiment.population import later_units, mean_context, target_population
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models import linear
+from ax_rho.models.fitting import belief
+from ax_rho.models.low_rank import Observed
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
@@ -63,21 +64,21 @@ class StoppingSummary:
         return words
 
 
-def stopping_summary(ledger: Ledger) -> StoppingSummary:
+def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     """See `ResultsClient.get_stopping_summary`."""
-    decisions.require_evidence(ledger)
-    fitted = belief(ledger, ledger.goals.objective)
-    arms = arm_columns(ledger, ["probability_best"])
-    arms = arms.assign(probability_best=_chances(ledger, fitted, recommendable(ledger)))
-    arms = arms[ledger.arms.live.numpy()].sort_values("probability_best", ascending=False)
+    recommend.require_evidence(snapshot)
+    fitted = belief(snapshot, snapshot.goals.objective)
+    arms = arm_columns(snapshot, ["probability_best"])
+    arms = arms.assign(probability_best=_chances(snapshot, fitted, recommendable(snapshot)))
+    arms = arms[snapshot.arms.live.numpy()].sort_values("probability_best", ascending=False)
 
-    decision = decisions.decision_to_improve(ledger, None)
+    decision = recommend.decision_to_improve(snapshot, None)
     weight, means = _weights_and_means(fitted, decision)
     regret = _worth_of_learning(fitted, decision, 1.0)
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
-    batches_left = _batches_left(ledger)
-    gain = _remaining_gain(ledger, fitted, decision, batches_left)
-    unit = abs(ledger.goals.reporting_sign)
+    batches_left = _batches_left(snapshot)
+    gain = _remaining_gain(snapshot, fitted, decision, batches_left)
+    unit = abs(snapshot.goals.reporting_sign)
     return StoppingSummary(
         arms=arms.reset_index(drop=True),
         expected_regret=unit * regret,
@@ -104,68 +105,72 @@ def _worth_of_learning(fitted: Belief, decision: Decision, share: float) -> floa
     return float(weight @ torch.stack(gains))
 
 
-def chance_history(ledger: Ledger) -> pd.DataFrame:
+def chance_history(snapshot: Snapshot) -> pd.DataFrame:
     """`probability_best` by `trial_index` and arm, from the outcomes up to that trial."""
-    objective = ledger.goals.objective
-    candidates = recommendable(ledger)
-    trials = sorted(source.label for source in sources(ledger, objective) if source.label >= 0)
-    trials = trials or [ledger.next_index - 1]
+    objective = snapshot.goals.objective
+    candidates = recommendable(snapshot)
+    trials = sorted(source.label for source in batch_rows(snapshot, objective) if source.label >= 0)
+    trials = trials or [snapshot.next_index - 1]
     looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
     tables = []
     for trial in (trials[look] for look in looks):
-        fitted = belief(ledger, objective, None if trial == trials[-1] else trial + 1)
-        labels = labelled(ledger, range(len(ledger.arms)))
-        columns = {"trial_index": trial, "arm_name": ledger.arms.names, "arm": labels}
-        table = pd.DataFrame(columns | {"probability_best": _chances(ledger, fitted, candidates)})
-        tables.append(table[ledger.arms.live.numpy()])
+        fitted = belief(snapshot, objective, None if trial == trials[-1] else trial + 1)
+        labels = labelled(snapshot, range(len(snapshot.arms)))
+        columns = {"trial_index": trial, "arm_name": snapshot.arms.names, "arm": labels}
+        table = pd.DataFrame(columns | {"probability_best": _chances(snapshot, fitted, candidates)})
+        tables.append(table[snapshot.arms.live.numpy()])
     return pd.concat(tables, ignore_index=True)
 
 
-def recommendable(ledger: Ledger) -> Tensor:
+def recommendable(snapshot: Snapshot) -> Tensor:
     """The arms that could be recommended to everyone; failing any, those in use."""
-    if ledger.goals.bounds:
+    if snapshot.goals.bounds:
         with suppress(InfeasibleLimits):
-            return torch.isin(torch.arange(len(ledger.arms)), decisions.ranked_arms(ledger).cpu())
-    return ledger.arms.live
+            return torch.isin(
+                torch.arange(len(snapshot.arms)), recommend.ranked_arms(snapshot).cpu()
+            )
+    return snapshot.arms.live
 
 
-def _chances(ledger: Ledger, fitted: Belief, candidates: Tensor) -> np.ndarray:
-    context = mean_context(ledger).to(fitted.mean)
+def _chances(snapshot: Snapshot, fitted: Belief, candidates: Tensor) -> np.ndarray:
+    context = mean_context(snapshot).to(fitted.mean)
     mean = (fitted.mean @ context).cpu().where(candidates, -torch.inf)
     return chance_and_regret(mean, fitted.covariance(context).cpu())[0].numpy()
 
 
-def _batches_left(ledger: Ledger) -> int | None:
-    if ledger.settings.batches is None:
+def _batches_left(snapshot: Snapshot) -> int | None:
+    if snapshot.settings.batches is None:
         return None
-    runs = (run for trial in reversed(ledger.trials) for run in trial.generator_runs)
+    runs = (run for trial in reversed(snapshot.trials) for run in trial.generator_runs)
     ours = (run._generation_node_name for run in runs if "batches_left" in (run.gen_metadata or {}))
     node = next(ours, None)
-    return max(0, ledger.settings.batches - (batches_run(ledger, node) if node else 0))
+    return max(0, snapshot.settings.batches - (batches_run(snapshot, node) if node else 0))
 
 
 def _remaining_gain(
-    ledger: Ledger, fitted: Belief, decision: Decision, batches_left: int | None
+    snapshot: Snapshot, fitted: Belief, decision: Decision, batches_left: int | None
 ) -> float:
-    running = [record for record in ledger.records if record.trial.status.is_running]
+    running = [batch for batch in snapshot.batches if batch.trial.status.is_running]
     if batches_left == 0 and not running:
         return 0.0
-    size = ledger.records[-1].n_units if ledger.records else ledger.settings.batch_size
+    size = snapshot.batches[-1].n_units if snapshot.batches else snapshot.settings.batch_size
     if batches_left is None or size is None:
         return math.nan
-    alike, coming = later_units(ledger, size, batches_left + 1)
+    alike, coming = later_units(snapshot, size, batches_left + 1)
     if not isinstance(fitted, Posterior):
         # RHO cannot plan on draws, so a unit to come is taken to teach as much as a past one.
-        seen = Observed(ledger, learned_part(ledger, ledger.goals.objective)).units
+        seen = Observed(snapshot, learned_part(snapshot, snapshot.goals.objective)).units
         later = alike + (float(coming.size.sum()) if coming else 0)
-        later += sum(record.n_units - seen.get(record.index, 0) for record in running)
+        later += sum(batch.n_units - seen.get(batch.index, 0) for batch in running)
         return later and _worth_of_learning(fitted, decision, later / (later + sum(seen.values())))
-    pending = evidence.pending_gram(ledger)
-    people, _ = target_population(ledger, None)
+    pending = linear.pending_gram(snapshot)
+    people, _ = target_population(snapshot, None)
     people = people.take(torch.arange(len(people)), max(alike, 1e-9))
     people = people if coming is None else stack([people, coming])
-    generator = ledger.generator("stopping")
-    solution = rho.solve(fitted, people.design, people.size, decision, generator, pending=pending)
+    generator = snapshot.generator("stopping")
+    solution = rho_solver.solve(
+        fitted, people.design, people.size, decision, generator, pending=pending
+    )
     weight, means = _weights_and_means(fitted, decision)
     return float(solution.value - weight @ means.topk(decision.best_k).values.mean(-1))
 
@@ -201,10 +206,10 @@ class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
         self.probability_best = probability_best
 
     def _should_stop_optimization(self, experiment: Experiment) -> tuple[bool, str]:
-        ledger = Ledger(experiment)
-        if not evidence.has_evidence(ledger, ledger.goals.objective):
+        snapshot = Snapshot(experiment)
+        if not linear.has_evidence(snapshot, snapshot.goals.objective):
             return False, "There is no evidence yet."
-        summary, max_regret = stopping_summary(ledger), self.max_regret
+        summary, max_regret = stopping_summary(snapshot), self.max_regret
         if max_regret is None and self.min_gain is None and self.probability_best is None:
             max_regret = DEFAULT_REGRET_SHARE * summary.gain_so_far
         leader = summary.arms.iloc[0]

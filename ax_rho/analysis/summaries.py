@@ -8,18 +8,18 @@ import pandas as pd
 import torch
 from scipy import stats
 
-from ax_rho.analysis.blocks import read_blocks
 from ax_rho.analysis.health import by_batch_and_arm
-from ax_rho.analysis.tally import tally
 from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import format_number, labelled
-from ax_rho.plugin import decisions
-from ax_rho.plugin.assignment import stored_policy
-from ax_rho.plugin.cohort import Reader
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.methods import belief
-from ax_rho.plugin.population import enrolled_context
-from ax_rho.plugin.rules import guard_for
+from ax_rho.batch import recommend
+from ax_rho.batch.assign import stored_policy
+from ax_rho.estimation.logged import read_blocks
+from ax_rho.estimation.tally import tally
+from ax_rho.experiment.people import PeopleReader
+from ax_rho.experiment.population import enrolled_context
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.rules import guardrail_for
+from ax_rho.models.fitting import belief
 from ax_rho.tables.encoding import MAX_CATEGORIES, Feature
 from ax_rho.tables.frames import levels, numbers
 
@@ -28,42 +28,44 @@ SHOWN_LEVELS = 5
 LIMIT_COLUMNS = ["limit", "trial_index", "value", "margin", "bound", "within"]
 
 
-def shares_table(ledger: Ledger) -> pd.DataFrame:
+def shares_table(snapshot: Snapshot) -> pd.DataFrame:
     """`n_units`, `share` and `planned_share` by batch and arm."""
-    totals = tally(ledger)
+    totals = tally(snapshot)
     assigned, size = totals.assigned.numpy(), totals.assigned.sum(1, keepdim=True).numpy()
     columns = {"share": assigned / size, "planned_share": totals.planned.numpy() / size}
-    return by_batch_and_arm(ledger, n_units=assigned.astype(int), **columns)
+    return by_batch_and_arm(snapshot, n_units=assigned.astype(int), **columns)
 
 
-def limits_table(ledger: Ledger) -> pd.DataFrame:
+def limits_table(snapshot: Snapshot) -> pd.DataFrame:
     """Each budget, capacity and guardrail in each batch. `margin` is half a 95% interval."""
-    return pd.DataFrame([*_hard_limits(ledger), *_guardrails(ledger)], columns=LIMIT_COLUMNS)
+    return pd.DataFrame([*_hard_limits(snapshot), *_guardrails(snapshot)], columns=LIMIT_COLUMNS)
 
 
-def _hard_limits(ledger: Ledger) -> Iterator[tuple]:
-    for record in ledger.records:
-        for cap in stored_policy(ledger, record).caps:
-            used, most = record.used(cap.name), cap.total
-            if cap.paced:
-                ((metric, _),) = cap.target
-                spent = sum(r.used(metric) for r in ledger.all_records if r.index < record.index)
+def _hard_limits(snapshot: Snapshot) -> Iterator[tuple]:
+    for batch in snapshot.batches:
+        for budget in stored_policy(snapshot, batch).budgets:
+            used, most = batch.used(budget.name), budget.total
+            if budget.paced:
+                ((metric, _),) = budget.target
+                spent = sum(r.used(metric) for r in snapshot.all_batches if r.index < batch.index)
                 used, most = spent + used, spent + most
-            elif cap.total == math.inf:
-                used, most = used / record.n_units, cap.rate
+            elif budget.total == math.inf:
+                used, most = used / batch.n_units, budget.rate
             within = used <= most + 1e-9 * abs(most)
-            yield cap.name, record.index, cap.sign * used, 0.0, cap.sign * most, within
+            yield budget.name, batch.index, budget.sign * used, 0.0, budget.sign * most, within
 
 
-def _guardrails(ledger: Ledger) -> Iterator[tuple]:
-    context = enrolled_context(ledger)
-    for bound in (bound for bound in ledger.goals.bounds if not bound.known):
-        if (guard := guard_for(ledger, bound, context.to(ledger.settings.device))) is None:
+def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
+    context = enrolled_context(snapshot)
+    for bound in (bound for bound in snapshot.goals.bounds if not bound.known):
+        if (
+            guardrail := guardrail_for(snapshot, bound, context.to(snapshot.settings.device))
+        ) is None:
             continue
-        control = guard.posterior.mean[guard.baseline].cpu()
-        for record in ledger.records:
+        control = guardrail.posterior.mean[guardrail.baseline].cpu()
+        for batch in snapshot.batches:
             sums = torch.zeros(4, dtype=torch.float64)
-            for block in read_blocks(ledger, [bound.target], [record]):
+            for block in read_blocks(snapshot, [bound.target], [batch]):
                 outcome = block.logged(bound.target, block.probabilities).outcome
                 known = ~outcome.isnan()
                 baseline = block.design[known] @ control
@@ -72,10 +74,10 @@ def _guardrails(ledger: Ledger) -> Iterator[tuple]:
             if (count := float(sums[0])) > 1:
                 _, mean, square, baseline_mean = (sums / count).tolist()
                 margin = stats.norm.isf(0.025) * math.sqrt(max(square - mean**2, 0) / (count - 1))
-                limit = bound.value + guard.ratio * baseline_mean
+                limit = bound.value + guardrail.ratio * baseline_mean
                 yield (
                     bound.name,
-                    record.index,
+                    batch.index,
                     mean,
                     margin,
                     limit,
@@ -83,15 +85,19 @@ def _guardrails(ledger: Ledger) -> Iterator[tuple]:
                 )
 
 
-def segments_table(ledger: Ledger) -> pd.DataFrame:
+def segments_table(snapshot: Snapshot) -> pd.DataFrame:
     """The `share` of each `segment` of a sample of units that is recommended each arm.
 
     Segments are levels of the few features that say most about the recommendation.
     """
-    units = sample_units(ledger)
-    people = Reader.of(ledger).read(units)
-    chosen = decisions.choose(ledger, belief(ledger, ledger.goals.objective), people).cpu().numpy()
-    by_feature = [_segments(f, units[f.name]) for f in ledger.encoding.features if f.name in units]
+    units = sample_units(snapshot)
+    people = PeopleReader.of(snapshot).read(units)
+    chosen = (
+        recommend.choose(snapshot, belief(snapshot, snapshot.goals.objective), people).cpu().numpy()
+    )
+    by_feature = [
+        _segments(f, units[f.name]) for f in snapshot.encoding.features if f.name in units
+    ]
 
     def agreement(segment: pd.Categorical) -> int:
         return int(pd.crosstab(segment, chosen).max(axis=1).sum())
@@ -102,8 +108,8 @@ def segments_table(ledger: Ledger) -> pd.DataFrame:
         shares = pd.crosstab(segment, chosen, normalize="index").stack()
         tables.append(shares[shares > 0].rename_axis(["segment", "arm"]).reset_index(name="share"))
     table = pd.concat(tables, ignore_index=True).astype({"segment": "str"})
-    table.insert(1, "arm_name", np.array(ledger.arms.names)[table["arm"]])
-    return table.assign(arm=labelled(ledger, table["arm"]))
+    table.insert(1, "arm_name", np.array(snapshot.arms.names)[table["arm"]])
+    return table.assign(arm=labelled(snapshot, table["arm"]))
 
 
 def _segments(feature: Feature, column: pd.Series) -> pd.Categorical:

@@ -9,26 +9,24 @@ from torch import Tensor
 from ax_rho.analysis.wording import arm_labels, format_number
 from ax_rho.core.inference.tree import Tree, fit_tree
 from ax_rho.core.posterior import Belief
-from ax_rho.plugin.ledger import Ledger
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.encoding import Encoding, Factor
 from ax_rho.tables.ids import mix
 
 SAMPLE_UNITS = 2000
 
 
-def sample_units(ledger: Ledger) -> pd.DataFrame:
+def sample_units(snapshot: Snapshot) -> pd.DataFrame:
     """About `SAMPLE_UNITS` of the units enrolled."""
-    pieces = [piece for record in ledger.records for piece in record.pieces]
+    parts = [part for batch in snapshot.batches for part in batch.parts]
 
     def draw() -> pd.DataFrame:
-        one_in = max(1, sum(map(len, pieces)) // SAMPLE_UNITS)
-        salt = ledger.salt("sample")
-        rows = [
-            piece.units[mix(piece.keys, salt + piece.slot[0]) % one_in == 0] for piece in pieces
-        ]
+        one_in = max(1, sum(map(len, parts)) // SAMPLE_UNITS)
+        salt = snapshot.salt("sample")
+        rows = [part.units[mix(part.keys, salt + part.slot[0]) % one_in == 0] for part in parts]
         return pd.concat(rows, ignore_index=True)
 
-    return ledger.memo.get("sample", [piece.token for piece in pieces], draw)
+    return snapshot.cache.get("sample", [part.token for part in parts], draw)
 
 
 def _plain_columns(encoding: Encoding) -> dict[Factor, int]:
@@ -46,23 +44,23 @@ def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
     return features
 
 
-def tree_for(ledger: Ledger, fitted: Belief, design: Tensor, depth: int) -> Tree:
+def tree_for(snapshot: Snapshot, fitted: Belief, design: Tensor, depth: int) -> Tree:
     """The tree that earns most on `design` if the belief's means are right."""
     rewards = design @ fitted.mean.cpu().T
-    rewards[:, ~ledger.arms.live] = rewards.min() - 1
-    return fit_tree(tree_features(ledger.encoding, design), rewards, depth)
+    rewards[:, ~snapshot.arms.live] = rewards.min() - 1
+    return fit_tree(tree_features(snapshot.encoding, design), rewards, depth)
 
 
-def leaves_table(ledger: Ledger, tree: Tree) -> pd.DataFrame:
+def leaves_table(snapshot: Snapshot, tree: Tree) -> pd.DataFrame:
     """`rule`, `arm_name`, `arm` and `share` of the units, for each leaf."""
-    factors, labels = list(_plain_columns(ledger.encoding)), arm_labels(ledger)
+    factors, labels = list(_plain_columns(snapshot.encoding)), arm_labels(snapshot)
 
     def leaves(node: Tree, conditions: list[str]) -> Iterator[tuple[str, str, str, float]]:
         if node.below is None or node.above is None:
             arm, rule = int(node.reward.argmax()), " and ".join(conditions) or "everyone"
-            yield rule, ledger.arms.names[arm], labels[arm], node.share
+            yield rule, snapshot.arms.names[arm], labels[arm], node.share
         else:
-            below, above = _conditions(ledger.encoding, factors[node.column], node.threshold)
+            below, above = _conditions(snapshot.encoding, factors[node.column], node.threshold)
             yield from leaves(node.below, [*conditions, below])
             yield from leaves(node.above, [*conditions, above])
 

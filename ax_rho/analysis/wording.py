@@ -7,34 +7,34 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ax_rho.core.inference.estimator import Estimates
-from ax_rho.plugin.goals import Target
-from ax_rho.plugin.ledger import Ledger
-from ax_rho.plugin.observations import sources
+from ax_rho.experiment.goals import Target
+from ax_rho.experiment.observations import batch_rows
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.frames import as_text
 
 OK = "ok"
 
 
-def arm_labels(ledger: Ledger) -> list[str]:
+def arm_labels(snapshot: Snapshot) -> list[str]:
     """Short names that a reader knows arms by: their parameters' values."""
-    names = ledger.arms.varying
+    names = snapshot.arms.varying
 
     def words(name: str, value: object) -> str:
         speaks_for_itself = len(names) == 1 or isinstance(value, str)
         return as_text(value) if speaks_for_itself else f"{name}={as_text(value)}"
 
-    labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in ledger.arms.parameters]
-    return labels if len(set(labels)) == len(labels) else list(ledger.arms.names)
+    labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in snapshot.arms.parameters]
+    return labels if len(set(labels)) == len(labels) else list(snapshot.arms.names)
 
 
-def labelled(ledger: Ledger, positions: ArrayLike) -> pd.Categorical:
+def labelled(snapshot: Snapshot, positions: ArrayLike) -> pd.Categorical:
     """Labels that remember the arms' order, so that an arm keeps its colour in every plot."""
-    return pd.Categorical.from_codes(np.asarray(positions), arm_labels(ledger))
+    return pd.Categorical.from_codes(np.asarray(positions), arm_labels(snapshot))
 
 
-def arm_columns(ledger: Ledger, taken: Collection[str]) -> pd.DataFrame:
+def arm_columns(snapshot: Snapshot, taken: Collection[str]) -> pd.DataFrame:
     """`arm_name` and the parameters; one that is named like a `taken` column gets a suffix."""
-    table = ledger.arms.table
+    table = snapshot.arms.table
     return table.rename(columns={name: f"{name}_parameter" for name in table if name in taken})
 
 
@@ -55,10 +55,10 @@ def statuses(estimates: Estimates) -> list[str]:
     ]
 
 
-def notes(ledger: Ledger, estimates: Estimates, target: Target) -> str:
+def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     """What an estimate leaves out, and how it was weighted if not as usual."""
-    logged, cells = {record.index for record in ledger.records}, estimates.cells
-    unlogged = sum(s.n_rows for s in sources(ledger, target) if s.label not in logged)
+    logged, cells = {batch.index for batch in snapshot.batches}, estimates.cells
+    unlogged = sum(s.n_rows for s in batch_rows(snapshot, target) if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
     sentences = [
         (unlogged, f"{unlogged:,} rows without propensities are left out."),

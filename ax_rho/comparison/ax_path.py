@@ -18,11 +18,11 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.utils.common.random import with_rng_seed
 from linear_operator.utils.warnings import NumericalWarning
 
+from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.client import BatchClient
 from ax_rho.comparison.arena import Arena, seed_for, stream
 from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, Units
-from ax_rho.plugin.node import BatchNode
-from ax_rho.plugin.strategies import uniform_strategy
+from ax_rho.strategies import uniform_strategy
 
 CHUNK_SIZE = 4
 # Ax's generators draw from global random state, which an executor's threads would share.

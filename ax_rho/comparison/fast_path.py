@@ -11,15 +11,16 @@ import torch
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from torch import Tensor
 
+from ax_rho.allocators import policy, rho_solver
+from ax_rho.allocators.base import Rho, Situation, TopTwo, Uniform, steady_situation
+from ax_rho.allocators.lookahead import Decision
+from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.comparison.arena import Arena, seed_for
 from ax_rho.comparison.learner import Learner
 from ax_rho.comparison.problems.base import Problem, Units
-from ax_rho.core import draw, policy, rho
-from ax_rho.core.allocators import Rho, Situation, TopTwo, Uniform, steady_situation
-from ax_rho.core.lookahead import Decision
-from ax_rho.plugin.node import BatchNode
-from ax_rho.plugin.population import BATCH, N_UNITS
-from ax_rho.plugin.settings import Settings
+from ax_rho.experiment.population import BATCH, N_UNITS
+from ax_rho.experiment.settings import Settings
+from ax_rho.limits import draw
 
 MOST_REPLICATIONS = 16  # in a chunk; more no longer fit the processor's cache
 MOST_CELLS = 4_000_000  # of a chunk's largest table
@@ -41,7 +42,7 @@ def supports(problem: Problem, strategy: GenerationStrategy) -> bool:
         and (settings.batches or problem.batches) >= problem.batches
         and (problem.steady or not settings.features or settings.target is not None)
         and all(_plain(table, settings) for table in tables)
-        and (settings.target is None or len(settings.target) <= rho.PLANNING_TARGETS)
+        and (settings.target is None or len(settings.target) <= rho_solver.PLANNING_TARGETS)
     )
 
 
@@ -144,6 +145,6 @@ def _plain(table: pd.DataFrame, settings: Settings) -> bool:
     """A short table of segments: the features, and perhaps a positive size for each."""
     return (
         set(table.columns) - {BATCH, N_UNITS} == set(settings.features)
-        and len(table) <= rho.PLANNING_UNITS // 2
+        and len(table) <= rho_solver.PLANNING_UNITS // 2
         and (N_UNITS not in table or bool((table[N_UNITS] > 0).all()))
     )

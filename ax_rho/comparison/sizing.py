@@ -22,7 +22,7 @@ from ax_rho.comparison.problems.base import Problem, require_count, require_posi
 from ax_rho.comparison.problems.columns import finite_numbers, labels, require_columns
 from ax_rho.comparison.runner import compare
 from ax_rho.core import model, statistics
-from ax_rho.plugin.strategies import rho_strategy, uniform_strategy
+from ax_rho.strategies import rho_strategy, uniform_strategy
 
 PILOT_DRAWS = 4000
 BOOTSTRAP_DRAWS = 200

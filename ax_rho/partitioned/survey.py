@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.errors import InputError
+from ax_rho.experiment import workers
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.partitioned.table import Table
-from ax_rho.plugin import workers
-from ax_rho.plugin.ledger import Ledger
 from ax_rho.tables.encoding import MAX_CATEGORIES
 from ax_rho.tables.frames import holds_numbers, levels, numbers
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix
@@ -80,12 +80,12 @@ def id_sum(keys: np.ndarray) -> int:
     return int(mix(keys, 1).sum())
 
 
-def survey(ledger: Ledger, table: Table, salt: int | None = None) -> Survey:
+def survey(snapshot: Snapshot, table: Table, salt: int | None = None) -> Survey:
     """With a `salt`, also sample the units or clusters that it puts first."""
     import dask
 
-    kinds = {feature.name: feature.is_number for feature in ledger.encoding.features}
-    features, drawn_by, size = ledger.features, ledger.settings.cluster or UNIT_ID, SAMPLE_SIZE
+    kinds = {feature.name: feature.is_number for feature in snapshot.encoding.features}
+    features, drawn_by, size = snapshot.features, snapshot.settings.cluster or UNIT_ID, SAMPLE_SIZE
 
     def of_part(frame: pd.DataFrame) -> Survey:
         columns = {name: Column.of(frame[name], kinds.get(name)) for name in features}

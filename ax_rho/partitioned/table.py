@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.errors import InputError
-from ax_rho.plugin import workers
-from ax_rho.plugin.id_index import bucket_of
-from ax_rho.plugin.workers import Delayed
+from ax_rho.experiment import workers
+from ax_rho.experiment.id_index import bucket_of
+from ax_rho.experiment.workers import Delayed
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import keys_of
 
-ROWS_IN_A_PIECE = 250_000
+ROWS_IN_A_PART = 250_000
 # A task holds a few copies of its rows' design and probabilities.
-NUMBERS_IN_A_PIECE = 10_000_000
+NUMBERS_IN_A_PART = 10_000_000
 _PART, _ROW = "ax_rho part", "ax_rho row"
 
 
-def count_pieces(n_rows: int, numbers_in_a_row: int) -> int:
-    return max(1, math.ceil(n_rows / min(ROWS_IN_A_PIECE, NUMBERS_IN_A_PIECE / numbers_in_a_row)))
+def count_parts(n_rows: int, numbers_in_a_row: int) -> int:
+    return max(1, math.ceil(n_rows / min(ROWS_IN_A_PART, NUMBERS_IN_A_PART / numbers_in_a_row)))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -19,14 +20,27 @@ from ax_rho.tables.frames import plain_columns
 Blob = dict[str, Any]
 Class = TypeVar("Class", bound=type)
 
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, tuple[type, dict[str, str]]] = {}
+_STORED_AS: dict[type, tuple[str, dict[str, str]]] = {}
 _PROBE_BYTES = 1 << 14
 
 
-def registered(cls: Class) -> Class:
-    """Allow a dataclass in stored text. Its name and fields are then part of the format."""
-    _CLASSES[cls.__name__] = cls
-    return cls
+def registered(name: str, **stored_fields: str) -> Callable[[Class], Class]:
+    """Allow a dataclass in stored text, as `name`. That name and its fields are the format.
+
+    `stored_fields` gives the stored name of each field that the code calls otherwise.
+    """
+
+    def register(cls: Class) -> Class:
+        _CLASSES[name] = cls, {stored: field for field, stored in stored_fields.items()}
+        _STORED_AS[cls] = name, stored_fields
+        return cls
+
+    return register
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _STORED_AS
 
 
 def _pack(data: Any) -> Blob:
@@ -99,9 +113,10 @@ def _plain(value: Any) -> Any:
         return {"table": pack_table(value)}
     if isinstance(value, dict):
         return {"pairs": [[_plain(key), _plain(item)] for key, item in value.items()]}
-    if _CLASSES.get(type(value).__name__) is type(value):
-        named = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}  # type: ignore[arg-type]
-        return {"class": type(value).__name__, "fields": named}
+    if is_registered(type(value)):
+        name, stored = _STORED_AS[type(value)]
+        named = {stored.get(f.name, f.name): _plain(getattr(value, f.name)) for f in fields(value)}
+        return {"class": name, "fields": named}
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -118,7 +133,8 @@ def _built(value: Any) -> Any:
         case {"float": text}:
             return float(text)
         case {"class": name, "fields": named}:
-            return _CLASSES[name](**{key: _built(item) for key, item in named.items()})
+            cls, field_of = _CLASSES[name]
+            return cls(**{field_of.get(key, key): _built(item) for key, item in named.items()})
     return value
 
 

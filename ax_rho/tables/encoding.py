@@ -23,7 +23,7 @@ _LIKELY_ID = 60
 Factor = tuple[str, str | None]
 
 
-@codec.registered
+@codec.registered("Feature")
 @dataclass(frozen=True)
 class Feature:
     name: str
@@ -38,7 +38,7 @@ class Feature:
         return value + [(self.name, label) for label in self.labels]
 
 
-@codec.registered
+@codec.registered("Encoding")
 @dataclass(frozen=True)
 class Encoding:
     """Column 0 is the constant; each later one is a product of factors.

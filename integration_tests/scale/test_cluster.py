@@ -9,8 +9,8 @@ import distributed
 from pandas.testing import assert_frame_equal
 
 from ax_rho import rho_strategy
+from ax_rho.experiment import id_index
 from ax_rho.partitioned import table
-from ax_rho.plugin import id_index
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people
 
 
@@ -43,7 +43,7 @@ def two_batches(folder):
 
 
 def test_killed_workers_change_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "ROWS_IN_A_PIECE", 1000)
+    monkeypatch.setattr(table, "ROWS_IN_A_PART", 1000)
     monkeypatch.setattr(id_index, "KEYS_IN_A_BUCKET", 3000)
     with dask.config.set(scheduler="synchronous"):
         expected = two_batches(tmp_path / "undisturbed")

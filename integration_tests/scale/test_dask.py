@@ -9,10 +9,10 @@ import torch
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, InputError, Share, real_strategy, rho_strategy, top_two_strategy
+from ax_rho.experiment import id_index
+from ax_rho.experiment.batches import BatchPart
+from ax_rho.experiment.workers import _in_task
 from ax_rho.partitioned import survey, table
-from ax_rho.plugin import id_index
-from ax_rho.plugin.records import Piece
-from ax_rho.plugin.workers import _in_task
 from ax_rho.tables import parquet
 from integration_tests.helpers import new_client, people
 
@@ -22,7 +22,7 @@ COSTS = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 3.0]})
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(table, "ROWS_IN_A_PIECE", 1000)
+    monkeypatch.setattr(table, "ROWS_IN_A_PART", 1000)
     monkeypatch.setattr(survey, "SAMPLE_SIZE", 1500)
     monkeypatch.setattr(id_index, "KEYS_IN_A_BUCKET", 2500)
     with dask.config.set(scheduler="synchronous"):
@@ -61,7 +61,7 @@ def pandas_twin(client, path):
     twin = BatchClient.load_from_json_file(path / "twin.json")
     for record in twin._ledger.all_records:
         pieces = record.pieces
-        whole = Piece.pack(
+        whole = BatchPart.pack(
             pd.concat([piece.units for piece in pieces]),
             torch.cat([piece.arm for piece in pieces]),
             torch.cat([piece.probabilities() for piece in pieces]),
@@ -69,7 +69,7 @@ def pandas_twin(client, path):
         )
         results = pd.concat([piece.outcomes for piece in pieces], ignore_index=True)
         if len(results.columns):
-            whole = Piece(whole, record.memo, (record.index, 0)).with_outcomes(results)
+            whole = BatchPart(whole, record.memo, (record.index, 0)).with_outcomes(results)
         record.updated(pieces=[whole])
     return twin
 

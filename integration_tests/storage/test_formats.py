@@ -16,8 +16,8 @@ from ax.api.configs import StorageConfig
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
+from ax_rho.experiment.batches import FORMAT
 from ax_rho.persistence.client import FORMAT_VERSION
-from ax_rho.plugin.records import FORMAT
 from integration_tests.helpers import by_arm, choice, outcomes_for, people, run
 
 FOLDER = Path(__file__).with_name("formats")

@@ -2,9 +2,9 @@
 
 import torch
 
-from ax_rho.core.draw import pick, stratified_uniform
 from ax_rho.core.inference.estimator import differences_from, estimate
 from ax_rho.core.inference.scores import Logged, score_arms
+from ax_rho.limits.draw import pick, stratified_uniform
 
 
 def tensor(values):

@@ -1,0 +1,1 @@
+"""The allocators: each turns a belief and the next batch into a policy."""

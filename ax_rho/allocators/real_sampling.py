@@ -1,0 +1,125 @@
+"""The default exploration: tempered posterior sampling, on a few arms until they teach the rest."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.allocators.top_two import BARRED, GRID_CELLS, log_chance_best
+from ax_rho.core.linalg import by_row_blocks, quadratic_form
+from ax_rho.core.low_rank.posterior import LowRankFit
+from ax_rho.core.low_rank.rows import Rows
+
+LEAST_OPEN_ARMS = 4
+# Arms open slowly for this many rows a column, then ever faster: the subspace is found by
+# then if there is one, and an arm opened early has longer to repay its cost.
+SLOW_ROWS_PER_COLUMN = 4
+# An arm's promise is its edge over the average arm for the units that it suits best.
+PROMISE_QUANTILE = 0.9
+# No more arms open than this share of the run can learn: one more would not repay its cost.
+LEARNING_SHARE = 0.3
+# Each arm costs the same to learn and adds less than the last, so a long run opens a number that
+# grows only as the square root of what it could learn. The two bounds meet at 200 arms' worth.
+ROOT_FACTOR = 4.3
+LEAST_SPREAD, SPREAD_GROWTH = 0.25, 0.13
+# An arm this many standard deviations behind the leader is scored against the leader alone.
+CONTENDER_GAP = 3.5
+# Keeps the odds of a hopeless arm in range, and in order.
+LEAST_LOG_CHANCE = -300.0
+
+
+@dataclass(frozen=True)
+class FactorSamplingPolicy:
+    """The chance that each arm is best under a Gaussian summary of the posterior's draws.
+
+    An arm's uncertainty is a full covariance along `directions`, and one variance for every
+    direction outside them.
+    """
+
+    mean: Tensor  # (n_arms, n_columns)
+    directions: Tensor  # (n_columns, n_directions), orthonormal
+    covariance: Tensor  # (n_arms, n_directions, n_directions)
+    outside_variance: Tensor  # (n_arms,)
+    open_arms: Tensor  # (n_arms,), bool: the others win only for units with no open arm allowed
+    spread: float = 1.0  # 1 is plain Thompson sampling
+
+    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        inside = design @ self.directions
+        outside = (design.square().sum(-1) - inside.square().sum(-1)).clamp_min(0)
+        variance = quadratic_form(inside, self.covariance).addr_(outside, self.outside_variance)
+        variance = (variance * self.spread**2).clamp_min_(1e-200)
+        competing = self.open_arms.expand_as(variance)
+        if allowed is not None:
+            competing = competing & allowed
+            competing = competing.where(competing.any(-1, keepdim=True), allowed)
+        mean = design @ self.mean.T
+        top, leader = mean.where(competing, -math.inf).max(-1, keepdim=True)
+        gap = (top - mean) / (variance + variance.gather(-1, leader)).sqrt_()
+        gap = gap.where(competing, gap.clamp_min(2 * CONTENDER_GAP))
+        far = (-gap.square() / 2 - 2).clamp_min_(LEAST_LOG_CHANCE) - gap.log1p()
+
+        # Late in a run few of the arms contend for any one unit, so only those are integrated.
+        contends = gap < CONTENDER_GAP
+        most = int(contends.sum(-1).max()) if len(design) else 1
+        near = gap.topk(most, largest=False, sorted=False).indices
+        contends = contends.gather(-1, near)
+        near_mean = mean.gather(-1, near).where(contends, BARRED)
+        log_best = log_chance_best(near_mean, variance.gather(-1, near).sqrt_())
+        log_best = log_best.clamp_min_(-(CONTENDER_GAP**2))
+        return far.scatter_(-1, near, log_best.where(contends, far.gather(-1, near)))
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        return by_row_blocks(self._log_weights, len(self.mean) * GRID_CELLS // 4, design, allowed)
+
+
+def tempered_spread(batches_left: int | None) -> float:
+    """The multiple of the posterior's spread to sample with; `batches_left` counts this one.
+
+    Exploring pays only through later batches, and the optimism that it warrants grows slowly
+    with their number.
+    """
+    if batches_left is None:
+        return 1.0
+    return min(1.0, max(LEAST_SPREAD, SPREAD_GROWTH * math.log(batches_left)))
+
+
+def arms_to_open(
+    fit: LowRankFit, n_units: float, batch_size: float, batches_left: int | None
+) -> int:
+    """How many arms the run can afford to learn, as of the end of this batch.
+
+    Rows spread over many unrelated arms teach little about any of them. The same rows on a
+    few arms reveal the directions that all share, after which an arm needs only a few rows.
+    """
+    reached, n_columns = n_units + batch_size, fit.belief.mean.shape[1]
+    count = reached * max(1, reached / (SLOW_ROWS_PER_COLUMN * n_columns)) / fit.rows_per_arm
+    if batches_left is not None:
+        learnable = (n_units + batch_size * batches_left) / fit.rows_per_arm
+        count = min(count, LEARNING_SHARE * learnable, ROOT_FACTOR * math.sqrt(learnable))
+    return max(LEAST_OPEN_ARMS, math.ceil(count))
+
+
+def open_arms(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> Tensor:
+    """The `count` most promising of the `live` arms: (n_arms,), bool."""
+    edge = rows.sample_design() @ (fit.belief.mean - fit.belief.mean.mean(0)).T
+    promise = edge.quantile(PROMISE_QUANTILE, dim=0).where(live, -math.inf)
+    return promise.argsort(descending=True, stable=True).argsort() < count
+
+
+def sampling_policy(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> FactorSamplingPolicy:
+    """Thompson sampling among `count` of the `live` arms."""
+    directions = torch.linalg.qr(fit.chain.directions).Q
+    n_columns, n_directions = directions.shape
+    # What all arms share cannot change the winner.
+    deviations = fit.belief.deviations
+    deviations = deviations - torch.tensordot(rows.arm_weight / rows.weight.sum(), deviations, 1)
+    inside = deviations @ directions
+    outside = (deviations.norm(dim=-1).square() - inside.square().sum(-1)).mean(-1).clamp_min(0)
+    return FactorSamplingPolicy(
+        mean=fit.belief.mean,
+        directions=directions,
+        covariance=inside.mT @ inside / inside.shape[1],
+        outside_variance=outside / max(1, n_columns - n_directions),
+        open_arms=open_arms(fit, rows, count, live),
+    )

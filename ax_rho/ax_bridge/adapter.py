@@ -1,0 +1,143 @@
+"""The posterior behind a real Ax `Adapter`, for `predict` and Ax's analyses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.adapter.base import Adapter
+from ax.adapter.data_utils import ExperimentData
+from ax.core.observation import ObservationData, ObservationFeatures
+from ax.core.search_space import SearchSpace
+from ax.generators.base import Generator
+from torch import Tensor
+
+from ax_rho.batch.recommend import require_evidence
+from ax_rho.cache import Cache
+from ax_rho.core.model import fit, no_data
+from ax_rho.core.posterior import Belief, Posterior
+from ax_rho.core.statistics import combine, summarise
+from ax_rho.experiment.arms import key_of
+from ax_rho.experiment.goals import target_of
+from ax_rho.experiment.observations import per_arm_table, summary_rows
+from ax_rho.experiment.population import mean_context, target_population
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.models import linear
+from ax_rho.models.fitting import belief
+from ax_rho.models.structure import kernel_structure
+
+Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
+
+
+def _at(fitted: Belief, context: Tensor) -> tuple[Tensor, Tensor]:
+    context = context.to(fitted.mean)
+    if isinstance(fitted, Posterior):
+        fitted, context = fitted.at(context), context[:1]
+    return (fitted.mean @ context).cpu(), fitted.variance(context[None])[0].cpu()
+
+
+def predictions(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Predictions:
+    """Each arm's mean over the target population, for the metrics that are known or have data."""
+    context, found = mean_context(snapshot), {}
+    for metric in snapshot.experiment.metrics if metrics is None else metrics:
+        if metric in snapshot.known_metrics:
+            people, _ = target_population(snapshot, None)
+            mean = people.mean(people.known[metric]).cpu()
+            found[metric] = mean, torch.zeros_like(mean)
+        elif linear.has_evidence(snapshot, target_of(metric)):
+            found[metric] = _at(belief(snapshot, target_of(metric)), context)
+    return found
+
+
+class PosteriorGenerator(Generator):
+    @property
+    def can_predict(self) -> bool:
+        return True
+
+    @property
+    def can_model_in_sample(self) -> bool:
+        return True
+
+
+class BatchAdapter(Adapter):
+    """Predicts any arm's mean, tried or not. The node, which has the units, generates."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self._cache = snapshot, Cache()
+        super().__init__(
+            experiment=snapshot.experiment, generator=PosteriorGenerator(), data=snapshot.data
+        )
+        signatures = self._metric_signatures
+        self.outcomes = [
+            n for n, m in snapshot.experiment.metrics.items() if m.signature in signatures
+        ]
+
+    def _fit(self, search_space: SearchSpace, experiment_data: ExperimentData) -> None:
+        """The model is fitted from unit rows when it is first asked, not from Ax's summaries."""
+
+    def _covering(self, points: list[ObservationFeatures]) -> Snapshot:
+        snapshot = self.snapshot
+        new = [p.parameters for p in points if key_of(p.parameters) not in snapshot.arms.positions]
+        if not new:
+            return snapshot
+        return Snapshot(snapshot.experiment, snapshot.strategy, data=snapshot.data, extra_arms=new)
+
+    def _observations(
+        self, snapshot: Snapshot, points: list[ObservationFeatures], found: Predictions
+    ) -> list[ObservationData]:
+        signatures = [snapshot.experiment.metrics[name].signature for name in found]
+        means, variances = (
+            torch.stack(part, 1).numpy() for part in zip(*found.values(), strict=True)
+        )
+        arms = (snapshot.arms.index(point.parameters) for point in points)
+        return [ObservationData(signatures, means[arm], np.diag(variances[arm])) for arm in arms]
+
+    def _predict(
+        self,
+        observation_features: list[ObservationFeatures],
+        use_posterior_predictive: bool = False,
+    ) -> list[ObservationData]:
+        snapshot = self._covering(observation_features)
+        require_evidence(snapshot)
+        return self._observations(snapshot, observation_features, predictions(snapshot))
+
+    def _cross_validate(
+        self,
+        search_space: SearchSpace,
+        cv_training_data: ExperimentData,
+        cv_test_points: list[ObservationFeatures],
+        use_posterior_predictive: bool = False,
+    ) -> list[ObservationData]:
+        """Refit on the per-arm summaries of the training arms, which is all that Ax holds out."""
+        snapshot = self._covering(cv_test_points)
+        names = set(cv_training_data.arm_data.index.get_level_values("arm_name"))
+        training = [i for i, name in enumerate(snapshot.arms.names) if name in names]
+        n_arms, one = len(snapshot.arms), torch.ones(1, dtype=torch.float64)
+        structure = snapshot.cache.get(
+            "arm kernel",
+            snapshot.arms,
+            lambda: kernel_structure(snapshot.arms, snapshot.known_metrics),
+        )
+        found = predictions(snapshot, snapshot.known_metrics)
+        for metric in (name for name in self.outcomes if name not in found):
+            table: pd.DataFrame = self._cache.get(
+                metric,
+                None,
+                lambda m=metric: per_arm_table(snapshot, target_of(m), set()),  # type: ignore[misc]
+            )
+            parts = [no_data(n_arms, 1, one)]
+            for source in summary_rows(table[table["arm"].isin(training)], one, None):
+                rows = source.parts[0]()
+                parts.append(
+                    summarise(
+                        rows.design,
+                        rows.arm,
+                        rows.outcome,
+                        n_arms,
+                        rows.weight,
+                        rows.within_variance,
+                    )
+                )
+            found[metric] = _at(fit(combine(parts), structure=structure), one)
+        found = {name: pair for name, pair in found.items() if name in snapshot.experiment.metrics}
+        return self._observations(snapshot, cv_test_points, found)

@@ -1,0 +1,82 @@
+"""A table of arms as an Ax search space, and changes to the arms in mid-run."""
+
+import json
+from typing import Any
+
+import pandas as pd
+from ax.core.experiment import Experiment
+from ax.core.parameter import ChoiceParameter, FixedParameter, ParameterType
+from ax.core.search_space import SearchSpace
+
+from ax_rho.errors import InputError
+from ax_rho.experiment.search_space import MAX_ARMS, parameters_in
+from ax_rho.experiment.settings import ArmSelector
+from ax_rho.experiment.snapshot import Snapshot, own_properties
+from ax_rho.tables import codec
+from ax_rho.tables.frames import as_text, first_row, holds_numbers, select, storable
+
+ID_NAMES = ("arm", "arm_id", "id", "name")
+
+
+def _choice(name: str, kind: ParameterType, values: list[Any], ordered: bool) -> ChoiceParameter:
+    return ChoiceParameter(
+        name, kind, values, ordered, sort_values=kind.is_numeric, bypass_cardinality_check=True
+    )
+
+
+def catalogue_space(table: pd.DataFrame, id_column: str | None) -> tuple[SearchSpace, str]:
+    """A search space with one parameter, the arm's id; and the table as stored text."""
+    table = select(table, [str(name) for name in table], "The arms table").dropna(how="all")
+    if not 2 <= len(table) <= MAX_ARMS:
+        raise InputError(f"The arms table has {len(table):,} rows; give 2 to {MAX_ARMS:,}.")
+    if id_column is None:
+        named = [name for name in table if name.strip().casefold() in ID_NAMES]
+        texts = [n for n in table if not holds_numbers(table[n]) and table[n].is_unique]
+        id_column = next(iter([*named, *texts]), None)
+    if id_column is None:
+        id_column, table = "arm", table.assign(arm=range(len(table)))
+    ids = select(table, [id_column], "The arms table")[id_column]
+    if (bad := ids.isna() | ids.duplicated()).any():
+        raise InputError(f"{first_row(ids, bad)}; each arm needs an id of its own.")
+    whole = ids.dtype.kind in "iu"
+    values = ids.tolist() if whole else [as_text(value) for value in ids]
+    parameter = _choice(
+        id_column, ParameterType.INT if whole else ParameterType.STRING, values, False
+    )
+    return SearchSpace([parameter]), codec.dumps(storable(table.assign(**{id_column: values})))
+
+
+def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
+    """Give choice parameters the new values in `table`, and a catalogue its new rows."""
+    space, properties = experiment.search_space.clone(), own_properties(experiment)
+    if not (names := [name for name in space.parameters if name in table]):
+        raise InputError(f"The table has no column for any of {list(space.parameters)}.")
+    for name in names:
+        old = space.parameters[name]
+        if isinstance(old, ChoiceParameter | FixedParameter):
+            given = [row[name] for row in parameters_in(SearchSpace([old]), table, "The table")]
+            is_choice = isinstance(old, ChoiceParameter)
+            values = list(dict.fromkeys([*(old.values if is_choice else [old.value]), *given]))  # type: ignore[union-attr]
+            # Ax calls any two choices ordered; that must not rank a third.
+            ordered = isinstance(old, ChoiceParameter) and old.is_ordered and len(old.values) > 2
+            if len(values) > 1:
+                space.update_parameter(_choice(name, old.parameter_type, values, ordered))
+    if "catalogue" in properties:
+        rows = pd.concat([codec.loads(properties["catalogue"]), table], ignore_index=True)
+        properties["catalogue"] = codec.dumps(storable(rows))
+    experiment.search_space = space
+    snapshot = Snapshot(experiment)
+    if snapshot.settings.arms is not None or len(names) < len(snapshot.arms.varying):
+        return
+    for arm in parameters_in(space, table, "The table"):
+        if not space.check_membership(arm) or not snapshot.arms.live[snapshot.arms.index(arm)]:
+            raise InputError(f"The arm {arm} is outside the search space, or was retired.")
+
+
+def retire_arms(experiment: Experiment, selectors: tuple[ArmSelector, ...]) -> None:
+    arms, properties = Snapshot(experiment).arms, own_properties(experiment)
+    retired = json.loads(properties.get("retired", "[]"))
+    for selector in selectors:
+        retired += [arms.parameters[i] for i in arms.select(selector).nonzero()[:, 0].tolist()]
+    properties["retired"] = json.dumps(retired)
+    _ = Snapshot(experiment).arms  # Refuses to leave none.

@@ -1,0 +1,43 @@
+"""A past Ax experiment as a table of old rows."""
+
+import pandas as pd
+from ax.core.experiment import Experiment
+
+from ax_rho.errors import InputError
+from ax_rho.experiment.goals import target_of
+from ax_rho.experiment.observations import per_arm_table, usable
+from ax_rho.experiment.population import N_UNITS
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.ids import UNIT_ID
+
+
+def history_table(experiment: Experiment) -> pd.DataFrame:
+    """Its unit rows, without ids, if it has any; or else a row for each trial and arm."""
+    snapshot = Snapshot(experiment)
+    parameters = snapshot.arms.table.drop(columns="arm_name")
+    tables = []
+    for batch in snapshot.batches:
+        for part in batch.parts:
+            arms = parameters.take(part.arm.numpy()).reset_index(drop=True)
+            table = pd.concat([arms, part.units.drop(columns=UNIT_ID), part.outcomes], axis=1)
+            tables.append(table[usable(snapshot, batch, part)].assign(trial_index=batch.index))
+    if tables:
+        return pd.concat(tables, ignore_index=True)
+
+    by_metric = {
+        name: per_arm_table(snapshot, target_of(name), set()) for name in experiment.metrics
+    }
+    parts = [
+        table.set_index(["trial_index", "label", "arm"])[["mean", "sem", "n"]].set_axis(
+            [name, f"{name}_sem", N_UNITS], axis=1
+        )
+        for name, table in by_metric.items()
+        if len(table)
+    ]
+    if not parts:
+        raise InputError("The experiment given as history has no data.")
+    table = pd.concat(parts, axis=1)
+    table = table.loc[:, ~table.columns.duplicated()].reset_index()
+    arms = parameters.take(table["arm"].to_numpy("int64")).reset_index(drop=True)
+    table = table.drop(columns=["trial_index", "arm"]).rename(columns={"label": "trial_index"})
+    return pd.concat([arms, table], axis=1)

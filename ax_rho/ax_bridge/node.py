@@ -1,0 +1,252 @@
+"""The Ax generation node behind every strategy."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from ax.adapter.base import Adapter
+from ax.core.base_trial import BaseTrial
+from ax.core.batch_trial import BatchTrial
+from ax.core.data import Data
+from ax.core.experiment import Experiment
+from ax.core.generator_run import GeneratorRun
+from ax.core.observation import ObservationFeatures
+from ax.exceptions.core import DataRequiredError, UnsupportedError
+from ax.exceptions.generation_strategy import GenerationStrategyCompleted
+from ax.generation_strategy.generation_node import GenerationNode
+from ax.generation_strategy.transition_criterion import TransitionCriterion
+from ax.storage.json_store.decoder import object_from_json
+from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from torch import Tensor
+
+from ax_rho.ax_bridge.adapter import BatchAdapter, predictions
+from ax_rho.ax_bridge.runner import UnitRunner
+from ax_rho.batch.assign import draft_batch
+from ax_rho.batch.plan import batches_run
+from ax_rho.batch.recommend import ranked_arms
+from ax_rho.batch.without_units import draw_one_arm, plan_weights
+from ax_rho.cache import Cache, cache_of
+from ax_rho.experiment.batches import BATCH_LABEL, DRAFT, SEED, counts
+from ax_rho.experiment.settings import Settings
+from ax_rho.experiment.snapshot import Snapshot, own_properties
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models import linear
+from ax_rho.models.fitting import method_of
+from ax_rho.tables import codec
+
+NO_SHARE = 1e-12
+ARRIVALS = "arrivals"  # The cache slot in which a client leaves the units for the node.
+
+
+class BatchNode(GenerationNode):
+    """Plans a batch with an allocator. All of its state is read from the experiment.
+
+    With units (from `BatchClient` or a `UnitRunner`) it assigns each one. Without, it returns
+    arm weights, or one arm drawn from them when Ax asks for `n=1`.
+
+    Args:
+        strategy: The settings and the allocator, as the text that `stored_text` makes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        strategy: str,
+        transition_criteria: Sequence[TransitionCriterion] | None = None,
+    ) -> None:
+        # A bandit repeats arms by design, and a fallback generator would ignore the limits.
+        super().__init__(name, [], transition_criteria, should_deduplicate=False, fallback_specs={})
+        self.strategy, self._cache = strategy, Cache()
+
+    @staticmethod
+    def stored_text(settings: Settings, allocator: object) -> str:
+        return codec.dumps((settings, allocator))
+
+    @property
+    def settings(self) -> Settings:
+        return codec.loads(self.strategy)[0]
+
+    @property
+    def allocator(self) -> Any:
+        return codec.loads(self.strategy)[1]
+
+    @property
+    def generator_spec_to_gen_from(self) -> Any:
+        return None
+
+    @property
+    def _fitted_adapter(self) -> Adapter | None:
+        """Always on the latest data, and built only when something asks for it."""
+        strategy = self._generation_strategy
+        if strategy is None or strategy._experiment is None:
+            return None
+        snapshot = Snapshot(strategy._experiment, self.strategy)
+        statuses = [(trial.status, len(trial.abandoned_arms)) for trial in snapshot.trials]
+        versions = [batch.version for batch in snapshot.batches]
+        objects = _Same(snapshot.experiment), _Same(snapshot.data)
+        key = objects, statuses, versions, snapshot.arms, snapshot.goals
+        return self._cache.get("adapter", key, lambda: BatchAdapter(snapshot))
+
+    def _fit(self, experiment: Experiment, data: Data | None = None, **kwargs: Any) -> None:
+        own_properties(experiment)["strategy"] = self.strategy
+        # Ax skips this for the later trials of one call, which is how they are told apart.
+        cache_of(experiment).put("drawn in call", None, [])
+
+    def _batches_left(self, snapshot: Snapshot) -> int | None:
+        batches = snapshot.settings.batches
+        return None if batches is None else batches - batches_run(snapshot, self.name)
+
+    def _single_trials(self, snapshot: Snapshot) -> list[BaseTrial]:
+        own = (t for t in snapshot.trials if counts(t) and t.index in self.trials_from_node)
+        return [t for t in own if BATCH_LABEL in (t.generator_runs[0].gen_metadata or {})]
+
+    def new_trial_limit(self, raise_generation_errors: bool = False) -> int:
+        snapshot = Snapshot(self.experiment, self.strategy)
+        settings = snapshot.settings
+        if self.experiment.runner is not None:
+            return 1  # Each batch must be on the experiment before the next is planned.
+        if settings.batches is None or settings.batch_size is None:
+            return -1
+        return max(1, settings.batches * settings.batch_size - len(self._single_trials(snapshot)))
+
+    def _gen(  # type: ignore[override]
+        self,
+        experiment: Experiment,
+        data: Data | None = None,
+        n: int | None = None,
+        fixed_features: ObservationFeatures | None = None,
+        **unused: Any,
+    ) -> GeneratorRun:
+        started = time.monotonic()
+        snapshot = Snapshot(experiment, self.strategy, data=data)
+        _ = snapshot.goals, snapshot.arms  # Both refuse what is not handled.
+        in_call: list[int] = snapshot.cache.peek("drawn in call", None) or []
+        units, runner = snapshot.cache.peek(ARRIVALS, None), experiment.runner
+        batches_left, metadata = self._batches_left(snapshot), {SEED: snapshot.seed}
+        if n == 1 and units is None:
+            metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(in_call))
+        elif batches_left is not None:
+            batches_left -= len(in_call)
+        if batches_left is not None and batches_left < 1:
+            raise GenerationStrategyCompleted(
+                f"All {snapshot.settings.batches} batches of the horizon have been run. To go on, "
+                "set a strategy with a larger `batches`."
+            )
+        if n != 1 and units is None and not snapshot.settings.overlap:
+            _wait_for_outcomes(snapshot)
+        if units is None and isinstance(runner, UnitRunner) and n != 1:
+            units = runner.units(snapshot)
+        if units is not None:
+            snapshot = snapshot.covering(units.to_encode)
+        full = snapshot
+        snapshot = _with_fixed(snapshot, fixed_features)
+
+        if units is not None:
+            draft = draft_batch(snapshot, units, batches_left, most_arms=n)
+            snapshot.cache.put("draft", draft.token, draft)
+            shares, report = draft.planned.shares, draft.planned.report | {DRAFT: draft.token}
+        elif n == 1:
+            shares, report = draw_one_arm(snapshot, batches_left, in_call)
+        else:
+            planned = plan_weights(snapshot, batches_left, most_arms=n)
+            shares, report = planned.shares, planned.report
+        snapshot.cache.put("drawn in call", None, [*in_call, int(shares.argmax())])
+
+        if n != 1 and (control := snapshot.arms.status_quo) is not None:
+            # Ax adds a status quo that is left out, with half the traffic, and its JSON loader
+            # takes no weight for it but 1. Weights are relative, so the others are scaled.
+            shares = shares / shares[control].clamp_min(NO_SHARE)
+            shares[control] = 1.0
+        positions = shares.nonzero()[:, 0].tolist()
+        note_best = units is None or (runner is not None and method_of(snapshot).fits_quickly)
+        return GeneratorRun(
+            arms=[snapshot.arms.ax_arm(position, experiment) for position in positions],
+            weights=shares[positions].tolist(),
+            best_arm_predictions=_best_arm(full) if note_best else None,
+            gen_time=time.monotonic() - started,
+            generator_key=self.name,
+            gen_metadata=report | metadata | {"batches_left": batches_left},
+        )
+
+    def _place_single(self, snapshot: Snapshot, n_in_call: int) -> tuple[int, int | None]:
+        """The batch of a one-arm trial, and the batches left counting that one."""
+        settings, earlier = snapshot.settings, self._single_trials(snapshot)
+        labels = {(t.generator_runs[0].gen_metadata or {})[BATCH_LABEL] for t in earlier}
+        number, label = len(labels), max(labels, default=-1) + 1
+        if settings.batch_size is not None:
+            number = label = (len(earlier) + n_in_call) // settings.batch_size
+        left = self._batches_left(snapshot)
+        return label, None if left is None else left + len(labels) - number
+
+    @classmethod
+    def deserialize_init_args(
+        cls, args: dict[str, Any], decoder_registry: Any = None, class_decoder_registry: Any = None
+    ) -> dict[str, Any]:
+        given = decoder_registry, class_decoder_registry
+        registries = given if all(given) else ()
+        criteria = object_from_json(args["transition_criteria"], *registries)
+        return {"name": args["name"], "strategy": args["strategy"], "transition_criteria": criteria}
+
+
+CORE_ENCODER_REGISTRY[BatchNode] = lambda node: {
+    "__type": "AxRhoBatchNode",
+    **BatchNode.serialize_init_args(node),
+}
+CORE_DECODER_REGISTRY["AxRhoBatchNode"] = BatchNode
+
+
+class _Same:
+    """A cache key that compares by identity, for objects whose own comparison is slow."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _wait_for_outcomes(snapshot: Snapshot) -> None:
+    streaming = snapshot.experiment.runner is not None and any(
+        metric.is_available_while_running() for metric in snapshot.experiment.metrics.values()
+    )
+    for trial in snapshot.trials:
+        running = isinstance(trial, BatchTrial) and (trial.status.is_deployed)
+        if running and (streaming or trial.index not in snapshot.data.trial_indices):
+            raise DataRequiredError(
+                f"Trial {trial.index} is still waiting for its outcomes. Pass overlap=True to the "
+                "strategy to plan the next batch meanwhile."
+            )
+
+
+def _with_fixed(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Snapshot:
+    """A view in which only arms with the fixed parameter values are live."""
+    if fixed is None or not fixed.parameters:
+        return snapshot
+    wanted, arms = fixed.parameters, snapshot.arms
+    if strangers := wanted.keys() - arms.space.parameters.keys():
+        raise UnsupportedError(
+            f"The fixed feature {min(strangers)!r} is not a parameter. People's features belong in "
+            "the units table."
+        )
+    matching: Tensor = torch.tensor([wanted.items() <= arm.items() for arm in arms.parameters])
+    if not (matching & arms.live).any():
+        raise UnsupportedError(f"No arm in use has the fixed features {wanted}.")
+    view = Snapshot(snapshot.experiment, snapshot.strategy, data=snapshot.data)
+    view.encoding, view.arms = snapshot.encoding, replace(arms, live=matching & arms.live)
+    return view
+
+
+def _best_arm(snapshot: Snapshot) -> Any:
+    """The best arm on the data before this batch, which is where Ax's own loops look for it."""
+    if not linear.has_evidence(snapshot, snapshot.goals.objective):
+        return None
+    try:
+        best = int(ranked_arms(snapshot)[0])
+    except InfeasibleLimits:
+        return None
+    found = predictions(snapshot, [name for name, _ in snapshot.goals.objective])
+    means = {name: float(mean[best]) for name, (mean, _) in found.items()}
+    covariance = {a: {b: float(found[a][1][best]) * (a == b) for b in found} for a in found}
+    return snapshot.arms.ax_arm(best, snapshot.experiment), (means, covariance)

@@ -1,0 +1,1 @@
+"""The steps of a run: plan, assign, attach outcomes, recommend."""

@@ -1,0 +1,320 @@
+"""Draws arms for a table of units, and keeps the result on their trial."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.base_trial import BaseTrial
+from ax.core.batch_trial import BatchTrial
+from torch import Tensor
+
+from ax_rho.batch.plan import Planned, plan_batch
+from ax_rho.batch.policy import BatchPolicy
+from ax_rho.errors import InputError
+from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, Stored
+from ax_rho.experiment.id_index import all_parts, id_index
+from ax_rho.experiment.people import People, PeopleReader, require_an_arm
+from ax_rho.experiment.population import profiles
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits import budgets, rules
+from ax_rho.limits.draw import draw
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.tables import codec
+from ax_rho.tables.frames import first_row, select, storable
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+
+PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
+
+
+@dataclass(frozen=True)
+class UnitTable:
+    """A checked table of units."""
+
+    frame: pd.DataFrame  # `unit_id` and the columns to store
+    keys: np.ndarray
+    expected_units: int | None = None  # the size of the whole batch, if more units are to come
+    # Where `frame` is only a sample to plan on: rows that are encoded as the whole table would be.
+    outline: pd.DataFrame | None = None
+
+    @property
+    def to_encode(self) -> pd.DataFrame:
+        return self.frame if self.outline is None else self.outline
+
+    @staticmethod
+    def columns(snapshot: Snapshot, keep: Sequence[str] = ()) -> list[str]:
+        settings = snapshot.settings
+        needed = [
+            UNIT_ID,
+            *snapshot.features,
+            *snapshot.rule_columns,
+            *settings.group_columns,
+            *keep,
+        ]
+        return needed if settings.cluster is None else [*needed, settings.cluster]
+
+    @classmethod
+    def of(
+        cls,
+        snapshot: Snapshot,
+        units: pd.DataFrame,
+        keep: Sequence[str] = (),
+        expected_units: int | None = None,
+    ) -> "UnitTable":
+        frame = select(units, cls.columns(snapshot, keep), "The units table")
+        if len(frame) == 0:
+            raise InputError("The units table has no rows.")
+        if expected_units is not None and expected_units < len(frame):
+            raise InputError(
+                f"expected_units is {expected_units}, but {len(frame)} are here already."
+            )
+        keys = keys_of(frame[UNIT_ID])
+        require_distinct(keys, frame[UNIT_ID], "A unit may be in a batch only once.")
+        return cls(frame, keys, expected_units)
+
+
+def draw_salt(snapshot: Snapshot, trial_index: int, position: int) -> int:
+    # Two experiments with one seed must not give the same people the same luck.
+    experiment = snapshot.experiment
+    identity = experiment.name if experiment.has_name else None
+    parameters = sorted(experiment.search_space.parameters)
+    return snapshot.salt("draw", identity, parameters, trial_index, position)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """The rows that get an arm each: the units, or their clusters."""
+
+    rows: People
+    member: Tensor | None  # (n_units,): each unit's row, for clusters
+    keys: np.ndarray
+    salt: int
+    folder: str | None  # for the rows, if they are not kept inside the experiment
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, units: UnitTable, people: People, *place: int) -> "_Draw":
+        salt = draw_salt(snapshot, *place)
+        folder = snapshot.properties.get("rows") if units.outline is None else None
+        if (column := snapshot.settings.cluster) is None:
+            return cls(people, None, units.keys, salt, folder)
+        keys, index = np.unique(keys_of(units.frame[column]), return_inverse=True)
+        member = torch.from_numpy(index).to(people.size.device)
+        rows = people.merged(member)
+        if rows.allowed.dim() == 2:
+            require_an_arm(rows.allowed[member], units.frame, "the whole cluster of ")
+        return cls(rows, member, keys, salt, folder)
+
+    def order(self, purpose: int) -> Tensor:
+        order = np.argsort(mix(self.keys, self.salt ^ purpose))
+        return torch.from_numpy(order).to(self.rows.size.device)
+
+    def pack(
+        self,
+        frame: pd.DataFrame,
+        policy: BatchPolicy,
+        probabilities: Tensor,
+        balanced: list[Tensor],
+    ) -> Stored:
+        generator = torch.Generator().manual_seed(self.salt)
+        arm = draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
+        usage = budgets.usage(policy.budgets, self.rows, arm)
+        if all((table == probabilities[:1]).all() for table in (probabilities[:9], probabilities)):
+            probabilities = probabilities[:1]
+        elif self.member is not None:
+            probabilities = probabilities[self.member]
+        arm = arm if self.member is None else arm[self.member]
+        return BatchPart.pack(storable(frame), arm, probabilities, usage, self.folder)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A drawn batch that has no trial yet."""
+
+    planned: Planned
+    stored: Stored
+    units: UnitTable
+    design: Tensor
+
+    @property
+    def token(self) -> str:
+        return self.stored["pieces"][0]["token"]
+
+
+def draft_batch(
+    snapshot: Snapshot,
+    units: UnitTable,
+    batches_left: int | None,
+    *,
+    trial_index: int | None = None,
+    weights: Tensor | None = None,
+    most_arms: int | None = None,
+) -> Assignment:
+    """Plan and draw a batch. The snapshot's encoding must cover the units."""
+    people = PeopleReader.of(snapshot).read(units.frame)
+    index = snapshot.next_index if trial_index is None else trial_index
+    rows = _Draw.of(snapshot, units, people, index, 0)
+    planned = plan_batch(
+        snapshot,
+        rows.rows,
+        rows.order(PLANNING_ORDER),
+        batches_left,
+        n_units=units.expected_units,
+        weights=weights,
+        most_arms=most_arms,
+    )
+    stored = {
+        "format": FORMAT,
+        "arms": json.dumps(snapshot.arms.parameters),
+        "encoding": codec.dumps(snapshot.encoding),
+        "policy": codec.dumps(planned.policy),
+        "memory": codec.dumps(planned.memory) if planned.memory else None,
+        "unprotected_share": planned.report["unprotected_share"],
+        "accepting_units": units.expected_units is not None,
+        "pieces": [rows.pack(units.frame, planned.policy, planned.probabilities, planned.balanced)],
+    }
+    stored["crc32"] = Batch.checksum(stored)
+    return Assignment(planned, stored, units, people.design.cpu())
+
+
+def adopt(trial: BaseTrial, draft: Assignment) -> None:
+    """Put a draft's rows on its trial, and spare the cache from decoding what is at hand."""
+    trial.update_run_metadata({KEY: draft.stored})
+    snapshot = Snapshot(trial.experiment)
+    (part,) = snapshot.batch(trial.index).parts
+    snapshot.cache.put("units", part.token, storable(draft.units.frame).reset_index(drop=True))
+    snapshot.cache.put("design", (part.token, snapshot.encoding), draft.design)
+    snapshot.cache.put(("keys", part.slot), part.token, draft.units.keys.copy())
+    if snapshot.settings.cluster is None:
+        table = draft.planned.probabilities.cpu().expand(len(part), -1)
+        snapshot.cache.put("propensity", part.token, table.gather(1, part.arm[:, None])[:, 0])
+    profiles(snapshot, [part])
+
+
+def draft_from_weights(snapshot: Snapshot, trial: BatchTrial, units: UnitTable) -> Assignment:
+    """Draw from the weights of a trial that another generator made, within the same limits."""
+    snapshot = snapshot.covering(units.to_encode)
+    weights = torch.zeros(len(snapshot.arms), dtype=torch.float64)
+    for arm, weight in trial.arm_weights.items():
+        weights[snapshot.arms.index(arm.parameters)] += weight
+    # Its arms may be points of a continuous range that are not among ours.
+    snapshot.arms = replace(snapshot.arms, live=(weights > 0) & ~snapshot.arms.retired)
+    return draft_batch(
+        snapshot, units, snapshot.settings.batches, trial_index=trial.index, weights=weights
+    )
+
+
+def stored_policy(snapshot: Snapshot, batch: Batch) -> BatchPolicy:
+    text = batch.stored["policy"]
+    policy: BatchPolicy = snapshot.cache.get("policy", text, lambda: codec.loads(text))
+    n_arms = len(policy.offered)
+    arms = snapshot.arms
+    return replace(policy, arm_names=arms.names[:n_arms], arm_parameters=arms.parameters[:n_arms])
+
+
+def _require_new(snapshot: Snapshot, batch: Batch, units: UnitTable) -> None:
+    index, parts = id_index(snapshot), all_parts(snapshot)
+    first, count = index.span(units.keys)
+    latest = index.part[(first + count - 1).clip(min=0)]
+    again = (count > 0) & (np.array([part.slot[0] for part in parts])[latest] == batch.index)
+    if again.any():
+        raise InputError(
+            f"{first_row(units.frame[UNIT_ID], again)}, which is already in the batch."
+        )
+    if (column := snapshot.settings.cluster) is not None:
+        seen = np.concatenate([keys_of(part.units[column]) for part in batch.parts])
+        if (split := np.isin(keys_of(units.frame[column]), seen)).any():
+            raise InputError(
+                f"{first_row(units.frame[column], split)}, a cluster that already has its arm. "
+                "Hand over each cluster whole."
+            )
+
+
+def draw_part(
+    snapshot: Snapshot,
+    policy: BatchPolicy,
+    units: UnitTable,
+    allowances: Sequence[float],
+    place: tuple[int, int],
+    *,
+    shares: bool = False,
+) -> Stored:
+    """Draw more units under a batch's policy, using at most `allowances` of its budgets.
+
+    With `shares`, these units by themselves also keep to the bounds on shares.
+    """
+    people = replace(policy.reader, device=snapshot.settings.device).read(units.frame)
+    live = snapshot.arms.live[: len(policy.offered)].to(people.allowed)
+    allowed = policy.allowed(people) & live
+    require_an_arm(allowed.expand(len(people), -1), units.frame)
+    rows = _Draw.of(snapshot, units, people.limited_to(allowed), *place)
+    hard = budgets.harden(policy.budgets, allowances, rows.rows)
+    people = rows.rows.limited_to(hard.allowed)
+    if not people.allowed.any(-1).all():
+        raise InfeasibleLimits(
+            f"{'; '.join(c.name for c in policy.budgets)} leave no arm for these units."
+        )
+    scores = policy.scores(people, unpriced=[budget.name for budget in hard.budgets])
+    limits = [*hard.limits, *(rules.share_limits(snapshot, people) if shares else ())]
+    probabilities = rules.feasible_set(people, policy.reserve, limits).try_project(scores)
+    if probabilities is None:  # What is left of a budget may not afford the floor.
+        reserve = replace(policy.reserve, floor=0 * policy.reserve.floor)
+        probabilities = rules.feasible_set(people, reserve, limits).project(scores)
+    return rows.pack(units.frame, policy, probabilities, hard.balanced)
+
+
+def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
+    """Assign more units in a running batch. Its hard limits hold for all its units so far."""
+    _require_new(snapshot, batch, units)
+    encoding = snapshot.covering(units.frame).encoding
+    policy = stored_policy(snapshot, batch)
+    n_units = batch.n_units + len(units.frame)
+    allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
+    part = draw_part(snapshot, policy, units, allowances, (batch.index, len(batch.parts)))
+    changes = {"pieces": [*batch.stored["pieces"], part], "encoding": codec.dumps(encoding)}
+    return batch.updated(**changes, crc32=Batch.checksum(batch.stored | changes))
+
+
+def assignment_table(snapshot: Snapshot, part: BatchPart) -> pd.DataFrame:
+    """`unit_id`, `trial_index`, `arm_name`, each parameter and `propensity` for a part's units."""
+    arm = part.arm
+    table = snapshot.arms.table.take(arm.numpy()).reset_index(drop=True)
+    table.insert(0, "trial_index", part.slot[0])
+    table.insert(0, UNIT_ID, part.units[UNIT_ID])
+    propensity = part.cache.peek("propensity", part.token)
+    if propensity is None:
+        propensity = part.probabilities().gather(1, arm[:, None])[:, 0]
+    return table.assign(propensity=propensity.numpy())
+
+
+def keyed(batch: Batch, key: object) -> Batch:
+    """Name the record's latest part, so that a retry finds it."""
+    if key is None:
+        return batch
+    *earlier, latest = batch.stored["pieces"]
+    return batch.updated(pieces=[*earlier, latest | {"key": str(key)}])
+
+
+def in_order(
+    snapshot: Snapshot, part: BatchPart, frame: pd.DataFrame, keys: np.ndarray
+) -> pd.DataFrame | None:
+    """A part's assignment row for row with `frame`; None unless they hold the same units."""
+    rows = pd.Index(part.keys).get_indexer(keys)
+    if len(rows) != len(part) or (rows < 0).any():
+        return None
+    table = assignment_table(snapshot, part).take(rows).set_axis(frame.index)
+    return table.assign(unit_id=frame[UNIT_ID].array)
+
+
+def retried(snapshot: Snapshot, key: str, units: UnitTable) -> pd.DataFrame | None:
+    """The assignment already made under `key`, in the order of `units`, or None."""
+    for part in all_parts(snapshot):
+        if part.stored["key"] == key:
+            if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
+                used_for = "a Dask table" if part.partitioned else "other units"
+                raise InputError(
+                    f"The key {key!r} was used for {used_for}, in trial {part.slot[0]}."
+                )
+            return table
+    return None

@@ -1,0 +1,135 @@
+"""A batch's policy with its limits priced in. It applies to any people, without an experiment."""
+
+import json
+import os
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ax_rho.allocators.policy import Policy, SoftmaxPolicy
+from ax_rho.allocators.top_two import TopTwoPolicy
+from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
+from ax_rho.experiment.batches import FORMAT
+from ax_rho.experiment.people import Group, People, PeopleReader
+from ax_rho.files import write_json
+from ax_rho.limits import rules
+from ax_rho.limits.budgets import Budget
+from ax_rho.limits.projection import FeasibleSet
+from ax_rho.limits.rules import Floor
+from ax_rho.tables import codec
+from ax_rho.tables.frames import select
+
+codec.registered("SoftmaxPolicy")(SoftmaxPolicy)
+codec.registered("TopTwoPolicy")(TopTwoPolicy)
+
+
+@codec.registered("Prices")
+@dataclass(frozen=True)
+class Prices:
+    """What the limits subtract from each unit's scores."""
+
+    linear: Tensor  # (n_arms, n_columns), on the design
+    by_group: dict[Group, Tensor]  # (n_arms,)
+    by_cap: dict[str, float]
+    temper: float = 1.0
+
+    @classmethod
+    def of(cls, feasible: FeasibleSet, groups: list[Group], budgets: Collection[str]) -> "Prices":
+        linear = feasible.design.new_zeros(feasible.reserved.shape[-1], feasible.design.shape[-1])
+        by_group: dict[Group, Tensor] = {}
+        by_cap = {}
+        for limit, price in zip(feasible.limits, feasible.prices.tolist(), strict=True):
+            if price == 0:
+                continue
+            if limit.coefficients is not None:
+                linear += price * limit.coefficients
+            elif limit.name in budgets:
+                by_cap[limit.name] = price
+            elif limit.group == rules.THIS_BATCH:
+                linear[:, 0] += price * limit.values
+            else:
+                group = groups[limit.group - rules.FIRST_GROUP]
+                by_group[group] = price * limit.values + by_group.get(group, 0)
+        return cls(linear, by_group, by_cap, feasible.temper)
+
+
+@codec.registered("BatchPolicy", budgets="caps")
+@dataclass(frozen=True)
+class BatchPolicy:
+    """Each unit's probabilities as a function of its own row.
+
+    On the batch that it was made for, it gives the logged probabilities. On other people,
+    budgets and shares hold on average only.
+    """
+
+    arm_names: tuple[str, ...]
+    arm_parameters: tuple[dict, ...]
+    columns: tuple[str, ...]
+    reader: PeopleReader
+    policy: Policy
+    reserve: Floor
+    prices: Prices
+    budgets: tuple[Budget, ...]
+    offered: Tensor  # (n_arms,): the arms in use in this batch
+
+    def allowed(self, people: People) -> Tensor:
+        allowed = people.allowed & self.offered.to(people.allowed)
+        return allowed.where(allowed.any(-1, keepdim=True), people.allowed)
+
+    def scores(self, people: People, unpriced: Collection[str] = ()) -> Tensor:
+        """Priced log weights (n_rows, n_arms), for a people limited to `allowed`.
+
+        The budgets named in `unpriced` are left for the caller to price afresh.
+        """
+        prices, design = self.prices, people.design
+        scores = self.policy.log_weights(design, people.mask) * prices.temper
+        scores -= design @ prices.linear.to(design).T
+        for group, price in prices.by_group.items():
+            if group in people.groups:
+                scores -= people.groups[group][:, None] * price.to(design)
+        for budget in self.budgets:
+            if budget.name in prices.by_cap and budget.name not in unpriced:
+                scores -= prices.by_cap[budget.name] * budget.values(people)
+        return scores
+
+    def probabilities(self, units: pd.DataFrame) -> pd.DataFrame:
+        """A row for each unit and a column for each arm name."""
+        frame = select(units, self.columns, "The units table")
+        people = self.reader.read(frame)
+        people = people.limited_to(self.allowed(people))
+        table = rules.feasible_set(people, self.reserve).project(self.scores(people))
+        return pd.DataFrame(table.cpu().numpy(), index=frame.index, columns=list(self.arm_names))
+
+    @property
+    def arms(self) -> pd.DataFrame:
+        """Each arm's parameters, indexed by `arm_name`."""
+        return pd.DataFrame(list(self.arm_parameters), pd.Index(self.arm_names, name="arm_name"))
+
+    def save(self, filepath: str | os.PathLike[str]) -> None:
+        """Write the policy as JSON. It holds category labels and coefficients, but no rows."""
+        text = codec.dumps(self)
+        write_json(
+            {"format": FORMAT, "crc32": zlib.crc32(text.encode()), "policy": json.loads(text)},
+            filepath,
+        )
+
+    @staticmethod
+    def load(filepath: str | os.PathLike[str]) -> "BatchPolicy":
+        source = f"the policy in {os.fspath(filepath)!r}"
+        with open(filepath, encoding="utf-8-sig") as file, decoding(source):
+            stored = json.load(file)
+            if stored["format"] > FORMAT:
+                raise NewerFormatError(f"Upgrade ax-rho to read {source}.")
+            text = json.dumps(stored["policy"], separators=(",", ":"))
+            if zlib.crc32(text.encode()) != stored["crc32"]:
+                raise DamagedStateError(f"Cannot read {source}: it does not match its checksum.")
+            return codec.loads(text)
+
+
+def fixed_shares(weights: Tensor) -> Policy:
+    """The policy of a generator that gives arm weights (n_arms,)."""
+    return SoftmaxPolicy(weights.clamp_min(torch.finfo(weights.dtype).tiny).log()[:, None, None])

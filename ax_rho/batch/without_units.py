@@ -1,0 +1,79 @@
+"""Plans for loops that show no units: arm weights, or one arm drawn from them."""
+
+from typing import Any
+
+import torch
+from ax.core.trial import Trial
+from ax.exceptions.core import UnsupportedError
+from torch import Tensor
+
+from ax_rho.batch.plan import Planned, batches_run, plan_batch
+from ax_rho.experiment.batches import counts
+from ax_rho.experiment.observations import PAST, batch_rows
+from ax_rho.experiment.population import average_unit
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.budgets import constraint_budgets
+from ax_rho.limits.projection import InfeasibleLimits
+
+
+def _batch_size(snapshot: Snapshot) -> float:
+    """The stated size, or else the mean of the batches so far in the units that the model sees."""
+    if snapshot.settings.batch_size is not None:
+        return snapshot.settings.batch_size
+    total = 0.0
+    for source in batch_rows(snapshot, snapshot.goals.objective):
+        if source.label > PAST:
+            weight = source.parts[0]().weight if source.label not in _with_rows(snapshot) else None
+            total += source.n_rows if weight is None else float(weight.sum())
+    return max(1.0, total / max(1, batches_run(snapshot)))
+
+
+def _with_rows(snapshot: Snapshot) -> set[int]:
+    return {batch.index for batch in snapshot.batches}
+
+
+def plan_weights(
+    snapshot: Snapshot, batches_left: int | None, most_arms: int | None = None
+) -> Planned:
+    settings = snapshot.settings
+    by_unit = {
+        "eligible": settings.eligible,
+        "unit_costs": settings.unit_costs,
+        "capacity": settings.capacity,
+        "total_budget": settings.total_budget,
+        "cluster": settings.cluster,
+        "Share(within=...)": settings.group_columns,
+    }
+    if given := [name for name, value in by_unit.items() if value]:
+        raise UnsupportedError(f"{given[0]} needs the units: use BatchClient or a UnitRunner.")
+    people = average_unit(snapshot, _batch_size(snapshot))
+    return plan_batch(
+        snapshot, people, torch.arange(1), batches_left, most_arms=most_arms, rounded=False
+    )
+
+
+def draw_one_arm(
+    snapshot: Snapshot, batches_left: int | None, drawn_in_call: list[int]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Weight 1 on an arm drawn from the plan, and a report with the probability that it had."""
+    if not drawn_in_call:
+        snapshot.cache.put("weights", None, plan_weights(snapshot, batches_left))
+    planned: Planned = snapshot.cache.peek("weights", None)
+    shares, people = planned.shares.cpu(), average_unit(snapshot, 1.0)
+    budgets = constraint_budgets(snapshot, people)
+    if budgets:  # The mean over one-arm trials so far must never pass a known bound.
+        trials = (t for t in snapshot.trials if isinstance(t, Trial) and counts(t))
+        earlier = [snapshot.arms.index(arm.parameters) for trial in trials for arm in trial.arms]
+        earlier += drawn_in_call
+        for budget in budgets:
+            values = budget.values(people).cpu()
+            shares = shares * (values[earlier].sum() + values <= budget.allowance(len(earlier) + 1))
+        if not shares.any():
+            raise InfeasibleLimits(
+                f"No arm keeps to {'; '.join(budget.name for budget in budgets)}."
+            )
+    shares = shares / shares.sum()
+    generator = snapshot.generator("one arm", snapshot.next_index + len(drawn_in_call))
+    arm = torch.multinomial(shares, 1, generator=generator)
+    report = planned.report | {"propensity": float(shares[arm])}
+    return torch.zeros_like(shares).index_fill_(0, arm, 1.0), report

@@ -1,0 +1,1 @@
+"""Estimates from the logged probabilities, which do not need the model to be right."""

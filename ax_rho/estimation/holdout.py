@@ -1,0 +1,100 @@
+"""The experiment cut into successive steps, so that each is scored by what came before it."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ax_rho.estimation.logged import LoggedUnits, cluster_keys
+from ax_rho.experiment.batches import Batch, BatchPart
+from ax_rho.experiment.observations import learned_part, unit_rows
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.ids import mix
+
+# The first step can only teach. Large batches are cut, so that it holds about 1 in this many units.
+LEAST_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    """A batch, or a random one of its `n_parts`. Clusters are never cut."""
+
+    trial_index: int
+    part: int
+    n_parts: int
+    n_rows: float
+
+    def parts_of(self, snapshot: Snapshot, keys: np.ndarray) -> np.ndarray:
+        return mix(keys, snapshot.salt("holdout", self.trial_index)) % np.uint64(self.n_parts)
+
+
+def steps_of(snapshot: Snapshot) -> list[Step]:
+    """The steps that hold outcomes of the objective, in order."""
+    batch_rows = unit_rows(snapshot, learned_part(snapshot, snapshot.goals.objective))
+    total, steps = sum(source.n_rows for source in batch_rows), []
+    for source in batch_rows:
+        n_parts = math.ceil(LEAST_STEPS * source.n_rows / total)
+        steps += [Step(source.label, i, n_parts, source.n_rows / n_parts) for i in range(n_parts)]
+    return steps
+
+
+def split(block: LoggedUnits, steps: list[Step]) -> Iterator[tuple[int, LoggedUnits]]:
+    """The block's rows in each step, with that step's position."""
+    for position, step in enumerate(steps):
+        if step.trial_index == block.trial_index:
+            rows = np.flatnonzero(step.parts_of(block.snapshot, block.keys) == step.part)
+            if len(rows):
+                yield position, block if step.n_parts == 1 else block.take(rows)
+
+
+def known_before(snapshot: Snapshot, step: Step) -> Snapshot:
+    """A view with no outcome from `step` or later, whose goal is an arm for each unit."""
+    _ = snapshot.arms, snapshot.encoding, snapshot.structure, snapshot.goals, snapshot.seed
+    view = copy.copy(snapshot)
+    view.settings = replace(snapshot.settings, goal="policy", best_k=1)
+    view.trials = [trial for trial in snapshot.trials if trial.index < step.trial_index]
+    view.batches = [batch for batch in snapshot.batches if batch.index < step.trial_index]
+    if step.part:
+        batch = snapshot.batch(step.trial_index)
+        view.batches.append(_EarlierParts(batch.trial, batch.stored, batch.cache, snapshot, step))
+    return view
+
+
+@dataclass(frozen=True, eq=False)
+class _MaskedPart(BatchPart):
+    hidden: np.ndarray
+    step: Step
+
+    @property
+    def version(self) -> tuple[str, str | None]:
+        token, outcomes_token = super().version
+        return token, f"{outcomes_token} before {self.step}"
+
+    @property
+    def outcomes(self) -> pd.DataFrame:
+        outcomes = super().outcomes
+        return outcomes.mask(np.broadcast_to(self.hidden[:, None], outcomes.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class _EarlierParts(Batch):
+    snapshot: Snapshot
+    step: Step
+
+    @cached_property
+    def parts(self) -> list[BatchPart]:
+        snapshot, step = self.snapshot, self.step
+        return [
+            _MaskedPart(
+                p.stored,
+                p.cache,
+                p.slot,
+                step.parts_of(snapshot, cluster_keys(snapshot, p)) >= step.part,
+                step,
+            )
+            for p in snapshot.batch(self.index).parts
+        ]

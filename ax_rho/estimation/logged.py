@@ -1,0 +1,148 @@
+"""An experiment's unit rows, a block at a time, so that they are never all in memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ax_rho.core.inference.scores import Logged
+from ax_rho.core.linalg import BLOCK_ELEMENTS, pad_to
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import Batch, BatchPart
+from ax_rho.experiment.goals import Target
+from ax_rho.experiment.id_index import id_index, repeats
+from ax_rho.experiment.observations import learned_part, outcome_of, usable
+from ax_rho.experiment.people import People, PeopleReader
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.ids import UNIT_ID
+
+
+@dataclass(frozen=True)
+class LoggedUnits:
+    """Some units of one batch. Tensors have a row for each, and are on the CPU."""
+
+    snapshot: Snapshot
+    trial_index: int
+    units: pd.DataFrame  # unit_id and the stored columns
+    keys: np.ndarray  # from `cluster_keys`
+    design: Tensor
+    arm: Tensor
+    probabilities: Tensor  # (n_units, n_arms); 0 for arms abandoned in this batch
+    cluster: Tensor  # as in `Logged`
+    outcomes: dict[Target, Tensor]  # of the learned metrics; NaN where unknown
+
+    def take(self, rows: slice | np.ndarray) -> "LoggedUnits":
+        return replace(
+            self,
+            units=self.units.iloc[rows],
+            keys=self.keys[rows],
+            design=self.design[rows],
+            arm=self.arm[rows],
+            probabilities=self.probabilities[rows],
+            cluster=self.cluster[rows],
+            outcomes={target: outcome[rows] for target, outcome in self.outcomes.items()},
+        )
+
+    @cached_property
+    def people(self) -> People:
+        return PeopleReader.of(self.snapshot).read(self.units, self.design)
+
+    def known_values(self, target: Target) -> Tensor:
+        """The known metrics' part of a target, (n_units, n_arms)."""
+        has_any = learned_part(self.snapshot, target) != target
+        values = self.people.values(target).cpu() if has_any else self.design.new_zeros(())
+        return values.expand_as(self.probabilities)
+
+    def logged(self, target: Target, prediction: Tensor, overfit: Tensor | float = 1.0) -> Logged:
+        known = self.known_values(target).gather(1, self.arm[:, None])[:, 0]
+        outcome = self.outcomes[target] + known
+        cluster = self.cluster if (self.cluster >= 0).any() else None
+        return Logged(self.arm, self.probabilities, outcome, prediction, cluster, overfit)
+
+
+def read_blocks(
+    snapshot: Snapshot,
+    targets: Sequence[Target],
+    batches: Sequence[Batch] | None = None,
+) -> Iterator[LoggedUnits]:
+    """The rows of `records`, by default all that count."""
+    related = _related_keys(snapshot)
+    for batch in snapshot.batches if batches is None else batches:
+        for part in batch.parts:
+            yield from _part_blocks(snapshot, targets, batch, part, related)
+
+
+def map_blocks(
+    snapshot: Snapshot, targets: Sequence[Target], total: Callable[[Iterator[LoggedUnits]], Any]
+) -> list[Any]:
+    """`total` of the rows that count, in parts that share no cluster: Dask's parts, or all."""
+    parts = [(batch, part) for batch in snapshot.batches for part in batch.parts]
+    related = _related_keys(snapshot)
+    if len(related) or not any(batch.partitioned for batch in snapshot.batches):
+        return [total(read_blocks(snapshot, targets))]
+    return workers.each(
+        lambda at: total(_part_blocks(snapshot, targets, *at, related)), parts, True
+    )
+
+
+def _part_blocks(
+    snapshot: Snapshot, targets: Sequence[Target], batch: Batch, part: BatchPart, related: pd.Index
+) -> Iterator[LoggedUnits]:
+    n_arms = len(snapshot.arms)
+    size = max(1024, BLOCK_ELEMENTS // n_arms)
+    in_use = torch.tensor([name not in batch.abandoned_arms for name in snapshot.arms.names])
+    units, counted = part.units, usable(snapshot, batch, part)
+    keys = cluster_keys(snapshot, part)
+    probabilities = pad_to(part.probabilities(), n_arms)
+    outcomes = (outcome_of(part, learned_part(snapshot, target)) for target in targets)
+    whole = LoggedUnits(
+        snapshot=snapshot,
+        trial_index=batch.index,
+        units=units,
+        keys=keys,
+        design=part.design(snapshot.encoding),
+        arm=part.arm,
+        probabilities=probabilities * in_use if batch.abandoned_arms else probabilities,
+        cluster=torch.from_numpy(related.get_indexer(keys)),
+        outcomes={
+            target: torch.from_numpy(np.where(counted, outcome, np.nan))
+            for target, outcome in zip(targets, outcomes, strict=True)
+        },
+    )
+    for start in range(0, len(part), size):
+        yield whole.take(slice(start, start + size))
+
+
+def cluster_keys(snapshot: Snapshot, part: BatchPart) -> np.ndarray:
+    """A key for each unit, equal for those that were assigned together."""
+    column = snapshot.settings.cluster
+    return part.keys if column is None else part.keys_in(column)
+
+
+def _related_keys(snapshot: Snapshot) -> pd.Index:
+    """The clusters, or without any the people, that hold more than one row."""
+    parts = [part for batch in snapshot.batches for part in batch.parts]
+
+    def find() -> pd.Index:
+        if any(batch.partitioned for batch in snapshot.all_batches):
+            return pd.Index(repeats(snapshot, snapshot.settings.cluster or UNIT_ID).keys)
+        if snapshot.settings.cluster is None or not parts:
+            keys = id_index(snapshot).keys
+        else:
+            keys = np.sort(np.concatenate([cluster_keys(snapshot, p) for p in parts]))
+        return pd.Index(np.unique(keys[1:][keys[1:] == keys[:-1]]))
+
+    version = snapshot.settings.cluster, [part.token for part in parts]
+    return snapshot.cache.get("related", version, find)
+
+
+def observed_metrics(snapshot: Snapshot) -> list[str]:
+    """Metrics with unit outcomes, those of the objective first."""
+    parts = (part for batch in snapshot.batches for part in batch.parts)
+    seen = dict.fromkeys(name for part in parts for name in part.metrics)
+    return [name for name in dict.fromkeys([*snapshot.goals.required, *seen]) if name in seen]

@@ -1,0 +1,80 @@
+"""Counts by batch and arm, read once for all the cards that need them."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.inference.sums import Sums
+from ax_rho.estimation.logged import LoggedUnits, observed_metrics, read_blocks
+from ax_rho.experiment.goals import target_of
+from ax_rho.experiment.snapshot import Snapshot
+
+# A probability below this share of an even split is tiny: one such unit weighs as 100 others.
+TINY_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Tally(Sums):
+    """Totals over units. `tally` adds a leading axis of batches."""
+
+    assigned: Tensor  # (n_arms,)
+    planned: Tensor  # (n_arms,): probabilities
+    reported: Tensor  # (n_arms,): units with any outcome
+    planned_reported: Tensor  # (n_arms,): the probabilities of those units
+    missing: Tensor  # (n_metrics, n_arms)
+    open_to: Tensor  # (n_arms,): units with a probability above 0
+    tiny: Tensor  # (n_arms,): those of them with a tiny one
+    inverse: Tensor  # (n_arms,): 1 / probability over them
+    design: Tensor  # (2, n_columns): the columns and their squares
+    companions: Tensor  # (): for each unit, the units of its cluster in the batch
+
+
+def tally(snapshot: Snapshot) -> Tally:
+    """Totals for each of `snapshot.records`, which must not be empty."""
+    key = [(batch.index, batch.version) for batch in snapshot.batches], len(snapshot.arms)
+    return snapshot.cache.get("tally", key, lambda: _tally(snapshot))
+
+
+def _tally(snapshot: Snapshot) -> Tally:
+    targets = [target_of(metric) for metric in observed_metrics(snapshot)]
+    batches = []
+    for batch in snapshot.batches:
+        total: Any = 0
+        clusters = []
+        for block in read_blocks(snapshot, targets, [batch]):
+            total += _count(block)
+            clusters.append(block.cluster[block.cluster >= 0])
+        size = torch.cat(clusters).unique(return_counts=True)[1]
+        total.companions.add_((size * (size - 1)).sum())
+        batches.append(total)
+    return Tally(*(torch.stack([getattr(b, f.name) for b in batches]) for f in fields(Tally)))
+
+
+def _count(block: LoggedUnits) -> Tally:
+    probabilities = block.probabilities
+    n_units, n_arms = probabilities.shape
+    given = torch.nn.functional.one_hot(block.arm, n_arms).to(probabilities)
+    missing = probabilities.new_zeros(len(block.outcomes), n_units)
+    for row, outcome in zip(missing, block.outcomes.values(), strict=True):
+        row += outcome.isnan()
+    # Units on an arm abandoned in this batch have no outcome to miss.
+    missing *= (given * probabilities).sum(1) > 0
+    reported = torch.zeros(n_units, dtype=torch.bool)
+    for outcome in block.outcomes.values():
+        reported |= ~outcome.isnan()
+    open_to = probabilities > 0
+    kept = probabilities[reported]
+    return Tally(
+        assigned=given.sum(0),
+        planned=probabilities.sum(0),
+        reported=given[reported].sum(0),
+        planned_reported=(kept / kept.sum(1, keepdim=True)).sum(0),
+        missing=missing @ given,
+        open_to=open_to.sum(0).to(given),
+        tiny=(open_to & (probabilities < TINY_SHARE / n_arms)).sum(0).to(given),
+        inverse=torch.where(open_to, probabilities.reciprocal(), 0.0).sum(0),
+        design=torch.stack([block.design.sum(0), block.design.square().sum(0)]),
+        companions=given.new_tensor(n_units),
+    )

@@ -1,0 +1,1 @@
+"""What an experiment holds: its settings, arms, goals, batches and observations."""

@@ -1,0 +1,256 @@
+"""A batch's unit rows, as stored in its trial's `run_metadata`. docs/storage.md has the format."""
+
+import json
+import secrets
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.base_trial import BaseTrial
+from ax.core.batch_trial import BatchTrial
+from ax.core.trial_status import TrialStatus
+from torch import Tensor
+
+from ax_rho.cache import Cache
+from ax_rho.errors import DamagedStateError, NewerFormatError
+from ax_rho.tables import codec, parquet
+from ax_rho.tables.encoding import Encoding
+from ax_rho.tables.ids import UNIT_ID, keys_of
+
+KEY = "ax_rho"
+FORMAT = 1
+# Keys in a generator run's metadata.
+DRAFT, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
+
+Stored = dict[str, Any]
+_TABLES = ("units", "arms", "probabilities", "outcomes")
+_DISCARDED = (TrialStatus.FAILED, TrialStatus.ABANDONED, TrialStatus.STALE)
+
+
+def new_token() -> str:
+    """Tells versions of stored rows apart in the cache; it never enters a result."""
+    return secrets.token_hex(8)
+
+
+def _packed(value: pd.DataFrame | Tensor, folder: str | None, name: str) -> codec.Blob:
+    """Rows as text to keep inside the experiment, or as a Parquet file in `folder`."""
+    if folder is None:
+        return codec.pack_tensor(value) if isinstance(value, Tensor) else codec.pack_table(value)
+    if isinstance(value, Tensor):
+        value = pd.DataFrame(value.cpu().numpy(), copy=False).rename(columns=str)
+    return parquet.write(value, folder, name)
+
+
+def _table(blob: codec.Blob) -> pd.DataFrame:
+    return parquet.read(blob) if "parquet" in blob else codec.unpack_table(blob)
+
+
+def _tensor(blob: codec.Blob) -> Tensor:
+    if "parquet" in blob:
+        return torch.from_numpy(np.array(parquet.read(blob), order="C"))
+    return codec.unpack_tensor(blob)
+
+
+@dataclass(frozen=True, eq=False)
+class BatchPart:
+    """Units assigned in one call, and their outcomes so far. Rows are decoded on demand."""
+
+    stored: Stored
+    cache: Cache
+    slot: tuple[int, int]  # the trial's index, and the part's position in it
+
+    @classmethod
+    def pack(
+        cls,
+        units: pd.DataFrame,
+        arm: Tensor,
+        probabilities: Tensor,
+        usage: dict[str, float],
+        folder: str | None = None,
+    ) -> Stored:
+        """`probabilities` is (n_units, n_arms), or one row if all units share it."""
+        return {
+            "token": new_token(),
+            "key": None,
+            "n_units": len(units),
+            "usage": json.dumps(usage),
+            "units": _packed(units, folder, "units"),
+            "arms": _packed(arm.to(torch.int16), folder, "arms"),
+            "probabilities": _packed(probabilities, folder, "probabilities"),
+            "outcomes": None,
+            "outcomes_token": None,
+        }
+
+    def with_outcomes(self, outcomes: pd.DataFrame) -> Stored:
+        token = new_token()
+        self.cache.put(self._kept("outcomes"), token, outcomes)
+        blob = _packed(outcomes, self.folder, "outcomes")
+        return self.stored | {"outcomes": blob, "outcomes_token": token}
+
+    def copied_to(self, folder: str) -> Stored:
+        """The same rows, as Parquet files in `folder`."""
+        if folder == self.folder:
+            return self.stored
+        readers = zip(_TABLES, (_table, _tensor, _tensor, _table), strict=True)
+        return self.stored | {
+            name: _packed(read(self.stored[name]), folder, name)
+            for name, read in readers
+            if self.stored[name] is not None
+        }
+
+    @property
+    def folder(self) -> str | None:
+        """Where the rows are, unless they are inside the experiment."""
+        url = self.stored["units"].get("parquet")
+        return None if url is None else url.rpartition("/")[0]
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether this is a part of a Dask table, whose rows may not fit in memory together."""
+        return "partition" in self.stored
+
+    def _kept(self, name: str) -> tuple:
+        """A cache slot. Partitions share theirs, so only the last one used stays in memory."""
+        return name, None if self.partitioned else self.slot
+
+    def __len__(self) -> int:
+        return self.stored["n_units"]
+
+    @property
+    def token(self) -> str:
+        return self.stored["token"]
+
+    @property
+    def version(self) -> tuple[str, str | None]:
+        return self.token, self.stored["outcomes_token"]
+
+    @property
+    def usage(self) -> dict[str, float]:
+        """The drawn total of each known metric and of each hard limit, by name."""
+        return json.loads(self.stored["usage"])
+
+    @property
+    def units(self) -> pd.DataFrame:
+        """`unit_id` and the stored columns. Only the part last used stays decoded."""
+        return self.cache.get("units", self.token, lambda: _table(self.stored["units"]))
+
+    def design(self, encoding: Encoding) -> Tensor:
+        return self.cache.get("design", (self.token, encoding), lambda: encoding.design(self.units))
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.cache.get(self._kept("keys"), self.token, lambda: self.keys_in(UNIT_ID))
+
+    def keys_in(self, column: str) -> np.ndarray:
+        """Keys of the ids in a stored column; the units' own if the part lacks that column."""
+        units = self.cache.peek("units", self.token)
+        if units is None and self.folder is not None:
+            units = parquet.read(self.stored["units"], [UNIT_ID, column])
+        units = self.units if units is None else units
+        return keys_of(units[column if column in units else UNIT_ID])
+
+    @property
+    def arm(self) -> Tensor:
+        """Each unit's arm as a position in the snapshot's arms, (n_units,)."""
+        blob = self.stored["arms"]
+        return self.cache.get(self._kept("arm"), self.token, lambda: _tensor(blob).flatten()).long()
+
+    def probabilities(self) -> Tensor:
+        """(n_units, n_arms at the time); later arms had probability 0."""
+        return _tensor(self.stored["probabilities"]).expand(len(self), -1)
+
+    @property
+    def outcomes(self) -> pd.DataFrame:
+        """A column for each metric that has any outcome, with NaN where there is none."""
+        if (blob := self.stored["outcomes"]) is None:
+            return pd.DataFrame(index=range(len(self)))
+        token = self.stored["outcomes_token"]
+        return self.cache.get(self._kept("outcomes"), token, lambda: _table(blob))
+
+    @property
+    def metrics(self) -> list[str]:
+        """The columns of `outcomes`, which need not be read for this."""
+        blob = self.stored["outcomes"] or {}
+        return list(blob["columns"] if "parquet" in blob else self.outcomes)
+
+    def outcome(self, metric: str) -> np.ndarray:
+        outcomes = self.outcomes
+        return outcomes[metric].to_numpy() if metric in outcomes else np.full(len(self), np.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One batch. Stored values are replaced, never changed in place."""
+
+    trial: BaseTrial
+    stored: Stored
+    cache: Cache
+
+    @classmethod
+    def of(cls, trial: BaseTrial, cache: Cache) -> "Batch | None":
+        stored = (trial.run_metadata or {}).get(KEY)
+        if stored is None:
+            drawn = any(DRAFT in (run.gen_metadata or {}) for run in trial.generator_runs)
+            if drawn and trial.status.expecting_data:
+                raise DamagedStateError(f"Trial {trial.index} has lost its unit rows.")
+            return None
+        if stored["format"] > FORMAT:
+            raise NewerFormatError(
+                f"Trial {trial.index} is stored in format {stored['format']}, and this release of "
+                f"ax-rho reads up to format {FORMAT}. Upgrade ax-rho."
+            )
+        return cls(trial, stored, cache)
+
+    @staticmethod
+    def checksum(stored: Stored) -> int:
+        texts = (stored[name] or "" for name in ("arms", "encoding", "policy", "memory"))
+        return zlib.crc32("".join(texts).encode())
+
+    def verify(self) -> None:
+        """Raise if any stored byte has changed. A Parquet file's are checked when it is read."""
+        if self.checksum(self.stored) != self.stored["crc32"]:
+            raise DamagedStateError(f"Trial {self.index}'s policy does not match its checksum.")
+        for part in self.stored["pieces"]:
+            for blob in filter(None, (part[name] for name in _TABLES)):
+                (parquet.require_present if "parquet" in blob else codec.checked_bytes)(blob)
+
+    def updated(self, **changes: Any) -> "Batch":
+        self.trial.update_run_metadata({KEY: self.stored | changes})
+        return Batch(self.trial, self.trial.run_metadata[KEY], self.cache)
+
+    @property
+    def index(self) -> int:
+        return self.trial.index
+
+    @cached_property
+    def parts(self) -> list[BatchPart]:
+        stored = enumerate(self.stored["pieces"])
+        return [BatchPart(part, self.cache, (self.index, position)) for position, part in stored]
+
+    @property
+    def partitioned(self) -> bool:
+        return self.parts[0].partitioned
+
+    @property
+    def n_units(self) -> int:
+        return sum(part["n_units"] for part in self.stored["pieces"])
+
+    @property
+    def version(self) -> tuple:
+        return tuple(part.version for part in self.parts), tuple(sorted(self.abandoned_arms))
+
+    @property
+    def abandoned_arms(self) -> set[str]:
+        return self.trial.abandoned_arm_names if isinstance(self.trial, BatchTrial) else set()
+
+    def used(self, name: str) -> float:
+        return sum(part.usage.get(name, 0.0) for part in self.parts)
+
+
+def counts(trial: BaseTrial) -> bool:
+    """Whether a trial's data is used, and whether it takes up one of the batches."""
+    return trial.status not in _DISCARDED

@@ -1,0 +1,147 @@
+"""Who has been enrolled, who is still to come, and for whom the decision is made."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ax_rho.allocators.rho_solver import PLANNING_TARGETS, sample_sizes
+from ax_rho.core.linalg import pad_to
+from ax_rho.errors import InputError
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import BatchPart
+from ax_rho.experiment.people import People, PeopleReader, stack
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.frames import first_row, numbers
+from ax_rho.tables.ids import mix, smallest
+
+BATCH, N_UNITS = "batch", "n_units"
+
+
+def _sizes(snapshot: Snapshot, table: pd.DataFrame) -> np.ndarray:
+    """How many units each row of a forecast or target stands for."""
+    names = [n for n in (N_UNITS, "weight") if n in table and n not in snapshot.features]
+    if not names:
+        return np.ones(len(table))
+    sizes = numbers(table[names[0]].fillna(1))
+    if (sizes < 0).any() or not sizes.any():
+        raise InputError(f"{first_row(table[names[0]], sizes <= 0)}; sizes must be positive.")
+    return sizes
+
+
+def _weighted(snapshot: Snapshot, table: pd.DataFrame, what: str) -> People | None:
+    if (frame := snapshot.described(table, what)) is None:
+        return None
+    people = PeopleReader.of(snapshot).read(frame)
+    sizes = _sizes(snapshot, table.loc[frame.index])
+    shuffled = torch.randperm(len(people), generator=snapshot.generator(what))
+    return replace(people, size=people.size.new_tensor(sizes)).take(shuffled)
+
+
+def profiles(snapshot: Snapshot, parts: list[BatchPart]) -> list[tuple[Tensor, pd.DataFrame]]:
+    """For each part, the sum of its design rows and a sample of people indexed by random keys."""
+
+    def profile(part: BatchPart) -> tuple[Tensor, pd.DataFrame]:
+        total = part.design(snapshot.encoding).sum(0)
+        # Salted by batch, so that the sample does not depend on how the batch was split.
+        keys = mix(part.keys, snapshot.salt("enrolled", part.slot[0]))
+        rows = smallest(keys, PLANNING_TARGETS)
+        return total, part.units.iloc[rows].set_axis(keys[rows])
+
+    return workers.by_part("profile", parts, lambda part: part.token, profile)
+
+
+def _enrolled_sum(snapshot: Snapshot) -> Tensor:
+    width = snapshot.encoding.width
+    parts = [part for batch in snapshot.batches for part in batch.parts]
+    sums = (total for total, _ in profiles(snapshot, parts))
+    return sum((pad_to(s[:width], width) for s in sums), torch.zeros(width, dtype=torch.float64))
+
+
+def enrolled(snapshot: Snapshot) -> People | None:
+    """A sample of all units so far, sized to stand for them."""
+    parts = [part for batch in snapshot.batches for part in batch.parts]
+    if not parts:
+        return None
+
+    found = profiles(snapshot, parts)
+
+    def add(sample: pd.DataFrame | None, position: int) -> pd.DataFrame:
+        return pd.concat([sample, found[position][1]]).sort_index().iloc[:PLANNING_TARGETS]
+
+    sample = snapshot.cache.fold("enrolled", [part.token for part in parts], add, None)
+    assert sample is not None
+    # Batches from before an option was set lack its columns.
+    usable = sample.dropna(subset=[column for column in snapshot.rule_columns if column in sample])
+    if not set(snapshot.rule_columns) <= set(sample) or len(usable) == 0:
+        return None
+    people = PeopleReader.of(snapshot).read(usable.reset_index(drop=True))
+    return people.take(torch.arange(len(people)), sum(map(len, parts)))
+
+
+def mean_context(snapshot: Snapshot) -> Tensor:
+    """The mean design row of the target population, or else of the units so far."""
+    if (target := stated_target(snapshot)) is not None:
+        return target.mean(target.design).cpu()
+    return enrolled_context(snapshot)
+
+
+def enrolled_context(snapshot: Snapshot) -> Tensor:
+    total = _enrolled_sum(snapshot)
+    history = snapshot.settings.history
+    if not snapshot.batches and history is not None:
+        total = snapshot.encoding.design(history).sum(0)
+    total[0] = total[0] or 1
+    return total / total[0]
+
+
+def stated_target(snapshot: Snapshot) -> People | None:
+    table = snapshot.settings.target
+    if table is None:
+        return None
+    key = snapshot.strategy, snapshot.encoding, snapshot.arms
+    target = snapshot.cache.get("target", key, lambda: _weighted(snapshot, table, "target"))
+    if target is None and snapshot.features:
+        raise InputError(f"The target table has no column {snapshot.features[0]!r}.")
+    return target
+
+
+def later_units(
+    snapshot: Snapshot, n_units: float, batches_left: int | None
+) -> tuple[float, People | None]:
+    """The later units that resemble this batch's, by number, and the others as forecast."""
+    settings, n_later = snapshot.settings, (batches_left or 1) - 1
+    usual = settings.batch_size or n_units
+    if settings.forecast is None or settings.batches is None:
+        return usual * n_later, None
+    table = settings.forecast[settings.forecast[BATCH] > settings.batches - n_later]
+    unforecast = usual * (n_later - table[BATCH].nunique())
+    if len(table) == 0:
+        return unforecast, None
+    if (coming := _weighted(snapshot, table, "forecast")) is None:
+        return unforecast + float(_sizes(snapshot, table).sum()), None
+    return unforecast, coming.resampled(sample_sizes(len(snapshot.arms))[0] // 2)
+
+
+def target_population(snapshot: Snapshot, planned: People | None) -> tuple[People, Tensor]:
+    """The stated target, or everyone in the run, past and `planned`; and its mean design row."""
+    if (target := stated_target(snapshot)) is not None:
+        return target.resampled(PLANNING_TARGETS), target.mean(target.design)
+    total = _enrolled_sum(snapshot).to(snapshot.settings.device)
+    if planned is not None:
+        total = total + planned.size @ planned.design
+        if planned.alike:
+            return planned.resampled(1), total / total[0]
+    populations = [people for people in (planned, enrolled(snapshot)) if people is not None]
+    if not populations:
+        return average_unit(snapshot, 1.0), enrolled_context(snapshot).to(total)
+    return replace(stack(populations), groups={}).resampled(PLANNING_TARGETS), total / total[0]
+
+
+def average_unit(snapshot: Snapshot, n_units: float) -> People:
+    """One row for a batch whose units are not shown."""
+    design = enrolled_context(snapshot)[None]
+    people = PeopleReader.of(snapshot).read(pd.DataFrame(index=[0]), design)
+    return replace(people, size=people.size * n_units)

@@ -1,0 +1,1 @@
+"""Budgets, shares and guardrails; the projection onto them; and the draw."""

@@ -1,0 +1,166 @@
+"""Hard limits: totals of known values that the drawn assignment must never pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ax_rho.errors import InputError
+from ax_rho.experiment.goals import Target
+from ax_rho.experiment.people import People
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.draw import rounding_slack
+from ax_rho.limits.projection import MeanLimit
+from ax_rho.tables import codec
+from ax_rho.tables.frames import as_text
+
+# Balancing a draw on values that vary by unit costs the cube of their number.
+MAX_UNIT_LEVEL_BUDGETS = 12
+
+
+@codec.registered("Cap")
+@dataclass(frozen=True)
+class Budget:
+    """The first n units of a batch may use at most `min(rate * n, total)`."""
+
+    name: str
+    rate: float
+    total: float = math.inf
+    target: Target = ()  # known metrics, signed
+    arms: Tensor | None = None  # (n_arms,): or a count of the units on these arms
+    baseline: int = 0
+    ratio: float = 0.0  # values are net of this multiple of the baseline arm's
+    sign: float = 1.0  # -1 where users stated a lower bound
+    paced: bool = False  # `total` is for the rest of the run
+
+    def values(self, people: People) -> Tensor:
+        if self.arms is not None:
+            return self.arms.to(people.size)
+        values = people.values(self.target)
+        return values - self.ratio * values[..., self.baseline, None] if self.ratio else values
+
+    def allowance(self, n_units: float) -> float:
+        return min(self.rate * n_units, self.total)
+
+
+def constraint_budgets(snapshot: Snapshot, people: People) -> list[Budget]:
+    """Outcome constraints on known metrics."""
+    budgets, control = [], snapshot.arms.status_quo or 0
+    for bound in snapshot.goals.bounds:
+        if bound.known:
+            baseline = float(people.mean(people.values(bound.target))[control])
+            budgets.append(
+                Budget(
+                    bound.name,
+                    rate=bound.sign * bound.value,
+                    target=tuple((name, bound.sign * weight) for name, weight in bound.target),
+                    baseline=control,
+                    ratio=bound.ratio(baseline),
+                    sign=bound.sign,
+                )
+            )
+    return budgets
+
+
+def batch_budgets(
+    snapshot: Snapshot, people: People, n_units: float, n_later: float
+) -> list[Budget]:
+    """Every hard limit on a batch of `n_units`. A total budget is spread over all units left."""
+    settings = snapshot.settings
+    budgets = constraint_budgets(snapshot, people)
+    for arm, most in settings.capacity.items():
+        name = f"capacity of {as_text(arm)} <= {most}"
+        budgets.append(Budget(name, most / n_units, most, arms=snapshot.arms.select(arm)))
+    for metric, budget in settings.total_budget.items():
+        # What a failed or abandoned batch cost was spent all the same.
+        left = max(0.0, budget - sum(batch.used(metric) for batch in snapshot.all_batches))
+        name = f"total {metric} <= {budget:g}"
+        budgets.append(Budget(name, left / (n_units + n_later), left, ((metric, 1.0),), paced=True))
+    return budgets
+
+
+@dataclass(frozen=True)
+class HardLimits:
+    """Caps made ready for one draw."""
+
+    budgets: list[Budget]  # those that can bind
+    limits: list[MeanLimit]  # one for each of them
+    allowed: Tensor  # the people's, less arms that leave no room to round
+    balanced: list[Tensor]  # each row's total by arm, for `draw`
+    extra_slack: list[float]  # per unit, for the values that were given to balance as well
+
+
+def harden(
+    budgets: Sequence[Budget],
+    allowances: Sequence[float],
+    people: People,
+    extra: Sequence[Tensor] = (),
+    *,
+    rounded: bool = True,
+) -> HardLimits:
+    """Limits on expected use that leave room for rounding, so that no draw passes an allowance."""
+    n_units, allowed = float(people.size.sum()), people.allowed
+    sized = rounded and bool((people.size != 1).any())
+
+    def totals(values: Tensor) -> Tensor:
+        return values * people.size[:, None] if sized else values
+
+    def extreme(values: Tensor, sign: float) -> Tensor:
+        """Each row's least allowed value for sign 1, and minus its greatest for -1."""
+        return (sign * values).where(allowed, math.inf).amin(-1, keepdim=True)
+
+    def total(by_row: Tensor) -> float:
+        return float(people.mean(by_row)) * n_units
+
+    given = [
+        (budget, budget.values(people), most)
+        for budget, most in zip(budgets, allowances, strict=True)
+    ]
+    live = [entry for entry in given if -total(extreme(entry[1], -1)) > entry[2]]
+    while True:
+        balanced = [*(totals(values) for _, values, _ in live), *map(totals, extra)]
+        if len(balanced) > MAX_UNIT_LEVEL_BUDGETS and any(v.dim() == 2 for v in balanced):
+            raise InputError(
+                f"There are {len(balanced)} budgets, capacities and guardrails that can bind. "
+                f"With clusters, guardrails or unit costs the limit is {MAX_UNIT_LEVEL_BUDGETS}."
+            )
+        slack = rounding_slack(balanced) if rounded else [0.0] * len(balanced)
+        # The projection meets a limit only to within rounding, so that is held back too.
+        slack = [
+            s + 2e-6 * len(people) * float(v.max() - v.min())
+            for s, v in zip(slack, balanced, strict=True)
+        ]
+        for position, (_, values, most) in enumerate(live):
+            least = extreme(values, 1)
+            room = most - total(least)
+            if -1e-12 * abs(most) <= room <= slack[position]:
+                # Too tight to round: each unit gets an even part of the room, and keeps to it.
+                allowed = allowed & (values <= least + max(room, 0) / n_units)
+                del live[position]
+                break
+        else:
+            break
+    limits = []
+    for (budget, values, most), held in zip(live, slack, strict=False):
+        to_stated = budget.sign * (
+            1.0 if budget.total == math.inf else budget.total / (budget.rate or 1)
+        )
+        limits.append(MeanLimit(budget.name, values, most / n_units, 0, held / n_units, to_stated))
+    extra_slack = [held / n_units for held in slack[len(live) :]]
+    return HardLimits([budget for budget, _, _ in live], limits, allowed, balanced, extra_slack)
+
+
+def on_rows(hard: HardLimits, people: People) -> list[MeanLimit]:
+    """The same limits, stated on other rows such as a sample."""
+    pairs = zip(hard.budgets, hard.limits, strict=True)
+    return [replace(limit, values=budget.values(people)) for budget, limit in pairs]
+
+
+def usage(budgets: Sequence[Budget], people: People, arm: Tensor) -> dict[str, float]:
+    """The drawn total of each known metric and each budget."""
+    tables = people.known | {budget.name: budget.values(people) for budget in budgets}
+    rows = torch.arange(len(arm), device=arm.device)
+    drawn = {name: v[arm] if v.dim() == 1 else v[rows, arm] for name, v in tables.items()}
+    return {name: float(values @ people.size) for name, values in drawn.items()}

@@ -1,0 +1,323 @@
+"""Limits on an allocation, and the projection onto them that every allocator shares."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from scipy.optimize import fmin_l_bfgs_b
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from ax_rho.core.linalg import row_softmax
+from ax_rho.core.posterior import Posterior
+from ax_rho.limits.prices import newton_prices
+
+# A limit counts as met within this share of the range of its values.
+FEASIBLE_WITHIN = 1e-6
+MAX_CUTS = 40
+MAX_BINDING = 24
+MAX_REMEDIES = 4
+# Newton's method holds every limit's value for every unit and arm.
+NEWTON_LIMITS, NEWTON_NUMBERS = 16, 1_000_000
+# Each cut of a chance constraint is this much stricter than exact, so that a few suffice.
+CUT_MARGIN = 0.02
+# Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
+TEMPERS = (1.0, 0.2, 0.02, 0.0)
+
+_thread_pools = cache(ThreadpoolController)
+
+
+class InfeasibleLimits(ValueError):
+    """No allocation meets all the limits."""
+
+
+@dataclass(frozen=True)
+class MeanLimit:
+    """The mean over a group's units of their assigned `values` is at most `bound`."""
+
+    name: str
+    values: Tensor  # (n_arms,) or (n_units, n_arms)
+    bound: float
+    group: int = 0
+    slack: float = 0.0  # held back from the bound for rounding
+    to_stated: float = 1.0  # turns a mean of `values` into the terms in which users stated it
+    coefficients: Tensor | None = None  # (n_arms, n_columns), where values are linear in a row
+
+
+@dataclass(frozen=True)
+class Guardrail:
+    """With high probability, `sign * (mean - ratio * baseline arm's mean)` is at most `bound`."""
+
+    name: str
+    posterior: Posterior
+    sign: float
+    bound: float
+    sigmas: float
+    baseline: int = 0
+    ratio: float = 0.0
+    slack: float = 0.0
+
+    def _contrast(self, exposure: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights on the coefficients net of the baseline, and the variance left to drift."""
+        contrast = exposure.clone()
+        contrast[self.baseline] -= self.ratio * exposure.sum(0)
+        return contrast, (1 - self.ratio) ** 2 * self.posterior.batch_variance
+
+    def by_arm(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and sd of the excess over the bound if everyone got one arm, each (n_arms,)."""
+        at = self.posterior.at(context)
+        mean, own, shared = at.mean[:, 0], at.own[:, 0, 0], at.shared[:, 0]
+        own_variance = own**2 + (self.ratio * own[self.baseline]) ** 2
+        own_variance[self.baseline] = ((1 - self.ratio) * own[self.baseline]) ** 2
+        variance = own_variance + (shared - self.ratio * shared[self.baseline]).square().sum(-1)
+        return self.sign * (mean - self.ratio * mean[self.baseline]) - self.bound, variance.sqrt()
+
+    def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
+        """The tangent limit at an allocation that breaks the guardrail; None if it holds."""
+        exposure = (probabilities * weight[:, None]).T @ design
+        contrast, drift = self._contrast(exposure)
+        pull = self.posterior.times_covariance(contrast)
+        sd = float(((contrast * pull).sum() + drift).clamp_min(1e-300).sqrt())
+        mean = self.sign * self.posterior.mean
+        if float((contrast * mean).sum()) + self.sigmas * sd + self.slack <= self.bound:
+            return None
+        coefficients = mean + self.sigmas / sd * pull
+        baseline = self.ratio * float(exposure.sum(0) @ coefficients[self.baseline])
+        bound = self.bound + baseline - self.sigmas * (float(drift) / sd + CUT_MARGIN * sd)
+        return MeanLimit(
+            self.name, design @ coefficients.T, bound, slack=self.slack, coefficients=coefficients
+        )
+
+
+class FeasibleSet:
+    """The allocations `reserved + (1 - sum reserved) * softmax` that meet some limits.
+
+    Projection in relative entropy only charges a price for each limit, so a policy stays in
+    closed form. Prices are kept from one projection to start the next.
+
+    Args:
+        weight: Each unit's share of all units, (n_units,).
+        members: 0/1 membership of the groups, (n_units, n_groups). Guards bind group 0.
+        reserved: Probability set aside, (n_units or 1, n_arms).
+        open_arms: Where the rest may go, (n_units or 1, n_arms); None is everywhere.
+    """
+
+    def __init__(
+        self,
+        design: Tensor,
+        weight: Tensor,
+        members: Tensor,
+        reserved: Tensor,
+        open_arms: Tensor | None,
+        limits: Sequence[MeanLimit] = (),
+        guardrails: Sequence[Guardrail] = (),
+    ) -> None:
+        self.design, self.weight, self.members = design, weight, members
+        self.reserved, self.open_arms = reserved, open_arms
+        self.free = (1 - reserved.sum(-1, keepdim=True)).clamp_min(0)
+        self.free_weight = weight * self.free[:, 0]
+        self.stated, self.guardrails = tuple(limits), tuple(guardrails)
+        self.temper = 1.0
+        self.last: tuple[Tensor, Tensor] | None = None  # Newton's last scores and their softmax
+        self._use(self.stated, np.zeros(len(limits)))
+
+    def _use(self, limits: Sequence[MeanLimit], prices: np.ndarray) -> None:
+        self.limits, self.prices = tuple(limits), prices
+        if not limits:
+            return
+        self.dense = [j for j, limit in enumerate(limits) if limit.values.dim() == 2]
+        blank = self.reserved.new_zeros(self.reserved.shape[-1])
+        self.table = torch.stack([blank if x.values.dim() == 2 else x.values for x in limits])
+        self.group = torch.tensor([limit.group for limit in limits], device=blank.device)
+        self.weighted_members = (self.members * self.weight[:, None]).T.contiguous()
+        self.mass = self.weighted_members.sum(-1)[self.group].cpu().numpy()
+        self.bounds = np.array([limit.bound - limit.slack for limit in limits])
+        ranges = (self.table.amax(-1) - self.table.amin(-1)).cpu().numpy()
+        for j in self.dense:
+            ranges[j] = float((limits[j].values.amax(-1) - limits[j].values.amin(-1)).mean())
+        # Where all arms are alike, only rounding in the bound itself is forgiven.
+        self.ranges = np.maximum(ranges, 1e-6 * np.abs(self.bounds) + 1e-150)
+        self.scale = 1 / (self.ranges * np.sqrt(self.mass))
+        shape = len(self.weight), len(blank)
+        self.room = (self.bounds - self.usage(self.reserved.expand(shape))) * self.mass
+        self.stacked = None
+        if len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= NEWTON_NUMBERS:
+            scaled = zip(limits, self.scale.tolist(), strict=True)
+            self.stacked = torch.stack([self._values(limit) * scale for limit, scale in scaled])
+
+    def _values(self, limit: MeanLimit) -> Tensor:
+        """(n_units, n_arms), and 0 outside the limit's group."""
+        return limit.values * self.members[:, limit.group, None]
+
+    def usage(self, probabilities: Tensor) -> np.ndarray:
+        """Each limit's mean value under an allocation (n_units, n_arms)."""
+        total = ((self.weighted_members @ probabilities)[self.group] * self.table).sum(-1)
+        for j in self.dense:
+            limit = self.limits[j]
+            total[j] = (self.weighted_members[limit.group] @ (probabilities * limit.values)).sum()
+        return total.cpu().numpy() / self.mass
+
+    def _priced(self, scores: Tensor, prices: np.ndarray) -> Tensor:
+        charges = self.table * scores.new_tensor(prices)[:, None]
+        by_group = charges.new_zeros(self.members.shape[1], charges.shape[1])
+        priced = torch.addmm(
+            scores, self.members, by_group.index_add_(0, self.group, charges), alpha=-1
+        )
+        for j in self.dense:
+            limit = self.limits[j]
+            priced.addcmul_(self.members[:, limit.group, None], limit.values, value=-prices[j])
+        return priced
+
+    def _fill(self, shares: Tensor) -> Tensor:
+        return shares.mul_(self.free).add_(self.reserved)
+
+    def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
+        if not self.limits:
+            return self._fill(row_softmax(scores))
+        if (found := self._by_newton(scores, tolerance)) is not None:
+            self.prices, probabilities = found
+            return probabilities
+        self.prices, probabilities = self._by_descent(scores, tolerance)
+        self.excess = (self.usage(probabilities) - self.bounds) / self.ranges
+        if self.excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
+            self.prices = np.zeros_like(self.prices)
+            return None
+        return probabilities
+
+    def _by_newton(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor] | None:
+        if self.stacked is None:
+            return None
+        room, start = self.room * self.scale, self.prices / self.scale
+        last, self.last = self.last, None
+        found = newton_prices(scores, self.stacked, self.free_weight, room, start, last, tolerance)
+        if found is None:
+            return None
+        self.last = scores, found[1].clone()
+        return found[0] * self.scale, self._fill(found[1])
+
+    def _by_descent(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor]:
+        """L-BFGS on the dual: more steps than Newton's, but for any number of units and limits."""
+        latest: list = []
+
+        def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
+            prices = point * self.scale
+            shares = self._priced(scores, prices)
+            top = shares.amax(-1, keepdim=True)
+            total = shares.sub_(top).exp_().sum(-1, keepdim=True)
+            probabilities = self._fill(shares.div_(total))
+            spare = self.bounds - self.usage(probabilities)
+            latest[:] = point.copy(), probabilities
+            value = float(self.free_weight @ total.log_().add_(top)[:, 0]) + prices @ self.room
+            return value, spare * self.mass * self.scale
+
+        # Infeasible limits drive their prices to this cap instead of to infinity.
+        cap = 1e6 * np.sqrt(self.mass)
+        # SciPy's idle BLAS threads would spin on the cores that torch needs.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            point, _, _ = fmin_l_bfgs_b(
+                dual,
+                np.minimum(self.prices / self.scale, cap),
+                bounds=[(0, most) for most in cap],
+                pgtol=tolerance,
+                factr=0,
+                maxfun=500,
+                maxls=50,
+            )
+        if not np.array_equal(point, latest[0]):
+            dual(point)
+        return point * self.scale, latest[1]
+
+    def _project_guarded(self, scores: Tensor, tolerance: float) -> Tensor | None:
+        """Cutting planes: a chance constraint is convex, so tangents close in on it."""
+        if self.open_arms is not None:
+            scores = scores.masked_fill(~self.open_arms, -math.inf)
+        for _ in range(MAX_CUTS):
+            probabilities = self._project_linear(scores, tolerance)
+            if probabilities is None or not self.guardrails:
+                return probabilities
+            weight = self.weight * self.members[:, 0]
+            found = (
+                g.cut(self.design, weight / weight.sum(), probabilities) for g in self.guardrails
+            )
+            cuts = [cut for cut in found if cut is not None]
+            if not cuts:
+                return probabilities
+            kept = [j for j, price in enumerate(self.prices) if price > 0 or j < len(self.stated)]
+            prices = np.concatenate([self.prices[kept], np.zeros(len(cuts))])
+            self._use([*(self.limits[j] for j in kept), *cuts], prices)
+        return None
+
+    def try_project(self, scores: Tensor, tolerance: float = 1e-9) -> Tensor | None:
+        """The allocation within the limits nearest to `softmax(scores)`; None if there is none."""
+        for self.temper in TEMPERS:
+            tempered = scores if self.temper == 1 else scores * self.temper
+            probabilities = self._project_guarded(tempered, tolerance)
+            if probabilities is not None or not scores.any():
+                return probabilities
+        return None
+
+    def project(self, scores: Tensor, tolerance: float = 1e-9) -> Tensor:
+        """As `try_project`, but names the limits at fault and their nearest feasible bounds."""
+        probabilities = self.try_project(scores, tolerance)
+        if probabilities is None:
+            raise InfeasibleLimits(self._explain(scores))
+        return probabilities
+
+    def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
+        """Nearly the allocation with the largest mean of `values`, and the scale put on them."""
+        spread = float((values.amax(-1) - values.amin(-1)).mean()) or 1.0
+        centred = (values - values.amax(-1, keepdim=True)) / spread
+        scale = 1.0
+        probabilities = self.project(centred)
+        while scale < sharpness:
+            scale *= 10
+            self.prices, self.last = self.prices * 10, None
+            probabilities = self.project(centred * scale)
+        return probabilities, scale * self.temper / spread
+
+    def charges(self) -> Tensor:
+        """What the last projection subtracted from each score, (n_units, n_arms)."""
+        zero = self.weight.new_zeros(len(self.weight), self.reserved.shape[-1])
+        return -self._priced(zero, self.prices) if self.limits else zero
+
+    def binding_values(self) -> Tensor:
+        """Values (n_binding, n_units, n_arms) of the dearest limits in the last projection."""
+        cost = self.prices * self.ranges if self.limits else self.prices
+        binding = [self.limits[j] for j in np.argsort(-cost)[:MAX_BINDING] if cost[j] > 0]
+        none = self.weight.new_zeros(0, len(self.weight), self.reserved.shape[-1])
+        return torch.stack([self._values(limit) for limit in binding]) if binding else none
+
+    def _with(self, limits: Sequence[MeanLimit]) -> "FeasibleSet":
+        arguments = self.design, self.weight, self.members, self.reserved, self.open_arms
+        return FeasibleSet(*arguments, limits)
+
+    def _explain(self, scores: Tensor) -> str:
+        suspects = [int(j) for j in np.argsort(-self.excess) if self.excess[j] > FEASIBLE_WITHIN]
+        names = list(dict.fromkeys(self.limits[j].name for j in suspects))
+        queue, remedies = [self.stated[j] for j in suspects if j < len(self.stated)], []
+        for position, limit in enumerate(queue):
+            if position == MAX_REMEDIES:
+                break
+            others = self._with([other for other in self.stated if other is not limit])
+            if others.try_project(torch.zeros_like(scores)) is None:
+                continue
+            alone = self._with([limit])
+            best, _ = others.maximise(-self._values(limit))
+            bound = (
+                round((alone.usage(best)[0] + limit.slack) / alone.ranges[0], 6) * alone.ranges[0]
+            )
+            remedies.append(f"{limit.name} is {bound * limit.to_stated + 0.0:.4g}")
+            for other, price in zip(others.limits, others.prices, strict=True):
+                if price > 0 and other.name not in names:
+                    names.append(other.name)
+                    queue.append(other)
+        listed = "; ".join(names[:8] or [guardrail.name for guardrail in self.guardrails])
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        nearest = ", and for ".join(remedies)
+        advice = f"With the rest unchanged, the nearest feasible bound for {nearest}."
+        return f"These limits cannot be met together: {listed}{more}. " + (
+            advice if remedies else "More than one of them must be relaxed."
+        )

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linprog, minimize
+
+from ax_rho.core.tests.reference import (
+    F64,
+    dense_covariance,
+    normal,
+    random_design,
+    random_posterior,
+    seeded,
+)
+from ax_rho.limits.draw import draw, rounding_slack
+from ax_rho.limits.projection import FeasibleSet, Guardrail, InfeasibleLimits, MeanLimit
+
+ARMS = torch.eye(3, dtype=F64)
+
+
+def feasible_set(design, limits=(), guardrails=()):
+    members = torch.stack([design[:, 0], (design[:, 1] > 0).double()], 1)
+    return FeasibleSet(
+        design, design[:, 0] / len(design), members, 0 * ARMS[:1], None, limits, guardrails
+    )
+
+
+def test_projection_matches_a_general_solver():
+    design, scores = random_design(seeded(0), 6, 1), normal(seeded(1), 6, 3)
+    cost = normal(seeded(2), 6, 3).abs()
+    limits = [MeanLimit("cost", cost, 0.6), MeanLimit("share", -ARMS[2], -0.5, group=1)]
+    found = feasible_set(design, limits).project(scores)
+    group, start = (design[:, 1] > 0).numpy(), scores.softmax(1).numpy().ravel()
+    peer = minimize(
+        lambda p: p @ np.log(p / start),
+        start,
+        bounds=[(1e-9, 1)] * 18,
+        constraints=[
+            {"type": "eq", "fun": lambda p: p.reshape(6, 3).sum(1) - 1},
+            {"type": "ineq", "fun": lambda p: 0.6 - p @ cost.numpy().ravel() / 6},
+            {"type": "ineq", "fun": lambda p: p.reshape(6, 3)[group, 2].mean() - 0.5},
+        ],
+        tol=1e-12,
+    )
+    np.testing.assert_allclose(found.numpy().ravel(), peer.x, atol=1e-4)
+
+
+def test_newton_and_descent_find_the_same_projections_along_a_path(monkeypatch):
+    design, cost = random_design(seeded(0), 60, 1), normal(seeded(2), 60, 3).abs()
+    limits = [MeanLimit("cost", cost, 0.6), MeanLimit("share", -ARMS[2], -0.5, group=1)]
+    newton = feasible_set(design, limits)
+    monkeypatch.setattr("ax_rho.limits.projection.NEWTON_LIMITS", 0)
+    descent = feasible_set(design, limits)
+    scores = 0 * cost
+    for seed in range(8):
+        scores = scores + 0.5 * normal(seeded(seed), 60, 3) + (2 if seed < 4 else -3) * cost
+        found = newton.project(scores)
+        assert newton.last is not None
+        torch.testing.assert_close(found, descent.project(scores), atol=1e-5, rtol=0)
+
+
+def test_maximise_matches_a_linear_program():
+    design, values = random_design(seeded(3), 50, 1), normal(seeded(4), 50, 3)
+    cost = torch.tensor([0.0, 1.0, 3.0], dtype=F64)
+    found, _ = feasible_set(design, [MeanLimit("cost", cost, 0.4)]).maximise(values)
+    peer = linprog(
+        -values.flatten().numpy(),
+        A_ub=[cost.repeat(50).numpy()],
+        b_ub=[20],
+        A_eq=np.kron(np.eye(50), np.ones(3)),
+        b_eq=np.ones(50),
+    )
+    assert (found * values).sum() == pytest.approx(-peer.fun, rel=1e-3)
+
+
+def test_conflicting_limits_are_named_with_the_nearest_bound():
+    limits = [
+        MeanLimit("cost <= 0.2", torch.tensor([0.0, 1.0, 3.0], dtype=F64), 0.2),
+        MeanLimit("share >= 0.5", -ARMS[2], -0.5, to_stated=-1),
+    ]
+    with pytest.raises(InfeasibleLimits) as error:
+        feasible_set(random_design(seeded(5), 9, 1), limits).project(torch.zeros(9, 3, dtype=F64))
+    assert "cost <= 0.2 is 1.5" in str(error.value)
+    assert "share >= 0.5 is 0.0666" in str(error.value)
+
+
+def test_a_binding_guard_holds_with_its_stated_probability():
+    posterior, design = random_posterior(6, 3), random_design(seeded(7), 200, 2)
+    guardrail = Guardrail(
+        "floor", posterior, sign=-1, bound=0.05, sigmas=2.326, baseline=1, ratio=1.0
+    )
+    found = feasible_set(design, guardrails=[guardrail]).project(torch.zeros(200, 3, dtype=F64))
+    root = torch.linalg.cholesky(dense_covariance(posterior))
+    truths = posterior.mean + (normal(seeded(8), 100_000, 9) @ root.T).view(-1, 3, 3)
+    lift = (truths * (found.T @ design)).sum((1, 2)) / 200 - truths[:, 1] @ design.mean(0)
+    assert 0.007 < (lift < -0.05).double().mean() < 0.011
+
+
+HARD = {
+    "none": [],
+    "budget": [torch.tensor([0.0, 1.0, 5.0, 2.0, 0.5], dtype=F64)],
+    "unit costs and capacity": [normal(seeded(9), 12, 5).abs(), torch.eye(5, dtype=F64)[1]],
+    "many capacities": list(torch.eye(5, dtype=F64)),
+}
+
+
+@pytest.mark.parametrize("hard", HARD.values(), ids=HARD)
+def test_draws_keep_each_units_probabilities(hard):
+    probabilities = normal(seeded(10), 12, 5).index_fill(1, torch.tensor(3), -torch.inf).softmax(1)
+    generator, n_draws = seeded(11), 800
+    arms = torch.stack([draw(probabilities, torch.arange(12), generator, hard) for _ in range(800)])
+    frequency = torch.nn.functional.one_hot(arms, 5).double().mean(0)
+    error = (probabilities * (1 - probabilities) / n_draws).sqrt()
+    assert ((frequency - probabilities).abs() <= 4 * error).all()
+
+
+@pytest.mark.parametrize("name", list(HARD)[1:])
+def test_hard_totals_stay_within_the_slack(name):
+    hard = [values if values.dim() == 1 else values.repeat(400, 1) for values in HARD[name]]
+    probabilities = normal(seeded(12), 4800, 5).softmax(1)
+    for seed in range(10):
+        arms = draw(probabilities, torch.arange(4800), seeded(seed), hard)
+        excess = torch.nn.functional.one_hot(arms, 5) - probabilities
+        for values, slack in zip(hard, rounding_slack(hard), strict=True):
+            assert (excess * values).sum().abs() <= slack < 25
+
+
+def test_one_persons_arm_follows_the_logged_probabilities_over_20000_seeds():
+    probabilities = normal(seeded(13), 3, 4).softmax(1)
+    arms = torch.stack([draw(probabilities, torch.arange(3), seeded(s))[1] for s in range(20_000)])
+    error = (probabilities[1] * (1 - probabilities[1]) / 20_000).sqrt()
+    assert ((arms.bincount() / 20_000 - probabilities[1]).abs() < 4 * error).all()

@@ -1,0 +1,1 @@
+"""Outcome models, and the beliefs that they give."""

@@ -1,0 +1,75 @@
+"""The model's terms for an experiment: a kernel over its arms, or the user's formula."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.parameter import ChoiceParameter
+from torch import Tensor
+
+from ax_rho.core.kernel import arm_terms
+from ax_rho.core.model import SharedTerms, Structure
+from ax_rho.errors import InputError
+from ax_rho.experiment.arms import Arms
+from ax_rho.tables.encoding import MAX_COLUMNS, Encoding
+from ax_rho.tables.formula import ARM, Term
+from ax_rho.tables.frames import holds_numbers, levels, numbers
+
+
+def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:
+    """A parameter or attribute by arm: float64 where it is ordered, level numbers otherwise."""
+    parameter = arms.space.parameters.get(name)
+    column = arms.attributes[name] if parameter is None else arms.table[name]
+    ordered = holds_numbers(column) if parameter is None else arms.is_ordered(name)
+    if not ordered:
+        return torch.from_numpy(levels(column, len(arms))[0])
+    if isinstance(parameter, ChoiceParameter) and not parameter.is_numeric:
+        column = column.map({value: rank for rank, value in enumerate(parameter.values)})
+    values = pd.Series(numbers(column))
+    if not raw and getattr(parameter, "log_scale", False):
+        values = np.log(values.where(values > 0))
+    return torch.tensor(values.fillna(values.mean()).fillna(0).to_numpy())
+
+
+def kernel_structure(arms: Arms, known_metrics: Collection[str]) -> Structure:
+    """The default model, with shared terms wherever arms have something in common."""
+    names = [*arms.varying, *(name for name in arms.attributes if name not in known_metrics)]
+    descriptors = [_descriptor(arms, name) for name in names] if len(arms) > 2 else []
+    ordered = [values for values in descriptors if values.is_floating_point()]
+    unordered = [values for values in descriptors if not values.is_floating_point()]
+    return Structure(arm_terms(ordered, unordered))
+
+
+def formula_structure(terms: Sequence[Term], arms: Arms, encoding: Encoding) -> Structure:
+    """Each term is a product of unit columns times a product of arm columns."""
+    arm_columns = {*arms.space.parameters, *arms.attributes}
+    shared: list[int] = []
+    own: list[int] = []
+    groups = []
+    for term in terms:
+        of_arm = [name for name in term if name in arm_columns]
+        columns = encoding.columns_of([n for n in term if n not in arm_columns and n != ARM])
+        if ARM in term:
+            own += columns
+        elif not of_arm:
+            shared += columns
+        else:
+            loading = torch.ones(len(arms), 1, dtype=torch.float64)
+            for name in of_arm:
+                factor = _factor(_descriptor(arms, name, raw=True), encoding.raw)
+                if loading.shape[1] * factor.shape[1] * len(columns) > MAX_COLUMNS:
+                    raise InputError(
+                        f"The term {':'.join(term)} has over {MAX_COLUMNS:,} coefficients. For a "
+                        f"coefficient for each arm, write {ARM!r} in place of its parameters."
+                    )
+                loading = (loading[:, :, None] * factor[:, None]).flatten(1)
+            groups.append(SharedTerms(loading, columns))
+    slopes = tuple(sorted(set(own) - {0}))
+    return Structure(tuple(groups), tuple(shared), slopes, arm_effects=0 in own)
+
+
+def _factor(values: Tensor, raw: bool) -> Tensor:
+    if not values.is_floating_point():
+        return torch.nn.functional.one_hot(values).double()
+    return (values if raw else (values - values.mean()) / (values.std(correction=0) or 1))[:, None]

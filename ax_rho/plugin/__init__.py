@@ -1,1 +1,0 @@
-"""The Ax side: nodes, adapter, runner and the records kept on trials."""
