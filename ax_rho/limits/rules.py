@@ -132,7 +132,7 @@ def unreachable(guardrails: Sequence[Guardrail], context: Tensor, live: Tensor) 
         net = " above that multiple of the baseline" if guardrail.ratio else ""
         remedies.append(f"{guardrail.name} is {nearest:.4g}{net}")
     return InfeasibleLimits(
-        f"On the data so far, no arm meets {'; '.join(guardrail.name for guardrail in guardrails)}. "
+        f"On the data so far, no arm meets {'; '.join(g.name for g in guardrails)}. "
         f"The nearest feasible bound for {', and for '.join(remedies)}."
     )
 
