@@ -2,13 +2,17 @@
 
 from ax_rho.comparison import problems
 from ax_rho.comparison.ax_benchmark import benchmark_method, benchmark_problem
+from ax_rho.comparison.replication import Replication, replicate
 from ax_rho.comparison.results import Comparison
-from ax_rho.comparison.rivals import ax_rivals
+from ax_rho.comparison.rivals import EvenSplit, Rival, ax_rivals
 from ax_rho.comparison.runner import compare
 from ax_rho.comparison.sizing import Sizing, from_pilot, guessed_effect, size_experiment
 
 __all__ = [
     "Comparison",
+    "EvenSplit",
+    "Replication",
+    "Rival",
     "Sizing",
     "ax_rivals",
     "benchmark_method",
@@ -17,5 +21,6 @@ __all__ = [
     "from_pilot",
     "guessed_effect",
     "problems",
+    "replicate",
     "size_experiment",
 ]

@@ -154,5 +154,5 @@ class Arena:
     def _broken(self, shares: np.ndarray) -> np.ndarray:
         broken = np.zeros(len(shares), dtype=bool)
         for limit in self.problem.limits:
-            broken |= limit.broken_by(shares)
+            broken |= limit.passed_by(shares @ limit.means, self.problem.baseline(limit.means))
         return broken.astype(float)

@@ -20,6 +20,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.comparison.problems.arm_means import ArmWorld
 from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, World
+from ax_rho.errors import InputError
 
 
 @dataclass(kw_only=True)
@@ -73,7 +74,7 @@ def benchmark_problem(problem: Problem, *, seed: int = 0) -> BenchmarkProblem:
     `seed` chooses the instance, where the problem has many.
     """
     if problem.features or problem.limits:
-        raise ValueError(f"Problem {problem.name!r} has features or limits; use compare instead.")
+        raise InputError(f"Problem {problem.name!r} has features or limits; use compare instead.")
     rng = np.random.default_rng(seed)
     world = problem.world(rng)
     means = np.average(world.population.means, axis=0, weights=world.population.weights)

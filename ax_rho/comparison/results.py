@@ -9,6 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from ax_rho.comparison import plots
+from ax_rho.errors import InputError
 
 METRICS = (
     "regret",
@@ -61,7 +62,7 @@ class Comparison:
         self._require_metric(metric)
         names = self.runs["strategy"].unique().tolist()
         if baseline not in names:
-            raise ValueError(f"No strategy is named {baseline!r}; choose from {names}.")
+            raise InputError(f"No strategy is named {baseline!r}; choose from {names}.")
         values = self.runs.pivot(index="replication", columns="strategy", values=metric)[names]
         difference = values.sub(values[baseline], axis=0)
         reference = (values - difference).mean().replace(0, np.nan)
@@ -96,7 +97,7 @@ class Comparison:
 
     def _require_metric(self, metric: str) -> None:
         if metric not in self.metrics:
-            raise ValueError(f"No metric is named {metric!r}; choose from {self.metrics}.")
+            raise InputError(f"No metric is named {metric!r}; choose from {self.metrics}.")
 
 
 def _summarise(long: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:

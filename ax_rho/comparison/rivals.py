@@ -1,10 +1,13 @@
-"""Ax's own strategies, configured to run well on repeated batches of the same arms."""
+"""What to compare against: a plain A/B test, another library, or Ax's own strategies."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from ax.adapter.registry import Generators, Mixed_transforms, TS_trans, Y_trans
 from ax.adapter.transforms.merge_repeated_measurements import MergeRepeatedMeasurements
 from ax.generation_strategy.generation_node import GenerationNode
@@ -16,8 +19,76 @@ from ax.storage.botorch_modular_registry import register_acquisition
 from botorch.acquisition.logei import qLogNoisyExpectedImprovement
 from torch import Tensor
 
+from ax_rho.comparison.problems.base import OUTCOME, Problem
+
 MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
 SOBOL_POINTS_PER_ARM = 8  # with one, a third of the arms would be missing from each batch
+
+
+class Rival(ABC):
+    """A way to run an experiment without Ax, such as another library's bandit.
+
+    Each replication calls `start` on a copy, then `assign` and `learn` for each batch, and
+    `recommend` at the end. People are tables with the problem's feature columns, and arms are
+    positions in `problem.arms`. `EvenSplit` is an example.
+    """
+
+    def start(self, problem: Problem, rng: np.random.Generator) -> None:
+        """Begin a replication of `problem`, taking all randomness from `rng`."""
+        self.problem, self.rng = problem, rng
+
+    @abstractmethod
+    def assign(self, people: pd.DataFrame) -> np.ndarray:
+        """An arm for each of a batch's people."""
+
+    @abstractmethod
+    def learn(self, people: pd.DataFrame, arms: np.ndarray, outcomes: pd.DataFrame) -> None:
+        """Take in `outcomes`, row for row: the column "outcome", and one for each limit."""
+
+    @abstractmethod
+    def recommend(self, people: pd.DataFrame) -> np.ndarray:
+        """An arm for each person. With `goal="best_arm"` it must be the same for all."""
+
+
+class EvenSplit(Rival):
+    """A plain A/B test: equal shares throughout, and then the arm with the best plain mean.
+
+    Clusters are assigned whole. An arm whose plain mean breaks a limit is not picked, unless
+    every arm's does.
+
+    Example:
+        >>> from ax_rho.comparison import problems, replicate
+        >>> problem = problems.FixedArms([0.1, 0.5], batches=2, batch_size=100)
+        >>> replicate(problem, EvenSplit()).picked_arm
+        'arm_1'
+    """
+
+    def start(self, problem: Problem, rng: np.random.Generator) -> None:
+        super().start(problem, rng)
+        self.seen: list[tuple[pd.DataFrame, np.ndarray, pd.DataFrame]] = []
+
+    def assign(self, people: pd.DataFrame) -> np.ndarray:
+        cluster, n_arms = self.problem.cluster, len(self.problem.arms)
+        groups = pd.factorize(people[cluster])[0] if cluster else np.arange(len(people))
+        places = self.rng.permutation(groups.max() + 1) + self.rng.integers(n_arms)
+        return places[groups] % n_arms
+
+    def learn(self, people: pd.DataFrame, arms: np.ndarray, outcomes: pd.DataFrame) -> None:
+        self.seen.append((people, arms, outcomes))
+
+    def recommend(self, people: pd.DataFrame) -> np.ndarray:
+        _, arms, outcomes = zip(*self.seen, strict=True)
+        means = pd.concat(outcomes, ignore_index=True).groupby(np.concatenate(arms)).mean()
+        return np.full(len(people), best_plain_mean(self.problem, means))
+
+
+def best_plain_mean(problem: Problem, means: pd.DataFrame) -> int:
+    """The pick of `EvenSplit`, given each metric's mean by the position of each arm tried."""
+    by_arm = means.reindex(range(len(problem.arms)))
+    for limit in problem.limits:
+        meets = ~limit.passed_by(means[limit.metric], problem.baseline(by_arm[limit.metric]))
+        means = means[meets] if meets.any() else means
+    return int((problem.sign * means[OUTCOME]).idxmax())
 
 
 class RepeatingAcquisition(Acquisition):

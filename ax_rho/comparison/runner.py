@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 from ax_rho.comparison import ax_path, fast_path
 from ax_rho.comparison.problems.base import Problem, require_count
 from ax_rho.comparison.results import Comparison
+from ax_rho.errors import InputError
 from ax_rho.files import write_json
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
@@ -72,7 +73,7 @@ def compare(
     """
     counts = _counts(problem, strategies, replications)
     if isinstance(seed, bool) or not isinstance(seed, int) or seed < 0:
-        raise ValueError(f"seed must be a whole number of at least 0, not {seed!r}.")
+        raise InputError(f"seed must be a whole number of at least 0, not {seed!r}.")
     workers = joblib.cpu_count() if workers is None else require_count("workers", workers)
     folder = None if checkpoint is None else Path(checkpoint)
     if folder is not None:
@@ -103,16 +104,16 @@ def _counts(
     replications: int | Mapping[str, int],
 ) -> dict[str, int]:
     if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a Problem, such as Replay, not {type(problem).__name__}.")
+        raise InputError(f"problem must be a Problem, not {type(problem).__name__}.")
     if not isinstance(strategies, Mapping) or not strategies:
-        raise ValueError("strategies must map one or more names to generation strategies.")
+        raise InputError("strategies must map one or more names to generation strategies.")
     for name, strategy in strategies.items():
         if not isinstance(name, str) or not isinstance(strategy, GenerationStrategy):
-            raise TypeError(f"Strategy {name!r} needs a text name and an Ax GenerationStrategy.")
+            raise InputError(f"Strategy {name!r} needs a text name and an Ax GenerationStrategy.")
     if not isinstance(replications, Mapping):
         replications = dict.fromkeys(strategies, replications)
     if set(replications) != set(strategies):
-        raise ValueError(
+        raise InputError(
             f"replications names {list(replications)}, but the strategies are {list(strategies)}."
         )
     return {name: require_count("replications", replications[name]) for name in strategies}
@@ -142,7 +143,7 @@ def _read(file: Path) -> pd.DataFrame:
     try:
         return pd.DataFrame(json.loads(file.read_bytes()))
     except (ValueError, OSError) as error:
-        raise ValueError(f"Checkpoint {file} cannot be read; delete it to run it again.") from error
+        raise InputError(f"Checkpoint {file} cannot be read; delete it to run it again.") from error
 
 
 def _execute(

@@ -3,15 +3,18 @@
 from ax_rho.comparison.problems import datasets
 from ax_rho.comparison.problems.arm_means import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.base import Limit, Problem, Units, World
+from ax_rho.comparison.problems.labelled import LabelledTable
 from ax_rho.comparison.problems.low_rank import LowRank
 from ax_rho.comparison.problems.replay import DataExhaustedError, Replay
 from ax_rho.comparison.problems.reward_matrix import RewardMatrix
 from ax_rho.comparison.problems.studies import DayOfWeek, Personalization
+from ax_rho.comparison.problems.wrong_models import WrongModel
 
 __all__ = [
     "DataExhaustedError",
     "DayOfWeek",
     "FixedArms",
+    "LabelledTable",
     "Limit",
     "LowRank",
     "Personalization",
@@ -22,5 +25,6 @@ __all__ = [
     "TimeSeries",
     "Units",
     "World",
+    "WrongModel",
     "datasets",
 ]

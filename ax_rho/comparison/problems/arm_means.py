@@ -22,6 +22,7 @@ from ax_rho.comparison.problems.base import (
 from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
 from ax_rho.comparison.problems.studies import numbered_arms
 from ax_rho.core.model import Prior
+from ax_rho.errors import InputError
 
 LARGE_BATCH = 1000  # units; past this, drawing each arm's total beats drawing each unit
 
@@ -135,7 +136,7 @@ class TimeSeries(ArmProblem):
     ) -> None:
         values = np.array(means, dtype=float)
         if values.ndim not in (2, 3) or values.size == 0:
-            raise ValueError(
+            raise InputError(
                 "means must have shape (batches, arms) or (cases, batches, arms), "
                 f"not {values.shape}."
             )
@@ -153,7 +154,7 @@ class TimeSeries(ArmProblem):
         _, batches, n_arms = self.means.shape
         names = getattr(means, "columns", numbered_arms(n_arms)) if arms is None else arms
         if len(names) != n_arms:
-            raise ValueError(f"arms has {len(names)} names, but means has {n_arms} arms.")
+            raise InputError(f"arms has {len(names)} names, but means has {n_arms} arms.")
         super().__init__(
             name=name, arms=list(names), batches=batches, batch_size=batch_size, minimize=minimize
         )
@@ -197,4 +198,4 @@ class FixedArms(TimeSeries):
 def _require_all(rule: str, values: np.ndarray, valid: np.ndarray) -> None:
     if not valid.all():
         where = tuple(np.argwhere(~valid)[0].tolist())
-        raise ValueError(f"{rule}; found {values[where]} at position {where}.")
+        raise InputError(f"{rule}; found {values[where]} at position {where}.")

@@ -7,20 +7,24 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ax_rho.errors import InputError
+
 
 def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
     """Each name must be one column of a table that has rows, and play one role only."""
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
     for name in names:
         found = int((table.columns == name).sum())
         if found != 1:
-            raise ValueError(
+            raise InputError(
                 f"The table needs one column named {name!r} and has {found}; "
                 f"its columns are {list(table.columns)}."
             )
         if names.count(name) > 1:
-            raise ValueError(f"Column {name!r} is given more than one role.")
+            raise InputError(f"Column {name!r} is given more than one role.")
     if table.empty:
-        raise ValueError("The table has no rows.")
+        raise InputError("The table has no rows.")
 
 
 def finite_numbers(table: pd.DataFrame, name: str) -> np.ndarray:
@@ -39,7 +43,7 @@ def labels(table: pd.DataFrame, name: str) -> tuple[np.ndarray, list[object]]:
 def refuse_rows(table: pd.DataFrame, name: str, bad: np.ndarray, need: str) -> None:
     if bad.any():
         row = int(bad.argmax())
-        raise ValueError(
+        raise InputError(
             f"Column {name!r} needs {need} in every row; row {table.index[row]} has "
             f"{table[name].iloc[[row]].tolist()[0]!r} ({int(bad.sum())} such rows)."
         )

@@ -13,6 +13,7 @@ from ax_rho.comparison.problems.base import Goal, require_count
 from ax_rho.comparison.problems.columns import require_columns
 from ax_rho.comparison.problems.replay import Replay
 from ax_rho.comparison.problems.reward_matrix import RewardMatrix
+from ax_rho.errors import InputError
 
 Path = str | PathLike[str]
 
@@ -122,7 +123,7 @@ def upworthy(path: Path, *, n_arms: int = 6, batches: int = 5, batch_size: int =
     ).pivot(index="clickability_test_id", columns="place", values="rate")
     cases = rates.reindex(columns=range(require_count("n_arms", n_arms))).dropna()
     if cases.empty:
-        raise ValueError(f"No test has {n_arms} headlines; the largest has {rates.shape[1]}.")
+        raise InputError(f"No test has {n_arms} headlines; the largest has {rates.shape[1]}.")
     return FixedArms(cases, batches=batches, batch_size=batch_size, name="upworthy")
 
 
@@ -140,7 +141,7 @@ def asos(path: Path, *, metric: int = 1, batches: int = 5, batch_size: int = 200
     )
     table = table[table["metric_id"] == metric].dropna(subset=totals)
     if table.empty:
-        raise ValueError(f"The file has no complete rows with metric_id {metric!r}.")
+        raise InputError(f"The file has no complete rows with metric_id {metric!r}.")
     tests = table.sort_values("time_since_start").groupby(["experiment_id", "variant_id"])
     require_count("batches", batches)
     return TimeSeries(

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ax_rho.comparison.problems.base import place_in_queue
+from ax_rho.errors import InputError
 
 NoiseLaw = Literal["gaussian", "gumbel", "student_t"]
 STUDENT_DEGREES = 3  # the heaviest whole number of degrees of freedom with a finite variance
@@ -23,7 +24,7 @@ _LAWS: dict[str, Callable[[np.random.Generator, tuple[int, int]], np.ndarray]] =
 
 def require_law(law: NoiseLaw) -> NoiseLaw:
     if law not in _LAWS:
-        raise ValueError(f"noise must be one of {list(_LAWS)}, not {law!r}.")
+        raise InputError(f"noise must be one of {list(_LAWS)}, not {law!r}.")
     return law
 
 

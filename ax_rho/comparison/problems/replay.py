@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.comparison.problems.base import (
+    Columns,
     Goal,
     Problem,
     Units,
@@ -19,11 +20,13 @@ from ax_rho.comparison.problems.base import (
     place_in_queue,
     require_count,
 )
-from ax_rho.comparison.problems.cells import split_into_cells, typical_features
 from ax_rho.comparison.problems.columns import finite_numbers, labels, refuse_rows, require_columns
+from ax_rho.errors import InputError
+
+MAX_SPLIT_LEVELS = 32  # rarer categories are too small to fill a cell of their own
 
 
-class DataExhaustedError(ValueError):
+class DataExhaustedError(InputError):
     """A replay needs more logged rows than its table has."""
 
 
@@ -76,7 +79,7 @@ class Replay(Problem):
         self.reuse_rows = reuse_rows
         periods = _periods(table, period, arms, self.arms)
         described = table[self.features]
-        cells = split_into_cells(described, arms, periods, require_count("min_rows", min_rows))
+        cells = _split_into_cells(described, arms, periods, require_count("min_rows", min_rows))
 
         # One queue for each cell and arm, laid end to end.
         queues = cells * len(self.arms) + arms
@@ -88,7 +91,7 @@ class Replay(Problem):
         self.totals = np.add.reduceat(self.weights, self.starts)
         means = np.add.reduceat(self.weights * self.outcomes, self.starts) / self.totals
         self.cells = Units(
-            typical_features(described, cells),
+            _typical_features(described, cells),
             means.reshape(-1, len(self.arms)),
             np.bincount(cells) / len(cells),
         )
@@ -155,7 +158,7 @@ def _periods(
     counts = np.bincount(periods * len(arm_names) + arms, minlength=len(names) * len(arm_names))
     if not counts.all():
         where, arm = divmod(int(counts.argmin()), len(arm_names))
-        raise ValueError(
+        raise InputError(
             f"Arm {arm_names[arm]!r} has no rows where {period!r} is {names[where]!r}, so it "
             "cannot be replayed there. Leave out that arm or that period."
         )
@@ -168,3 +171,59 @@ def _inverse_propensities(table: pd.DataFrame, propensity: str | None) -> np.nda
     values = finite_numbers(table, propensity)
     refuse_rows(table, propensity, (values <= 0) | (values > 1), "a probability above 0")
     return 1 / values
+
+
+def _split_into_cells(
+    features: pd.DataFrame, arms: np.ndarray, periods: np.ndarray, min_rows: int
+) -> np.ndarray:
+    """Each row's cell, from halving the periods while all arms keep `min_rows` on both sides.
+
+    Outcomes are never looked at, so cells cannot favour an arm. Features take turns.
+    """
+    candidates = _orderings(features)
+    n_arms = int(arms.max()) + 1
+    cells = np.empty(len(arms), dtype=np.int64)
+    pending = [(rows, 0) for rows in pd.Series(periods).groupby(periods).indices.values()]
+    n_cells = 0
+    while pending:
+        rows, turn = pending.pop()
+        for step in range(turn, turn + len(candidates)):
+            low = _lower_half(candidates[step % len(candidates)][rows])
+            counts = np.bincount(arms[rows] + n_arms * low, minlength=2 * n_arms)
+            if counts.min() >= min_rows:
+                pending += [(rows[low], step + 1), (rows[~low], step + 1)]
+                break
+        else:
+            cells[rows], n_cells = n_cells, n_cells + 1
+    return cells
+
+
+def _typical_features(features: pd.DataFrame, cells: np.ndarray) -> Columns:
+    """For each cell, the mean of each number and the commonest value of each category."""
+    grouped = features.groupby(cells)
+    return {
+        name: (
+            grouped[name].mean().to_numpy(dtype=float, na_value=np.nan)
+            if pd.api.types.is_numeric_dtype(column)
+            else np.array([part.mode(dropna=False).iloc[0] for _, part in grouped[name]], object)
+        )
+        for name, column in features.items()
+    }
+
+
+def _orderings(features: pd.DataFrame) -> list[np.ndarray]:
+    orderings = []
+    for _, column in features.items():
+        if pd.api.types.is_numeric_dtype(column):
+            orderings.append(column.rank(method="dense", na_option="top").to_numpy(dtype=float))
+        else:
+            codes, _ = pd.factorize(column, use_na_sentinel=False)
+            commonest = np.argsort(-np.bincount(codes), kind="stable")[:MAX_SPLIT_LEVELS]
+            orderings += [(codes == code).astype(float) for code in commonest]
+    return orderings
+
+
+def _lower_half(values: np.ndarray) -> np.ndarray:
+    """The more even of the two cuts at the median, which differ when values tie."""
+    median = np.median(values)
+    return min(values < median, values <= median, key=lambda low: abs(low.mean() - 0.5))
