@@ -103,7 +103,8 @@ OURS = {
 }
 RIVALS = {
     "squarecb": SquareCB("-q UA"),
-    "squarecb, tuned": SquareCB("-q UA -l 0.1 --gamma_scale 1"),
+    # The best of eight settings on three of the tables, with another seed.
+    "squarecb, tuned": SquareCB("-q UA --cubic UUA -l 0.1 --gamma_scale 1"),
     "forest": Forest(),
     "boosted": Boosted(),
 }
