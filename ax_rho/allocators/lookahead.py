@@ -46,8 +46,9 @@ class Outlook:
 
     soft_gain: Tensor  # (...,): what the solver compares
     chosen: Tensor  # (..., n_targets, n_draws): score of the decision, in units of the softness
-    # The soft maximum's Hessian has -tension[a] * tension[b] off its diagonal, and rows sum to 0.
-    tension: Tensor  # (..., n_targets, n_arms, n_draws)
+    # The soft maximum's Hessian has -chance[a] * chance[b] off its diagonal, and rows sum to 0.
+    # For one best arm, this is each arm's softmax weight.
+    chance: Tensor  # (..., n_targets, n_arms, n_draws)
     own: Tensor  # (..., n_arms, n_columns, n_columns): covariance at the end
     shared: Tensor  # (..., n_arms, n_columns, n_factors): loadings at the end
 
@@ -131,25 +132,39 @@ class Lookahead:
         return own.transpose(1, 2).flatten(2), shared
 
     def _shifts(self, information: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Draws of the change in the posterior mean, with the covariance that remains."""
-        keep = torch.linalg.inv_ex(information @ self.own + self.identity).inverse
-        surprise = keep @ information
-        size = surprise.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None]
-        root = torch.linalg.cholesky_ex(surprise + (JITTER * size + 1e-300) * self.identity).L
+        """Draws of the change in the posterior mean, and the uncertainty that remains.
+
+        An arm's coefficients are `mean + own part + L z`, where the own part has covariance C
+        and the standard normal factors z are common to all arms. Data with information H give
+        a least-squares estimate whose error from `mean + L z` is `R^-T w`, for standard normal
+        w and `R R' = (C + H^-1)^-1`. With `F F' = (I + sum over arms of L'R R'L)^-1`,
+
+            own covariance after = C (H C + I)^-1
+            loadings after, M    = (H C + I)^-T L F
+            change in the mean   = C R w + (L - M F') z + M F' (sum over arms of L'R w)
+
+        Returns:
+            The changes (..., n_arms, n_columns, n_draws), the own covariance after, and M.
+        """
+        remaining = torch.linalg.inv_ex(information @ self.own + self.identity).inverse
+        precision = remaining @ information  # R R'
+        size = precision.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None]
+        root = torch.linalg.cholesky_ex(precision + (JITTER * size + 1e-300) * self.identity).L
         shifts = (self.own @ root).float() @ self.own_draws
-        shared = self.shared
-        if shared.shape[-1]:
-            seen = (root.mT @ shared).flatten(-3, -2)
-            schur = seen.mT @ seen
-            factor_root = inverse_root(schur + identity_like(schur))
-            shared = keep.mT @ shared @ factor_root.unsqueeze(-3)
-            loadings = torch.cat([self.shared - shared @ factor_root.mT.unsqueeze(-3), shared], -1)
+        loadings_after = self.shared
+        if self.shared.shape[-1]:
+            whitened = (root.mT @ self.shared).flatten(-3, -2)  # R'L, stacked over arms
+            factor_information = whitened.mT @ whitened
+            factor_root = inverse_root(factor_information + identity_like(factor_information))
+            loadings_after = remaining.mT @ self.shared @ factor_root.unsqueeze(-3)
+            revealed = self.shared - loadings_after @ factor_root.mT.unsqueeze(-3)
+            loadings = torch.cat([revealed, loadings_after], -1)
             # A change common to all arms averages out; dropping it keeps float32 accurate.
             loadings -= loadings.mean(-3, keepdim=True)
-            misread = (seen @ factor_root).mT.float() @ self.own_draws.flatten(0, 1)
-            factors = torch.cat([self.shared_draws.expand_as(misread), misread], -2)
+            factor_error = (whitened @ factor_root).mT.float() @ self.own_draws.flatten(0, 1)
+            factors = torch.cat([self.shared_draws.expand_as(factor_error), factor_error], -2)
             shifts += (loadings.flatten(-3, -2).float() @ factors).view_as(shifts)
-        return shifts, self.own @ keep, shared
+        return shifts, self.own @ remaining, loadings_after
 
     def _moves(self, targets: Tensor, shifts: Tensor) -> Tensor:
         """Each target's share of the draws, (..., n_targets, n_arms, n_draws / 2)."""
@@ -158,7 +173,11 @@ class Lookahead:
         return moves.flatten(-3, -2).unflatten(-1, (-1, self.half))
 
     def _calibrate(self, shifts: Tensor) -> None:
-        """Fix each target's softness from the first allocation that is scored."""
+        """Fix each target's softness from the first allocation that is scored.
+
+        It is a share of the standard deviation of the change in the gap between the leader and
+        its likeliest rival: the arm for which twice that deviation most exceeds the gap.
+        """
         moves = self._moves(self.targets.float(), shifts).to(self.own.dtype)
         leader = self.gaps.abs().argmin(-1, keepdim=True)
         leading = moves.gather(-2, leader[..., None].expand(*leader.shape, self.half))
@@ -173,6 +192,11 @@ class Lookahead:
         self.scaled_gaps = (self.gaps / softness).clamp(-1e4, 1e4)[..., None].float()
 
     def __call__(self, information: Tensor) -> Outlook:
+        """The mean over targets x and draws of `t log sum_a exp((gap_a + x'shift_a) / t)`.
+
+        t is the target's softness. For the best k arms, each arm adds a softplus about the
+        midpoint between the k-th score and the next.
+        """
         shifts, own, shared = self._shifts(information)
         if self.pending_shifts is not None:
             shifts += self.pending_shifts
@@ -185,18 +209,20 @@ class Lookahead:
         if self.best_k == 1:
             chosen = scores.amax(-2)
             # Far-behind arms are clamped: products of their weights would be slow denormals.
-            tension = scores.sub_(chosen.unsqueeze(-2)).clamp_min_(-36).exp_()
-            rest = tension.frac().sum(-2)  # All but the winner's 1, which would swamp them.
-            tension /= (1 + rest).unsqueeze(-2)
-            bonus = rest.log1p_()
+            chance = scores.sub_(chosen.unsqueeze(-2)).clamp_min_(-36).exp_()
+            rest = chance.frac().sum(-2)  # All but the winner's 1, which would swamp them.
+            chance /= (1 + rest).unsqueeze(-2)
+            softening = rest.log1p_()
         else:
             top = scores.topk(self.best_k + 1, dim=-2).values
             chosen = top[..., :-1, :].mean(-2) - self.scaled_gaps.clamp_min(0).sum(-2) / self.best_k
             odds = scores.sub_(top[..., -2:, :].mean(-2, True)).abs_().clamp_max_(36).neg_().exp_()
-            bonus = odds.log1p().sum(-2) / self.best_k
+            softening = odds.log1p().sum(-2) / self.best_k
             curvature = odds / (1 + odds).square_()
-            tension = curvature / (curvature.sum(-2, keepdim=True) * self.best_k).sqrt()
-        return Outlook(self._average(chosen) + self._average(bonus), chosen, tension, own, shared)
+            chance = curvature / (curvature.sum(-2, keepdim=True) * self.best_k).sqrt()
+        return Outlook(
+            self._average(chosen) + self._average(softening), chosen, chance, own, shared
+        )
 
     def _average(self, by_pair: Tensor) -> Tensor:
         assert self.softness is not None
@@ -209,29 +235,38 @@ class Lookahead:
         return self.value_now + self._average(outlook.chosen)
 
     def gradient(self, outlook: Outlook) -> Tensor:
-        """M (..., n_arms, p, p): a unit x on arm a adds `x' M_a x / noise_a` to the value."""
+        """M (..., n_arms, p, p): a unit x on arm a adds `x' M_a x / noise_a` to the value.
+
+        By Price's theorem the value's slope in the covariance of the future means is G, half
+        the expected Hessian of the soft maximum. Information H changes that covariance by
+        `S dH S`, where S is the covariance at the end, so M_a is block (a, a) of `S G S`.
+        S is `blockdiag(C) + L L'`, which gives
+
+            M_a = C_a G_aa C_a + B_a L_a' + L_a B_a',    B_a = C_a (G L)_a + L_a (L' G L) / 2.
+        """
         assert self.softness is not None
-        shared, tension = outlook.shared, outlook.tension
+        shared, chance = outlook.shared, outlook.chance
         n_arms, _, n_factors = shared.shape[-3:]
         scale = (self.weight / self.softness / (4 * self.half))[..., None]
         centred = (shared - shared.mean(-3, keepdim=True)).movedim(-3, -2).flatten(-2)
-        loads = (self.targets @ centred).unflatten(-1, (n_arms, n_factors))
+        loads = (self.targets @ centred).unflatten(-1, (n_arms, n_factors))  # x'L at each target
+        # Each target's Hessian times its loads is `diagonal * loads - from_rivals`.
         if n_arms <= FEW_ARMS + 2 * n_factors:
-            ties = tension @ tension.mT
+            ties = chance @ chance.mT
             ties.diagonal(dim1=-2, dim2=-1).zero_()
             diagonal = ties.sum(-1).to(loads.dtype)
-            linked = ties.to(loads.dtype) @ loads
+            from_rivals = ties.to(loads.dtype) @ loads
         else:  # Linear in arms, but the winner's own term must cancel, which takes float64.
-            tension = tension.to(loads.dtype)
-            squares = tension.square().sum(-1, keepdim=True)
-            diagonal = (tension @ tension.sum(-2)[..., None] - squares).squeeze(-1)
-            linked = tension @ (tension.mT @ loads) - squares * loads
+            chance = chance.to(loads.dtype)
+            squares = chance.square().sum(-1, keepdim=True)
+            diagonal = (chance @ chance.sum(-2)[..., None] - squares).squeeze(-1)
+            from_rivals = chance @ (chance.mT @ loads) - squares * loads
         matrices = outlook.own @ weighted_gram(self.targets, diagonal * scale) @ outlook.own
         if n_factors:
-            pulled = linked.neg_().addcmul_(diagonal[..., None], loads).mul_(scale[..., None])
-            mixed = (self.targets.mT @ pulled.flatten(-2)).unflatten(-1, (n_arms, n_factors))
-            common = loads.flatten(-3, -2).mT @ pulled.flatten(-3, -2)
-            half = outlook.own @ mixed.movedim(-2, -3) + shared @ common.unsqueeze(-3) / 2
-            half = half @ shared.mT
-            matrices = matrices + half + half.mT
+            curved = from_rivals.neg_().addcmul_(diagonal[..., None], loads).mul_(scale[..., None])
+            by_arm = (self.targets.mT @ curved.flatten(-2)).unflatten(-1, (n_arms, n_factors))
+            common = loads.flatten(-3, -2).mT @ curved.flatten(-3, -2)  # L' G L; by_arm is G L
+            cross = outlook.own @ by_arm.movedim(-2, -3) + shared @ common.unsqueeze(-3) / 2
+            cross = cross @ shared.mT
+            matrices = matrices + cross + cross.mT
         return matrices

@@ -146,7 +146,11 @@ class _Problem:
         return (self.probabilities - reserved).clamp_min(0)
 
     def products(self, vectors: Tensor) -> Tensor:
-        """Inner products (..., m, m) of vectors (..., m, size), by how far they move the plan."""
+        """Inner products (..., m, m) of vectors (..., m, size), by how far they move the plan.
+
+        This is Fisher's metric: the mean over units of the covariance of two vectors' scores
+        under the unit's probabilities, less the part that the limits' prices would undo.
+        """
         free = self.free().unsqueeze(-3)
         scores = self.scores(vectors)
         n_vectors = scores.shape[-3]
@@ -170,7 +174,12 @@ def _next_move(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A one-pair quasi-Newton move of length at most `reach`: the move, length and linear gain.
 
-    Plain mirror steps zigzag: an arm's total share is stiff, while who gets it is slack.
+    Plain mirror steps zigzag: an arm's total share is stiff, while who gets it is slack. With
+    gradient g, last move s and the fall y in the gradient over that move, BFGS gives
+
+        move = (s.y / y.y) (g - (g.s / s.y) y) + (2 g.s / s.y - g.y / y.y) s,
+
+    in the inner product of `_Problem.products`. Without curvature (s.y <= 0) it is along g.
     """
     vectors = torch.stack([gradient, last_move, last_gradient - gradient], -2)
     products = problem.products(vectors)

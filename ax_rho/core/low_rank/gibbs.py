@@ -63,7 +63,12 @@ class Conditional:
     """The exact Gaussian law, given V, of the arms' terms and the common ones.
 
     Common terms are the shared slopes and the batch effects. Arms are eliminated first, which
-    leaves a Schur complement over the common terms.
+    leaves a Schur complement over the common terms. With Z an arm's rows on `directions`, X the
+    common columns and W the rows' precisions:
+
+        arm's precision    A = Z'WZ + diag(1 / arm_variance)
+        common precision   S = X'WX - sum over arms of X'WZ A^-1 Z'WX + prior
+        arm's terms        N(A^-1 Z'W (y - X common), A^-1)
     """
 
     def __init__(self, data: RotatedRows, chain: Chain) -> None:
@@ -148,7 +153,10 @@ def _draw_noise(
     known_noise: float | None,
     generator: torch.Generator,
 ) -> Chain:
-    """Draw the remainder's size with the noise integrated out, then set the noise."""
+    """Draw the remainder's size with the noise integrated out, then set the noise.
+
+    A rotated row's residual has variance `noise * (1 + ratio * energy)`, independently.
+    """
     ratios, log_prior = remainder_grid(data)
     inflation = (ratios[:, None] * data.energy).add_(1)
     log_determinant = inflation.log().sum(-1)
@@ -168,7 +176,10 @@ def _draw_noise(
 class BasisSampler:
     """Draws V given the arms' factors, by conjugate gradients on a perturbed problem.
 
-    The precision has (n_columns * rank)^2 entries and is never formed. Its Kronecker
+    The precision is `sum over rows of w (x x') kron (u u') + n_columns * I`. Solving with noise
+    added to the residuals and to the prior mean gives an exact draw.
+
+    That matrix has (n_columns * rank)^2 entries and is never formed. Its Kronecker
     approximation, exact when all arms see alike units, is the preconditioner.
     """
 

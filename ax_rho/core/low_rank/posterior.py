@@ -92,7 +92,11 @@ def draw_matrices(
     n_draws: int,
     generator: torch.Generator,
 ) -> DrawnBelief:
-    """Draws of the whole matrix, in antithetic pairs around each kept state's exact mean."""
+    """Draws of the whole matrix, in antithetic pairs around each kept state's exact mean.
+
+    A prior draw b of an arm's row, remainder included, becomes a posterior one by Matheron's
+    rule: `b + X' diag(ratio / (1 + ratio * energy)) (y + noise - X b)`, on its rotated rows X.
+    """
     n_columns, like = data.n_columns, data.table
     pairs = n_draws // (2 * len(kept))
     # For each state, slot 0 is the conditional mean and the rest are deviations from it.
@@ -112,7 +116,6 @@ def draw_matrices(
         gains.append(gain[:, None].expand(-1, 1 + pairs))
     drawn, effect = torch.cat(matrices, 1), torch.cat(effects)
     targets = torch.cat(noises, 1) - data.table[:, n_columns:-1] @ effect.T
-    # Matheron's rule turns each prior draw of the remainder into a posterior one.
     by_arm = (part.split(data.sizes) for part in (data.design, targets, torch.cat(gains, 1)))
     for matrix, design, target, gain in zip(drawn, *by_arm, strict=True):
         matrix.addmm_((torch.addmm(target, design, matrix.T, alpha=-1) * gain).T, design)
@@ -125,6 +128,7 @@ def draw_matrices(
 
 
 def _rows_per_arm(data: RotatedRows, chain: Chain, law: Conditional) -> float:
+    """An arm's unknowns: its effect, its factors, and the share of columns that those miss."""
     found = _found(data, chain, law)
     unexplained = chain.remainder_variance + chain.arm_variance[1:][~found].sum()
     explained = chain.arm_variance[0] + chain.arm_variance[1:][found].sum()
