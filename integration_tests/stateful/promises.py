@@ -1,0 +1,67 @@
+"""What must hold for assigned and recommended arms, worked out from the tables alone."""
+
+import numpy as np
+import pandas as pd
+
+from integration_tests.stateful.choices import keywords
+from integration_tests.stateful.world import PRICES
+
+CLOSE = 1e-4  # Limits on probabilities are met to within the solver's tolerance.
+
+
+def spent(rows, in_force):
+    prices = PRICES.set_index("t").loc[rows["t"]].set_axis(rows.index)
+    return prices.assign(cost=prices["cost"] * (rows["basket"] if "unit_costs" in in_force else 1))
+
+
+def check_each_person(rows, in_force, retired):
+    assert not rows["t"].isin(retired).any(), "a retired arm was given"
+    if "eligible" in in_force:
+        assert rows.loc[rows["t"] == "B", "ok"].all(), "someone got an arm barred to them"
+    if "cluster" in in_force:
+        assert rows.groupby("home")["t"].nunique().max() == 1, "a cluster was split"
+
+
+def check_budgets(rows, in_force):
+    costs = rows if "cost" in rows else spent(rows, in_force)
+    if "budget" in in_force:
+        assert costs["cost"].mean() <= 0.3 + 1e-9, "the budget was passed"
+    if "summed_budget" in in_force:
+        assert (costs["postage"] + 2 * costs["cost"]).mean() <= 0.7 + 1e-9, "the budget was passed"
+
+
+def check_piece(run, rows):
+    """`rows` were just assigned. A limit binds all of the batch since it came into force."""
+    in_force, index = run.in_force, rows["trial_index"].iloc[0]
+    check_each_person(rows, in_force, run.retired)
+    chances = rows.filter(like="p_")
+    assert np.allclose(chances.sum(axis=1), 1), "probabilities do not sum to 1"
+    given = chances.to_numpy()[range(len(rows)), chances.columns.get_indexer("p_" + rows["t"])]
+    assert np.allclose(given, rows["propensity"]) and (given > 0).all(), "wrong propensity"
+
+    pieces = [piece for piece in run.pieces if piece.trial_index == index]
+    for name in in_force:
+        bound = pd.concat([piece.rows for piece in pieces if name in piece.in_force])
+        check_budgets(bound, {name})
+        if name == "capacity" and (rows["t"] == "B").any():
+            assert sum((piece.rows["t"] == "B").sum() for piece in pieces) <= 12, "over capacity"
+        for share in keywords([name] if name in run.options else []).get("shares", []):
+            _check_share(share, bound, run)
+    if "total_budget" in in_force and rows["cost"].any():
+        total = sum(piece.rows["cost"].sum() for piece in run.pieces)
+        assert total <= 60 + 1e-9, "the total budget was passed"
+    if "control_share" in in_force and "sticky" not in in_force:
+        assert (rows["p_A"] >= 0.3 - CLOSE).all(), "the status quo got less than its share"
+
+
+def _check_share(share, rows, run):
+    if share.arm in run.retired or "sticky" in run.in_force:
+        return
+    chance = rows.reindex(columns=[f"p_{share.arm}"]).fillna(0).iloc[:, 0].to_numpy()
+    means = pd.Series(chance).groupby(rows[share.within or "trial_index"].to_numpy()).mean()
+    assert means.between(share.least - CLOSE, share.most + CLOSE).all(), f"{share} was broken"
+
+
+def check_recommendation(run, rows):
+    check_each_person(rows, run.in_force, run.retired)
+    check_budgets(rows, run.in_force)
