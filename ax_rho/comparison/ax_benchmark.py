@@ -19,7 +19,14 @@ from ax.core.types import TParamValue
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.comparison.problems.arm_means import ArmWorld
-from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, World
+from ax_rho.comparison.problems.base import (
+    OUTCOME,
+    PARAMETER,
+    Problem,
+    World,
+    require_count,
+    require_problem,
+)
 from ax_rho.errors import InputError
 
 
@@ -68,14 +75,28 @@ class _BatchNoise(Noise):
 
 
 def benchmark_problem(problem: Problem, *, seed: int = 0) -> BenchmarkProblem:
-    """One instance of a problem without features, scored by the true mean of Ax's best arm.
+    """One instance of a problem for `ax.benchmark`, scored by the true mean of Ax's best arm.
 
     Outcomes are Gaussian per-arm means. A score of 0 is a random arm, and 100 the best one.
-    `seed` chooses the instance, where the problem has many.
+
+    Args:
+        problem: A problem without features or limits.
+        seed: Chooses the instance, where the problem has many.
+
+    Returns:
+        A problem with a trial for each batch.
+
+    Raises:
+        InputError: If the problem has features or limits.
+
+    Example:
+        >>> from ax_rho.comparison.problems import FixedArms
+        >>> benchmark_problem(FixedArms([0.1, 0.3], batches=3, batch_size=100)).num_trials
+        3
     """
-    if problem.features or problem.limits:
+    if require_problem(problem).features or problem.limits:
         raise InputError(f"Problem {problem.name!r} has features or limits; use compare instead.")
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(require_count("seed", seed, least=0))
     world = problem.world(rng)
     means = np.average(world.population.means, axis=0, weights=world.population.weights)
     if isinstance(world, ArmWorld):
@@ -110,8 +131,26 @@ def benchmark_problem(problem: Problem, *, seed: int = 0) -> BenchmarkProblem:
 
 
 def benchmark_method(strategy: GenerationStrategy, *, n_arms: int) -> BenchmarkMethod:
-    """Runs `strategy` as weighted batch trials of up to `n_arms` arms, one trial at a time."""
-    return BenchmarkMethod(generation_strategy=strategy, batch_size=n_arms)
+    """A strategy for `ax.benchmark`, run as weighted batch trials, one at a time.
+
+    Args:
+        strategy: Any generation strategy.
+        n_arms: The most arms in a trial.
+
+    Returns:
+        The method.
+
+    Raises:
+        InputError: If either is not valid.
+
+    Example:
+        >>> from ax_rho import rho_strategy
+        >>> benchmark_method(rho_strategy(batches=3), n_arms=4).batch_size
+        4
+    """
+    if not isinstance(strategy, GenerationStrategy):
+        raise InputError(f"strategy must be an Ax GenerationStrategy, not {strategy!r}.")
+    return BenchmarkMethod(generation_strategy=strategy, batch_size=require_count("n_arms", n_arms))
 
 
 def _pooled_sd(problem: Problem, world: World, rng: np.random.Generator) -> float:

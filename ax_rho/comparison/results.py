@@ -27,16 +27,26 @@ METRICS = (
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. `runs` has a row for each strategy and replication.
+    """What `compare` found.
 
-    Metrics that start with `own_` score each strategy's own recommendation; the others score
-    the common rule. docs/compare.md defines them all.
+    Metrics that start with `own_` score each strategy's own recommendation. The others score
+    its data, by what one common model would recommend from it.
+
+    Args:
+        runs: A row for each strategy and replication, with a column for each metric.
+
+    Example:
+        >>> runs = {"strategy": list("aabb"), "replication": [0, 1, 0, 1], "regret": [2, 4, 1, 2]}
+        >>> result = Comparison(pd.DataFrame(runs))
+        >>> result.table["mean"].tolist()
+        [3.0, 1.5]
     """
 
     runs: pd.DataFrame
 
     @property
     def metrics(self) -> list[str]:
+        """The names of the metrics that this comparison has."""
         return [metric for metric in METRICS if metric in self.runs]
 
     @property
@@ -54,10 +64,26 @@ class Comparison:
         )
 
     def relative_to(self, baseline: str, metric: str = "regret") -> pd.DataFrame:
-        """Each strategy against `baseline`, paired on the replications that both ran.
+        """Each strategy against one of them, paired on the replications that both ran.
 
         Pairing cancels the luck that they share, so these standard errors are the ones that
-        tell whether two strategies differ. `percent` is 100 times the ratio of the means.
+        tell whether two strategies differ.
+
+        Args:
+            baseline: A strategy's name.
+            metric: One of `metrics`.
+
+        Returns:
+            A row for each strategy: the `difference` of the means, 100 times their ratio as
+            `percent`, the `_sem` of each, and `replications`.
+
+        Raises:
+            InputError: If there is no such strategy or metric.
+
+        Example:
+            >>> runs = {"strategy": ["a", "b"], "replication": 0, "regret": [2, 1]}
+            >>> Comparison(pd.DataFrame(runs)).relative_to("a")["percent"].tolist()
+            [100.0, 50.0]
         """
         self._require_metric(metric)
         names = self.runs["strategy"].unique().tolist()
@@ -80,13 +106,37 @@ class Comparison:
         ).reset_index()
 
     def plot(self, metric: str = "regret") -> go.Figure:
-        """A bar for each strategy, with a 95% interval."""
+        """A bar for each strategy, with a 95% interval.
+
+        Args:
+            metric: One of `metrics`.
+
+        Returns:
+            A Plotly figure.
+
+        Raises:
+            InputError: If there is no such metric.
+
+        Example:
+            >>> runs = {"strategy": ["a", "b"], "replication": 0, "regret": [2, 1]}
+            >>> Comparison(pd.DataFrame(runs)).plot().data[0].x.tolist()
+            [2.0, 1.0]
+        """
         self._require_metric(metric)
         table = self.table
         return plots.bars(table[table["metric"] == metric], metric)
 
     def plot_curves(self) -> go.Figure:
-        """Cumulative regret against units assigned."""
+        """Cumulative regret against units assigned.
+
+        Returns:
+            A Plotly figure, with a line for each strategy.
+
+        Example:
+            >>> runs = {"strategy": "a", "units": [[10, 20]], "curve": [[3, 4]]}
+            >>> Comparison(pd.DataFrame(runs)).plot_curves().data[0].y.tolist()
+            [3.0, 4.0]
+        """
         return plots.lines(self.curves, "units", "cumulative_regret")
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ from ax.storage.botorch_modular_registry import register_acquisition
 from botorch.acquisition.logei import qLogNoisyExpectedImprovement
 from torch import Tensor
 
-from ax_rho.comparison.problems.base import OUTCOME, Problem
+from ax_rho.comparison.problems.base import OUTCOME, Problem, require_count
 
 MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
 SOBOL_POINTS_PER_ARM = 8  # with one, a third of the arms would be missing from each batch
@@ -110,13 +110,27 @@ register_acquisition(RepeatingAcquisition)
 
 
 def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
-    """Six built-in strategies for a space of `n_arms` choices, by name.
+    """Six of Ax's built-in strategies, set up for repeated batches of the same arms.
 
     The adaptive ones start with one even batch, and pool each arm's data over batches. The
     Thompson samplers keep every arm that has any weight: by default Ax drops those below
     2 / n_arms, which fails when no arm is ahead. The GP shares each batch evenly among a third
     of the arms, two at least.
+
+    Args:
+        n_arms: The number of arms in the problem.
+
+    Returns:
+        The strategies, by name.
+
+    Raises:
+        InputError: If `n_arms` is not a whole number of at least 2.
+
+    Example:
+        >>> list(ax_rivals(4))
+        ['factorial', 'thompson', 'thompson_top2', 'eb_thompson', 'sobol', 'botorch']
     """
+    require_count("n_arms", n_arms, least=2)
 
     def sampler(name: str, generator: Generators, topk: int = 1) -> GenerationStrategy:
         options: dict[str, Any] = {

@@ -16,7 +16,9 @@ from ax_rho.comparison.problems.base import (
     Units,
     World,
     place_in_queue,
+    require_all,
     require_count,
+    require_numbers,
     require_positive,
 )
 from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
@@ -82,7 +84,23 @@ class ArmProblem(Problem):
 
 
 class RandomArms(ArmProblem):
-    """Arm means drawn anew in each replication from N(0, effect_sd^2)."""
+    """Arms whose means are drawn anew in each replication from N(0, effect_sd^2).
+
+    Args:
+        n_arms: The number of arms.
+        effect_sd: The spread of the arms' means.
+        noise_sd: The spread of one unit's outcome about its arm's mean.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> RandomArms(n_arms=3, effect_sd=0.1, noise_sd=1, batches=4, batch_size=500).arms
+        ['arm_0', 'arm_1', 'arm_2']
+    """
 
     def __init__(
         self,
@@ -113,14 +131,25 @@ class RandomArms(ArmProblem):
 class TimeSeries(ArmProblem):
     """Each arm's mean outcome in each batch, with its real drift.
 
+    The best arm has the best mean over the whole run, weighted by batch size.
+
     Args:
         means: (batches, n_arms), or (n_cases, batches, n_arms) to draw one past experiment in
-            each replication. These are per-batch means, not running totals. A data frame's
-            columns name the arms.
-        noise_sd: The standard deviation of one unit's outcome, broadcast to `means`. Leave it
-            out for 0/1 outcomes, whose means are rates.
+            each replication. These are per-batch means, not running totals.
+        batch_size: The units in each batch: one number, or one for each batch.
+        noise_sd: The spread of one unit's outcome, broadcast to `means`. Leave it out for 0/1
+            outcomes, whose means are rates.
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+        arms: The arms' names; by default a data frame's columns, or "arm_0", "arm_1" and so on.
+        minimize: Whether a lower outcome is better.
+        name: A name for the problem.
 
-    The best arm has the best mean over the whole run, weighted by batch size.
+    Raises:
+        InputError: If the shapes do not agree, or a mean is not finite or not a rate.
+
+    Example:
+        >>> TimeSeries([[0.10, 0.12], [0.08, 0.11]], batch_size=1000).batches
+        2
     """
 
     def __init__(
@@ -134,27 +163,30 @@ class TimeSeries(ArmProblem):
         minimize: bool = False,
         name: str = "time_series",
     ) -> None:
-        values = np.array(means, dtype=float)
+        values = require_numbers("means", means)
         if values.ndim not in (2, 3) or values.size == 0:
             raise InputError(
                 "means must have shape (batches, arms) or (cases, batches, arms), "
                 f"not {values.shape}."
             )
-        _require_all("means must be finite", values, np.isfinite(values))
         self.noise = require_law(noise)
         if noise_sd is None:
             rule = "Without noise_sd, means are rates from 0 to 1"
-            _require_all(rule, values, (values >= 0) & (values <= 1))
+            require_all(rule, values, (values >= 0) & (values <= 1))
             self.noise, sds = "bernoulli", np.sqrt(values * (1 - values))
         else:
-            sds = np.broadcast_to(np.array(noise_sd, dtype=float), values.shape)
-            _require_all("noise_sd must be positive and finite", sds, np.isfinite(sds) & (sds > 0))
+            sds = require_numbers("noise_sd", noise_sd)
+            require_all("noise_sd must be positive", sds, sds > 0)
+            try:
+                sds = np.broadcast_to(sds, values.shape)
+            except ValueError:
+                raise InputError("noise_sd must be one number, or one for each mean.") from None
         self.means = values.reshape(-1, *values.shape[-2:])
         self.sds = sds.reshape(self.means.shape)
         _, batches, n_arms = self.means.shape
         names = getattr(means, "columns", numbered_arms(n_arms)) if arms is None else arms
-        if len(names) != n_arms:
-            raise InputError(f"arms has {len(names)} names, but means has {n_arms} arms.")
+        if np.shape(names) != (n_arms,):
+            raise InputError(f"arms has {np.size(names)} names, but means has {n_arms} arms.")
         super().__init__(
             name=name, arms=list(names), batches=batches, batch_size=batch_size, minimize=minimize
         )
@@ -165,9 +197,25 @@ class TimeSeries(ArmProblem):
 
 
 class FixedArms(TimeSeries):
-    """Arms with steady means: (n_arms,), or (n_cases, n_arms) to draw a case each replication.
+    """Arms with means that you give, and that do not change.
 
-    Without `noise_sd`, outcomes are 0/1 and the means are rates.
+    Args:
+        means: (n_arms,), or (n_cases, n_arms) to draw one case in each replication.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+        noise_sd: The spread of one unit's outcome, broadcast to `means`. Leave it out for 0/1
+            outcomes, whose means are rates.
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+        arms: The arms' names; by default "arm_0", "arm_1" and so on.
+        minimize: Whether a lower outcome is better.
+        name: A name for the problem.
+
+    Raises:
+        InputError: If the shapes do not agree, or a mean is not finite or not a rate.
+
+    Example:
+        >>> FixedArms([0.10, 0.12], arms=["old", "new"], batches=3, batch_size=500).batch_sizes
+        [500, 500, 500]
     """
 
     def __init__(
@@ -182,20 +230,15 @@ class FixedArms(TimeSeries):
         minimize: bool = False,
         name: str = "fixed_arms",
     ) -> None:
-        steady = np.atleast_2d(np.array(means, dtype=float))[:, None]
-        sds = None if noise_sd is None else np.atleast_2d(np.array(noise_sd, dtype=float))[:, None]
+        steady = np.atleast_2d(require_numbers("means", means))[:, None]
+        if noise_sd is not None:
+            noise_sd = np.atleast_2d(require_numbers("noise_sd", noise_sd))[:, None]
         super().__init__(
             steady.repeat(require_count("batches", batches), axis=1),
             batch_size=batch_size,
-            noise_sd=sds,
+            noise_sd=noise_sd,
             noise=noise,
             arms=arms,
             minimize=minimize,
             name=name,
         )
-
-
-def _require_all(rule: str, values: np.ndarray, valid: np.ndarray) -> None:
-    if not valid.all():
-        where = tuple(np.argwhere(~valid)[0].tolist())
-        raise InputError(f"{rule}; found {values[where]} at position {where}.")

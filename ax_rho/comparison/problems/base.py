@@ -276,9 +276,16 @@ class Problem(ABC):
         return -1.0 if self.minimize else 1.0
 
 
-def require_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{name} must be a positive whole number, not {value!r}.")
+def require_problem(problem: object) -> Problem:
+    if not isinstance(problem, Problem):
+        raise InputError(f"A Problem, such as Replay, is needed, not {type(problem).__name__}.")
+    return problem
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        wanted = "a positive whole number" if least == 1 else f"a whole number of at least {least}"
+        raise InputError(f"{name} must be {wanted}, not {value!r}.")
     return int(value)
 
 

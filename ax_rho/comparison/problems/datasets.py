@@ -30,7 +30,24 @@ def hillstrom(
     batches: int = 5,
     batch_size: int = 200,
 ) -> Replay:
-    """Three e-mails sent to 64,000 customers (Kevin Hillstrom, MineThatData, 2008)."""
+    """Three e-mails sent to 64,000 customers (Kevin Hillstrom, MineThatData, 2008).
+
+    Args:
+        path: Your copy of the data, as a CSV file.
+        outcome: "visit", "conversion" or "spend".
+        features: Columns for strategies to use.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        A replay that uses each row once.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = hillstrom("hillstrom.csv", features=["recency"])  # doctest: +SKIP
+    """
     return Replay(
         pd.read_csv(path),
         arm="segment",
@@ -49,6 +66,21 @@ def pennsylvania(
 
     Only the first four quarters have all seven groups. Shares changed by quarter, so outcomes
     are drawn within quarters; the groups are small, so with replacement.
+
+    Args:
+        path: Your copy of the data, separated by spaces.
+        features: Columns for strategies to use.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        A replay in which lower is better.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = pennsylvania("penn_jae.dat")  # doctest: +SKIP
     """
     table = pd.read_csv(path, sep=r"\s+")
     quarters = ["q1", "q2", "q3", "q4"]
@@ -71,7 +103,19 @@ def pennsylvania(
 def phone_calls(path: Path, *, batches: int = 5, batch_size: int = 1000) -> Replay:
     """Six kinds of phone call (Maximilian Kasy's public files).
 
-    The trial was adaptive, so outcomes are drawn within its dated batches, with replacement.
+    Args:
+        path: Your copy of the data, as a CSV file.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        A replay within the dated batches, with replacement, since the trial was adaptive.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = phone_calls("phone_calls.csv")  # doctest: +SKIP
     """
     return Replay(
         pd.read_csv(path),
@@ -93,7 +137,24 @@ def jester(
     batches: int = 5,
     batch_size: int = 720,
 ) -> RewardMatrix:
-    """Ratings of 90 jokes, with ten others as features (Goldberg and others, 2001)."""
+    """Ratings of 90 jokes (Goldberg and others, 2001).
+
+    Args:
+        path: Your copy of the data, as a CSV file.
+        with_features: Offer the ratings of ten other jokes as features.
+        goal: "policy" or "best_arm"; by default "policy" with features.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        Every person's rating of every joke.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = jester("jester.csv", with_features=True)  # doctest: +SKIP
+    """
     table = pd.read_csv(path)
     jokes = [f"joke_{number}" for number in range(1, 101)]
     return RewardMatrix(
@@ -111,8 +172,20 @@ def jester(
 def upworthy(path: Path, *, n_arms: int = 6, batches: int = 5, batch_size: int = 4000) -> FixedArms:
     """Headline tests (Upworthy Research Archive; Matias, Munger and Aubin Le Quere).
 
-    Each replication draws a test with at least `n_arms` headlines, and takes the observed click
-    rates of its first `n_arms` as true.
+    Args:
+        path: Your copy of the data, as a CSV file.
+        n_arms: Use the first so many headlines of each test that has as many.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        A problem that draws a test in each replication, and takes its click rates as true.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = upworthy("upworthy.csv", n_arms=4)  # doctest: +SKIP
     """
     table = pd.read_csv(path)
     require_columns(table, ["clickability_test_id", "test_week", "impressions", "clicks"])
@@ -130,9 +203,24 @@ def upworthy(path: Path, *, n_arms: int = 6, batches: int = 5, batch_size: int =
 def asos(path: Path, *, metric: int = 1, batches: int = 5, batch_size: int = 200_000) -> TimeSeries:
     """Online tests with their real drift (Liu, Cardoso, Couturier and McCoy, 2021).
 
-    Each replication draws one variant and its control. The file's running totals are
-    differenced over spans of equal traffic. Earlier visitors go on converting, so a difference
-    may exceed any possible rate: outcomes are Gaussian, with the last recorded variance.
+    The file's running totals are differenced over spans of equal traffic. Earlier visitors go on
+    converting, so a difference may exceed any possible rate: outcomes are Gaussian, with the last
+    recorded variance.
+
+    Args:
+        path: Your copy of the data, as a CSV file.
+        metric: The file's `metric_id`.
+        batches: The number of batches.
+        batch_size: The units in each batch.
+
+    Returns:
+        A problem that draws one variant and its control in each replication.
+
+    Raises:
+        InputError: If the file lacks a column, or an option is not valid.
+
+    Example:
+        >>> problem = asos("asos.csv", metric=2)  # doctest: +SKIP
     """
     table = pd.read_csv(path)
     totals = [f"{kind}_{arm}" for kind in ("count", "mean", "variance") for arm in "ct"]

@@ -15,9 +15,25 @@ from ax_rho.core.model import Prior
 class LowRank(LinearStudy):
     """The outcome is x' V u_a plus noise, for standard normal x.
 
-    The slides do not say how the matrix is drawn. Rows of U and V uniform on the unit sphere
-    give the regret of their straight line, 12.9 a unit under uniform assignment. `rank=None`
-    draws a full-rank matrix with the entries' variance at rank 3.
+    Hamidi, Bayati and Gupta do not say how the matrix is drawn. Rows of U and V uniform on the
+    unit sphere give the regret of their straight line, 12.9 a unit under uniform assignment.
+
+    Args:
+        n_arms: The number of arms.
+        n_features: The number of features.
+        rank: The columns of U and V. None draws a full-rank matrix, whose entries vary as they
+            do at rank 3.
+        noise_variance: The variance of the noise.
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> len(LowRank(n_arms=20, n_features=30).features)
+        30
     """
 
     def __init__(

@@ -23,7 +23,7 @@ _LAWS: dict[str, Callable[[np.random.Generator, tuple[int, int]], np.ndarray]] =
 
 
 def require_law(law: NoiseLaw) -> NoiseLaw:
-    if law not in _LAWS:
+    if law not in tuple(_LAWS):
         raise InputError(f"noise must be one of {list(_LAWS)}, not {law!r}.")
     return law
 

@@ -19,6 +19,8 @@ from ax_rho.comparison.problems.base import (
     World,
     place_in_queue,
     require_count,
+    require_flag,
+    require_names,
 )
 from ax_rho.comparison.problems.columns import finite_numbers, labels, refuse_rows, require_columns
 from ax_rho.errors import InputError
@@ -31,18 +33,34 @@ class DataExhaustedError(InputError):
 
 
 class Replay(Problem):
-    """A randomized trial, with a row for each unit. Regret is measured against its own means.
+    """A randomized trial, run again under other strategies. Regret is against its own means.
 
     Args:
-        arm, outcome: The columns that hold each row's logged arm and its outcome.
+        table: A row for each unit.
+        arm: The column of logged arms.
+        outcome: The column of outcomes.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
         features: Columns for strategies to use. Rows are grouped into cells of similar units,
             and a unit shows its cell's typical values, so every policy is replayed without bias.
         period: A column within whose values the arms' shares were constant. Give it, or
             `propensity`, if the shares changed during the trial.
         propensity: A column with the probability that each row had of its logged arm.
+        goal: "policy" scores an arm for each unit, and "best_arm" one arm for all. By default
+            "policy" where there are features.
+        minimize: Whether a lower outcome is better.
         min_rows: The fewest rows of each arm that a cell may be left with by a split.
         reuse_rows: Draw outcomes with replacement. By default each row is used at most once
             in a replication, and `DataExhaustedError` says when and where the rows ran out.
+        name: A name for the problem.
+
+    Raises:
+        InputError: If a column is absent or has a bad value, or a period lacks an arm.
+
+    Example:
+        >>> trial = pd.DataFrame({"offer": ["none", "5%"] * 50, "bought": [0, 1, 0, 0] * 25})
+        >>> Replay(trial, arm="offer", outcome="bought", batches=2, batch_size=20).arms
+        ['5%', 'none']
     """
 
     steady = True
@@ -65,7 +83,7 @@ class Replay(Problem):
         name: str = "replay",
     ) -> None:
         optional = [column for column in (period, propensity) if column is not None]
-        require_columns(table, [arm, outcome, *features, *optional])
+        require_columns(table, [arm, outcome, *require_names("features", features), *optional])
         arms, arm_names = labels(table, arm)
         super().__init__(
             name=name,
@@ -76,7 +94,7 @@ class Replay(Problem):
             goal=goal,
             minimize=minimize,
         )
-        self.reuse_rows = reuse_rows
+        self.reuse_rows = require_flag("reuse_rows", reuse_rows)
         periods = _periods(table, period, arms, self.arms)
         described = table[self.features]
         cells = _split_into_cells(described, arms, periods, require_count("min_rows", min_rows))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import Goal, Problem, Units, World
+from ax_rho.comparison.problems.base import Goal, Problem, Units, World, require_flag, require_names
 from ax_rho.comparison.problems.columns import finite_numbers, require_columns
 from ax_rho.comparison.problems.replay import DataExhaustedError
 
@@ -15,13 +15,28 @@ from ax_rho.comparison.problems.replay import DataExhaustedError
 class RewardMatrix(Problem):
     """Units arrive in a random order, and each reveals the column of the arm that it is given.
 
+    Recommendations are scored on the whole table. With `goal="policy"` the reference is each
+    row's own best outcome, which no policy can reach: compare differences, not ratios.
+
     Args:
         table: A row for each unit.
         arms: The columns that hold the outcomes, one for each arm.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+        features: Columns for strategies to use.
+        goal: "policy" scores an arm for each unit, and "best_arm" one arm for all. By default
+            "policy" where there are features.
+        minimize: Whether a lower outcome is better.
         reuse_rows: Draw units with replacement, so that the run can be longer than the table.
+        name: A name for the problem.
 
-    Recommendations are scored on the whole table. With `goal="policy"` the reference is each
-    row's own best outcome, which no policy can reach: compare differences, not ratios.
+    Raises:
+        InputError: If a column is absent or has a bad value, or the table is too short.
+
+    Example:
+        >>> ratings = pd.DataFrame({"pun": [1, 4, 2, 5], "riddle": [3, 3, 4, 1]})
+        >>> RewardMatrix(ratings, arms=["pun", "riddle"], batches=2, batch_size=2).goal
+        'best_arm'
     """
 
     steady = True
@@ -39,7 +54,7 @@ class RewardMatrix(Problem):
         reuse_rows: bool = False,
         name: str = "reward_matrix",
     ) -> None:
-        require_columns(table, [*arms, *features])
+        require_columns(table, [*arms, *require_names("features", features)])
         super().__init__(
             name=name,
             arms=arms,
@@ -54,7 +69,7 @@ class RewardMatrix(Problem):
                 f"The run needs {sum(self.batch_sizes)} units, but the table has {len(table)} "
                 "rows. Use fewer units, or pass reuse_rows=True."
             )
-        self.reuse_rows = reuse_rows
+        self.reuse_rows = require_flag("reuse_rows", reuse_rows)
         self.units = Units(
             {feature: table[feature].to_numpy() for feature in features},
             np.column_stack([finite_numbers(table, arm) for arm in arms]),

@@ -79,7 +79,25 @@ class _LinearWorld(World):
 
 
 class Personalization(LinearStudy):
-    """The outcome is x'b for arm coefficients b ~ N(0, prior_variance) and x ~ N(1, variance)."""
+    """The outcome is x'b plus noise, with other coefficients b for each arm.
+
+    Args:
+        noise_variance: The variance of the noise.
+        context_variance: Each feature is drawn from N(1, context_variance).
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+        n_arms: The number of arms.
+        n_features: The number of features.
+        prior_variance: Each coefficient is drawn from N(0, prior_variance), as `prior` says.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> Personalization(n_features=2).features
+        ['x0', 'x1']
+    """
 
     steady = True
 
@@ -120,9 +138,25 @@ class Personalization(LinearStudy):
 
 
 class DayOfWeek(LinearStudy):
-    """One batch a day, with day, arm and day-by-arm effects, each N(0, prior_variance).
+    """One batch a day, with effects of the day, of the arm, and of the two together.
 
     The features are a 0/1 column for each day. All seven days count equally in the score.
+
+    Args:
+        goal: "best_arm" scores one arm for the week, and "policy" an arm for each day.
+        noise_variance: The variance of the noise.
+        noise: "gaussian", "gumbel" or "student_t" (3 degrees of freedom), with the stated spread.
+        batches: The number of batches.
+        batch_size: The units in each batch: one number, or one for each batch.
+        n_arms: The number of arms.
+        prior_variance: Each effect is drawn from N(0, prior_variance), as `prior` says.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> DayOfWeek().week.shape
+        (7, 7)
     """
 
     def __init__(
