@@ -1,6 +1,6 @@
 """Batched adaptive experiments over people with features, as Ax generation strategies."""
 
-from ax_rho.allocators.real_glue import real_node, real_strategy
+from ax_rho.allocators.base import Allocator, NextBatch, Plan, Policy
 from ax_rho.analysis.low_rank_tables import LowRankTables, low_rank_tables
 from ax_rho.analysis.policy_value import PolicyValue
 from ax_rho.analysis.stopping import RegretStoppingStrategy, StoppingSummary
@@ -11,8 +11,14 @@ from ax_rho.comparison import compare, size_experiment
 from ax_rho.core.model import Prior
 from ax_rho.errors import ConflictError, DamagedStateError, InputError, NewerFormatError
 from ax_rho.experiment.settings import Share
+from ax_rho.extension import register
 from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models.base import Belief, LinearBelief, Observations, OutcomeModel
+from ax_rho.models.from_botorch import BoTorchModel
 from ax_rho.strategies import (
+    make_strategy,
+    real_node,
+    real_strategy,
     rho_node,
     rho_strategy,
     top_two_node,
@@ -21,15 +27,24 @@ from ax_rho.strategies import (
 )
 
 __all__ = [
+    "Allocator",
     "BatchClient",
     "BatchPolicy",
+    "Belief",
+    "BoTorchModel",
     "ConflictError",
     "DamagedStateError",
     "InfeasibleLimits",
     "InputError",
     "KnownMetric",
+    "LinearBelief",
     "LowRankTables",
     "NewerFormatError",
+    "NextBatch",
+    "Observations",
+    "OutcomeModel",
+    "Plan",
+    "Policy",
     "PolicyValue",
     "Prior",
     "RegretStoppingStrategy",
@@ -39,8 +54,10 @@ __all__ = [
     "UnitRunner",
     "compare",
     "low_rank_tables",
+    "make_strategy",
     "real_node",
     "real_strategy",
+    "register",
     "rho_node",
     "rho_strategy",
     "size_experiment",

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ax.core.experiment import Experiment
 
@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 class Cache:
     """Named slots that each hold one value, for as long as its key stays the same.
 
-    Memos are all equal and their copies are empty, so an object that Ax compares may hold one.
+    Caches are all equal and their copies are empty, so an object that Ax compares may hold one.
     """
 
     def __init__(self) -> None:
@@ -50,13 +50,22 @@ class Cache:
         return value
 
 
-_CACHES: dict[int, Cache] = {}
+class PerExperiment(Generic[Value]):
+    """A value for each experiment, which goes when it does: so no value may refer to it."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make = make
+        self._values: dict[int, Value] = {}  # Experiments cannot be dictionary keys.
+
+    def __call__(self, experiment: Experiment) -> Value:
+        if id(experiment) not in self._values:
+            self._values[id(experiment)] = self._make()
+            weakref.finalize(experiment, self._values.pop, id(experiment), None)
+        return self._values[id(experiment)]
+
+
+_CACHES = PerExperiment(Cache)
 
 
 def cache_of(experiment: Experiment) -> Cache:
-    """The experiment's cache, which goes when it does: nothing in it may refer to it."""
-    # Experiments cannot be dictionary keys.
-    if id(experiment) not in _CACHES:
-        _CACHES[id(experiment)] = Cache()
-        weakref.finalize(experiment, _CACHES.pop, id(experiment), None)
-    return _CACHES[id(experiment)]
+    return _CACHES(experiment)

@@ -4,64 +4,82 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from ax.analysis.analysis import Analysis
 from ax.api.types import TOutcome, TParameterization
-from ax.core.arm import Arm
+from ax.core.analysis_card import AnalysisCardBase
 from ax.core.experiment import Experiment
 from ax.exceptions.core import UnsupportedError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.orchestration.orchestrator_options import TrialType
-from ax.utils.common.random import with_rng_seed
 
-from ax_rho.analysis.client import ResultsClient
+from ax_rho.analysis.cards import default_analyses
+from ax_rho.analysis.effects import effects_table, winner_row
+from ax_rho.analysis.log import log_parts, write_log
+from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
+from ax_rho.analysis.report import render_report
+from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.ax_bridge import catalogue
-from ax_rho.ax_bridge.adapter import predictions
-from ax_rho.ax_bridge.node import ARRIVALS, BatchNode
-from ax_rho.ax_bridge.runner import UnitRunner, attach_units, known_metrics_for
-from ax_rho.batch import assign, recommend
+from ax_rho.ax_bridge.node import BatchNode, arms_after, start_batch
+from ax_rho.ax_bridge.private import experiment_of, own_properties, snapshot_of, strategy_of
+from ax_rho.ax_bridge.runner import UnitRunner, known_metrics_for
+from ax_rho.batch import assign, read_back
+from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
-from ax_rho.batch.outcomes import Missing, close, merge_outcomes, observed_metrics, publish
+from ax_rho.batch.outcomes import Missing
 from ax_rho.batch.policy import BatchPolicy
+from ax_rho.batch.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.errors import InputError
-from ax_rho.experiment import workers
-from ax_rho.experiment.batches import Batch, BatchPart
-from ax_rho.experiment.goals import Goals, target_of
-from ax_rho.experiment.population import mean_context
+from ax_rho.experiment.batches import Batch, batches_of
+from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot, own_properties
-from ax_rho.models import linear
-from ax_rho.models.as_botorch import ArmModel
-from ax_rho.models.fitting import belief
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.workers import is_dask
+from ax_rho.files import replacing
+from ax_rho.models.as_botorch import ArmModel, arm_model
 from ax_rho.partitioned import outcomes as partitioned_outcomes
-from ax_rho.partitioned import recommend as partitioned_recommend
 from ax_rho.partitioned.batch import PartitionedUnits
+from ax_rho.partitioned.recommend import recommend_lazily
 from ax_rho.persistence.client import StoredClient
 from ax_rho.tables import parquet
-from ax_rho.tables.frames import select
-from ax_rho.tables.ids import UNIT_ID
 
 
-class BatchClient(ResultsClient, StoredClient):
-    """Runs an experiment in batches of units. A call that fails changes nothing."""
+class BatchClient(StoredClient):
+    """Runs an experiment in batches of units. A call that fails changes nothing.
+
+    It is Ax's `Client`, so Ax's verbs work too. In the examples of its methods, `client` has run
+    three batches of `people` over the e-mails "none" (the status quo), "short" and "long", where
+    "long" does best on the metric "visit".
+
+    Args:
+        storage_config: A database, which is then written on every call.
+        random_seed: Fixes every draw. It is kept with the experiment.
+
+    Example:
+        >>> fresh = BatchClient(random_seed=0)
+        >>> fresh.configure_experiment(parameters=[email])
+        >>> fresh.configure_optimization(objective="visit")
+        >>> fresh.set_generation_strategy(rho_strategy(batches=4, features=["age"]))
+        >>> len(fresh.get_next_batch(people))
+        600
+    """
 
     @property
     def experiment(self) -> Experiment:
         """The Ax experiment, which is the whole state."""
         return self._experiment
 
-    @property
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._experiment)
+        return snapshot_of(self.experiment)
 
     def _check_loaded(self) -> None:
-        for batch in self._snapshot.all_batches:
+        for batch in batches_of(self.experiment):
             batch.verify()
 
     def _prepare_run(self) -> TrialType:
-        if not isinstance(self._experiment.runner, UnitRunner):
+        if not isinstance(self.experiment.runner, UnitRunner):
             return TrialType.TRIAL
-        self.configure_metrics(known_metrics_for(self._experiment))  # type: ignore[arg-type]
+        self.configure_metrics(known_metrics_for(self.experiment))  # type: ignore[arg-type]
         return TrialType.BATCH_TRIAL
 
     # Setting up
@@ -69,61 +87,108 @@ class BatchClient(ResultsClient, StoredClient):
     def configure_experiment_from_arms(
         self, table: pd.DataFrame, *, id_column: str | None = None, name: str | None = None
     ) -> None:
-        """Make a row of `table` an arm. Its other columns are attributes or known metrics.
+        """Make each row of a table an arm, in place of `configure_experiment`.
 
-        The id is `id_column`; or else a column named arm, arm_id, id or name; or else the first
-        text column without repeats; or else the row number, as the parameter `arm`.
+        Args:
+            table: The arms. Columns besides the id are attributes or known metrics.
+            id_column: By default a column named arm, arm_id, id or name; or else the first text
+                column without repeats; or else the row number, as the parameter `arm`.
+            name: The experiment's name.
+
+        Raises:
+            InputError: If an id is missing or repeated, or there are too few or too many rows.
+
+        Example:
+            >>> shop = BatchClient()
+            >>> products = pd.DataFrame({"sku": ["a", "b"], "price": [5, 9]})
+            >>> shop.configure_experiment_from_arms(products)
+            >>> list(shop.experiment.parameters)
+            ['sku']
         """
-        if self._maybe_experiment is not None:
+        if experiment_of(self) is not None:
             raise UnsupportedError("The experiment is already configured; use a new client.")
-        space, text = catalogue.catalogue_space(table, id_column)
-        experiment = Experiment(space, name=name)
-        own_properties(experiment)["catalogue"] = text
-        self.set_experiment(experiment)
+        self.set_experiment(catalogue.catalogue_experiment(table, id_column, name))
 
     def set_status_quo(self, parameters: TParameterization, arm_name: str = "status_quo") -> None:
-        """Name the arm that `baseline` and `control_share` refer to. No trial is made."""
+        """Name the control: the arm that `baseline` and `control_share` refer to. Makes no trial.
+
+        Args:
+            parameters: The arm's value for each parameter.
+            arm_name: Its name, unless it has one already.
+
+        Example:
+            >>> fresh = BatchClient()
+            >>> fresh.configure_experiment(parameters=[email])
+            >>> fresh.set_status_quo({"email": "none"})
+        """
         with self._transaction():
-            space = self._experiment.search_space
-            space.check_types(dict(parameters), allow_extra_params=False, raise_error=True)
-            arm = space.cast_arm(Arm(dict(parameters)))
-            known = self._experiment.arms_by_signature.get(arm.signature)
-            self._experiment.status_quo = known or Arm(arm.parameters, arm_name)
+            catalogue.set_status_quo(self.experiment, parameters, arm_name)
 
     def set_generation_strategy(self, generation_strategy: GenerationStrategy) -> None:
-        """As in Ax. In mid-run, this revises the horizon, the forecast or the limits."""
+        """Choose the strategy. In mid-run, this revises the horizon, the forecast or the limits.
+
+        Args:
+            generation_strategy: One of ours, one of Ax's, or a mix of their nodes.
+
+        Raises:
+            InputError: If the strategy does not fit the experiment, such as by dropping a feature.
+
+        Example:
+            >>> client.set_generation_strategy(rho_strategy(batches=8, features=["age"]))
+        """
         with self._transaction():
             super().set_generation_strategy(generation_strategy)
             nodes = [generation_strategy.current_node, *generation_strategy.nodes_by_name.values()]
             if (ours := next((n for n in nodes if isinstance(n, BatchNode)), None)) is not None:
-                own_properties(self._experiment)["strategy"] = ours.strategy
-                named = sorted(Goals.metrics_in(ours.settings.constraints))
-                config = self._experiment.optimization_config
-                if config and (
-                    new := [name for name in named if name not in self._experiment.metrics]
-                ):
-                    self.configure_tracking_metrics(new)
-                _ = self._snapshot.arms, self._snapshot.encoding  # Both refuse what is not handled.
+                own_properties(self.experiment)["strategy"] = ours.strategy
+                new = Goals.metrics_in(ours.settings.constraints) - set(self.experiment.metrics)
+                if new and self.experiment.optimization_config:
+                    self.configure_tracking_metrics(sorted(new))
+                self._snapshot()  # Refuses what is not handled.
 
     def store_rows_in(self, location: str | os.PathLike[str]) -> None:
-        """Keep unit rows as Parquet files in a folder or at an fsspec URL, not in the experiment.
+        """Keep unit rows as Parquet files, not in the experiment. Rows so far are copied there.
 
-        Rows stored so far are copied there. The location is saved with the experiment.
+        Args:
+            location: A folder or an fsspec URL. It is saved with the experiment.
+
+        Example:
+            >>> client.store_rows_in("rows")
         """
         with self._transaction():
-            folder = own_properties(self._experiment)["rows"] = parquet.folder_url(location)
-            for batch in self._snapshot.all_batches:
+            folder = own_properties(self.experiment)["rows"] = parquet.folder_url(location)
+            for batch in batches_of(self.experiment):
                 batch.updated(pieces=[part.copied_to(folder) for part in batch.parts])
 
     def add_arms(self, table: pd.DataFrame) -> None:
-        """Offer new arms from the next batch on: a column for each parameter with new values."""
+        """Offer new arms from the next batch on.
+
+        Args:
+            table: A column for each parameter that has new values.
+
+        Raises:
+            InputError: If an arm is outside the search space, or was retired.
+
+        Example:
+            >>> client.add_arms(pd.DataFrame({"email": ["video"]}))
+        """
         with self._transaction():
-            catalogue.add_arms(self._experiment, table)
+            catalogue.add_arms(self.experiment, table)
 
     def retire_arms(self, *arms: ArmSelector) -> None:
-        """Stop assigning and recommending arms. Their data stays in the model."""
+        """Stop assigning and recommending arms. Their data stays in the model.
+
+        Args:
+            arms: Each is an arm's name, the value of its only parameter, or "size=2, colour=red".
+
+        Raises:
+            InputError: If no arm matches, or none would be left.
+
+        Example:
+            >>> client.retire_arms("short")
+        """
         with self._transaction():
-            catalogue.retire_arms(self._experiment, arms)
+            catalogue.retire_arms(self.experiment, arms)
 
     # Running
 
@@ -146,86 +211,81 @@ class BatchClient(ResultsClient, StoredClient):
 
         Returns:
             `unit_id`, `trial_index`, `arm_name`, each parameter and `propensity`, row for row.
+
+        Raises:
+            InputError: If the table is at fault; the message names the column and row.
+            InfeasibleLimits: If the limits cannot be met together.
+            OptimizationComplete: If all of the strategy's batches have been run.
+
+        Example:
+            >>> list(client.get_next_batch(new_people))
+            ['unit_id', 'trial_index', 'arm_name', 'email', 'propensity']
         """
-        if self._maybe_generation_strategy is None:
+        if strategy_of(self) is None:
             raise InputError("There is no strategy yet; call set_generation_strategy first.")
-        snapshot = self._snapshot
-        if workers.is_dask(units):
-            return self._next_partitioned(
-                PartitionedUnits.of(snapshot, units, keep), key, expected_units
-            )
-        units = UnitTable.of(snapshot, units, keep, expected_units)
-        if key is not None and (earlier := assign.retried(snapshot, str(key), units)) is not None:
+        snapshot = self._snapshot()
+        if is_dask(units):
+            return self._next_partitioned(snapshot, units, key, keep, expected_units)
+        table = UnitTable.of(snapshot, units, keep, expected_units)
+        if (earlier := assign.retried(snapshot, key, table)) is not None:
             return earlier
         with self._transaction():
-            batch = assign.keyed(self._start_batch(units), key)
-        return self._assigned(self._snapshot, batch.parts[0], units)
+            batch = assign.keyed(self._start_batch(snapshot, table), key)
+        return assign.as_handed_over(arms_after(snapshot, batch.trial), batch.parts[0], table)
 
     def _next_partitioned(
-        self, units: PartitionedUnits, key: str | None, expected_units: int | None
+        self,
+        snapshot: Snapshot,
+        units: Any,
+        key: str | None,
+        keep: Sequence[str],
+        expected: int | None,
     ) -> Any:
-        parts = units.retried(self._snapshot, key)
-        if not parts:
+        table = PartitionedUnits.of(snapshot, units, keep)
+        if not (parts := table.retried(snapshot, key)):
             with self._transaction():
                 # The sample's own draw is dropped: only its policy is kept.
-                batch = self._start_batch(units.sample(self._snapshot, expected_units))
-                drawn = units.drawn(self._snapshot, batch, key)
-                batch = batch.updated(pieces=drawn, accepting_units=expected_units is not None)
-            parts = batch.parts
-        return units.assigned(self._snapshot, parts)
+                batch = self._start_batch(snapshot, table.sample(snapshot, expected))
+                drawn = table.drawn(self._snapshot(), batch, key)
+                parts = batch.updated(pieces=drawn, accepting_units=expected is not None).parts
+        return table.assigned(self._snapshot(), parts)
 
-    def _start_batch(self, units: UnitTable) -> Batch:
-        snapshot = self._snapshot
-        for batch in snapshot.batches:
-            if batch.stored["accepting_units"]:
-                publish(snapshot, batch.updated(accepting_units=False))
-        snapshot.cache.put(ARRIVALS, None, units)
-        try:
-            (runs,) = self._generate(snapshot)
-        finally:
-            snapshot.cache.put(ARRIVALS, None, None)
-        trial = self._experiment.new_batch_trial(generator_runs=runs)
-        attach_units(trial, lambda _: units)
-        trial.mark_running(no_runner_required=True)
-        return self._snapshot.batch(trial.index)
-
-    def _generate(self, snapshot: Snapshot) -> list[list[Any]]:
-        strategy = self._generation_strategy
-        strategy.current_generator_run_limit()  # Makes any transition that is due.
-        node, n_arms = strategy.current_node, None
-        if all(isinstance(each, BatchNode) for each in strategy.nodes_by_name.values()):
-            # `gen` first rebuilds a frame of all Data, for pending points that these nodes ignore.
-            return [strategy._gen_with_multiple_nodes(self._experiment)]
-        if isinstance(node, BatchNode):
-            return strategy.gen(self._experiment)
-        # Left to themselves, Ax's generators give one arm, and draw on the global seed.
-        if not any("n" in spec.generator_gen_kwargs for spec in node.generator_specs):
-            n_arms = int(snapshot.arms.live.sum())
-        with with_rng_seed(snapshot.salt("Ax", snapshot.next_index) % 2**32):
-            return strategy.gen(self._experiment, n=n_arms)
-
-    @staticmethod
-    def _assigned(snapshot: Snapshot, part: BatchPart, units: UnitTable) -> pd.DataFrame:
-        table = assign.assignment_table(snapshot, part).set_axis(units.frame.index)
-        return table.assign(unit_id=units.frame[UNIT_ID].array)
+    def _start_batch(self, snapshot: Snapshot, units: UnitTable) -> Batch:
+        if outcome_steps.stop_accepting_units(snapshot):
+            snapshot = self._snapshot()
+        strategy = strategy_of(self)
+        assert strategy is not None
+        return start_batch(strategy, snapshot, units)
 
     def add_units(
         self, units: pd.DataFrame, *, key: str | None = None, keep: Sequence[str] = ()
     ) -> pd.DataFrame:
-        """Assign more units under the latest batch's policy, as `get_next_batch` does."""
-        snapshot = self._snapshot
-        units, batch = UnitTable.of(snapshot, units, keep), snapshot.batch()
-        if key is not None and (earlier := assign.retried(snapshot, str(key), units)) is not None:
+        """Assign more units in the latest batch, under its policy and within its limits.
+
+        Args:
+            units: As for `get_next_batch`.
+            key: A name for these units. A retry with it returns the same assignment.
+            keep: Further columns to store.
+
+        Returns:
+            Their assignment, as `get_next_batch` gives it.
+
+        Raises:
+            InputError: If the batch is no longer open, or already holds one of the units.
+
+        Example:
+            >>> first = client.get_next_batch(new_people[:100], expected_units=600)
+            >>> len(client.add_units(new_people[100:]))
+            500
+        """
+        snapshot = self._snapshot()
+        table, batch = UnitTable.of(snapshot, units, keep), snapshot.batch()
+        if (earlier := assign.retried(snapshot, key, table)) is not None:
             return earlier
-        if not batch.trial.status.is_running:
-            raise InputError(
-                f"Trial {batch.index} is {batch.trial.status.name.lower()}. To keep a batch open "
-                "for more units, give get_next_batch `expected_units`."
-            )
         with self._transaction() as changed:
-            batch = assign.keyed(assign.add_part(snapshot, batch, units), key)
+            batch = assign.keyed(assign.add_part(snapshot, batch, table), key)
             changed.add(batch.index)
-        return self._assigned(self._snapshot, batch.parts[-1], units)
+        return assign.as_handed_over(snapshot.arms, batch.parts[-1], table)
 
     def attach_outcomes(self, outcomes: pd.DataFrame, *, correct: bool = False) -> None:
         """Record outcomes, in any order and any number of calls. An empty cell is not yet known.
@@ -234,13 +294,20 @@ class BatchClient(ResultsClient, StoredClient):
             outcomes: `unit_id` and a column for each metric at hand; `trial_index` too
                 where an id is in more than one batch.
             correct: Let a new value replace a different one that was attached before.
+
+        Raises:
+            InputError: If an id is unknown or repeated, or a value differs from an earlier one.
+
+        Example:
+            >>> batch = client.get_next_batch(new_people)
+            >>> client.attach_outcomes(batch.assign(visit=batch["email"] == "long"))
         """
         with self._transaction() as changed:
-            snapshot = self._snapshot
-            spread = workers.is_dask(outcomes) or any(r.partitioned for r in snapshot.all_batches)
-            merge = partitioned_outcomes.merge_outcomes if spread else merge_outcomes
+            snapshot = self._snapshot()
+            spread = is_dask(outcomes) or any(batch.partitioned for batch in snapshot.all_batches)
+            merge = (partitioned_outcomes if spread else outcome_steps).merge_outcomes
             for batch in merge(snapshot, outcomes, correct=correct):
-                publish(snapshot, batch)
+                outcome_steps.publish(snapshot, batch)
                 changed.add(batch.index)
 
     def close_batch(
@@ -249,71 +316,97 @@ class BatchClient(ResultsClient, StoredClient):
         *,
         missing: Missing | Mapping[str, Missing] | None = None,
     ) -> None:
-        """Complete a batch, by default the latest, without waiting for more units or outcomes.
+        """Complete a batch without waiting for more units or outcomes.
 
         Args:
+            trial_index: The batch; by default the latest.
             missing: What an absent outcome means: "zero", as in a log of converters only, or
                 "unknown", which leaves the unit out. Give one for all metrics or one for each.
+
+        Raises:
+            InputError: If outcomes are absent and `missing` does not say what that means.
+
+        Example:
+            >>> batch = client.get_next_batch(new_people)
+            >>> client.attach_outcomes(batch[:40].assign(visit=1))
+            >>> client.close_batch(missing="zero")
         """
         with self._transaction() as changed:
-            snapshot = self._snapshot
-            changed.add(close(snapshot, snapshot.batch(trial_index), missing).index)
+            snapshot = self._snapshot()
+            changed.add(outcome_steps.close(snapshot, snapshot.batch(trial_index), missing).index)
 
     # Reading back
 
-    def _records(self, snapshot: Snapshot, trial_index: int | None) -> list[Batch]:
-        return (
-            snapshot.all_batches or [snapshot.batch()]
-            if trial_index is None
-            else [snapshot.batch(trial_index)]
-        )
-
     def get_assignments(self, trial_index: int | None = None) -> pd.DataFrame:
-        """What `get_next_batch` returned, for one batch or for all."""
-        snapshot = self._snapshot
-        parts = (part for batch in self._records(snapshot, trial_index) for part in batch.parts)
-        return pd.concat([assign.assignment_table(snapshot, p) for p in parts], ignore_index=True)
+        """Who got which arm.
+
+        Args:
+            trial_index: One batch; by default all.
+
+        Returns:
+            What `get_next_batch` and `add_units` returned, as one table.
+
+        Example:
+            >>> len(client.get_assignments(0))
+            600
+        """
+        return read_back.assignments(self._snapshot(), trial_index)
 
     def get_probabilities(self, trial_index: int | None = None) -> pd.DataFrame:
-        """Each unit's logged probability of every arm, for one batch or for all.
+        """Each unit's logged probability of every arm.
 
-        There is a column for each arm name, and the index is (`trial_index`, `unit_id`).
+        Args:
+            trial_index: One batch; by default all.
+
+        Returns:
+            A column for each arm name, indexed by `trial_index` and `unit_id`.
+
+        Example:
+            >>> client.get_probabilities(0).iloc[0].round(2).tolist()
+            [0.33, 0.33, 0.33]
         """
-        snapshot, tables = self._snapshot, []
-        for batch in self._records(snapshot, trial_index):
-            for part in batch.parts:
-                values, ids = part.probabilities().contiguous().numpy(), part.units[UNIT_ID]
-                index = pd.MultiIndex.from_arrays(
-                    [np.full(len(ids), batch.index), ids], names=["trial_index", UNIT_ID]
-                )
-                names = list(snapshot.arms.names[: values.shape[1]])
-                tables.append(pd.DataFrame(values, index, names, copy=False))
-        return tables[0] if len(tables) == 1 else pd.concat(tables).fillna(0.0)
+        return read_back.probabilities(self._snapshot(), trial_index)
 
     def get_plans(self) -> pd.DataFrame:
-        """A row for each batch: its size, the plan's value, why planning stopped, and its terms."""
-        rows = []
-        for batch in self._snapshot.all_batches:
-            run = batch.trial.generator_runs[0]
-            report = {
-                k: v for k, v in (run.gen_metadata or {}).items() if not k.startswith("ax_rho")
-            }
-            rows.append(
-                {"trial_index": batch.index, "node": run._generation_node_name}
-                | {"n_units": batch.n_units, **report}
-                | {"unprotected_share": batch.stored["unprotected_share"]}
-            )
-        return pd.DataFrame(rows)
+        """How each batch was planned.
+
+        Returns:
+            A row for each batch: its size, the plan's value, why planning stopped, and its floor.
+
+        Example:
+            >>> client.get_plans()["stop_reason"][0]
+            'no evidence yet'
+        """
+        return read_back.plans(self._snapshot())
 
     def get_policy(self, trial_index: int | None = None) -> BatchPolicy:
-        """A batch's policy, by default the latest's, to apply to other people."""
-        snapshot = self._snapshot
+        """The exploring policy that a batch was drawn from, to apply to other people.
+
+        Args:
+            trial_index: The batch; by default the latest.
+
+        Returns:
+            The policy, which needs no experiment.
+
+        Example:
+            >>> client.get_policy().probabilities(new_people).shape
+            (600, 3)
+        """
+        snapshot = self._snapshot()
         return assign.stored_policy(snapshot, snapshot.batch(trial_index))
 
     def export_policy(
         self, filepath: str | os.PathLike[str], trial_index: int | None = None
     ) -> None:
-        """Write `get_policy` to a JSON file, which `BatchPolicy.load` reads."""
+        """Write `get_policy` to a JSON file, which `BatchPolicy.load` reads.
+
+        Args:
+            filepath: Where to write. A file already there is replaced in one step.
+            trial_index: The batch; by default the latest.
+
+        Example:
+            >>> client.export_policy("policy.json")
+        """
         self.get_policy(trial_index).save(filepath)
 
     # Deciding
@@ -321,61 +414,254 @@ class BatchClient(ResultsClient, StoredClient):
     def recommend(self, people: pd.DataFrame) -> pd.DataFrame:
         """The best arm for each person, within eligibility and the outcome constraints.
 
+        Args:
+            people: The strategy's features, and any columns that its limits name.
+
         Returns:
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
             `sem` of the objective for that person on that arm.
+
+        Raises:
+            DataRequiredError: If no outcome of the objective counts yet.
+            InfeasibleLimits: If no choice is known to meet the constraints.
+
+        Example:
+            >>> client.recommend(new_people)["email"].mode()[0]
+            'long'
         """
-        snapshot = self._snapshot
-        recommend.require_evidence(snapshot)
-        if workers.is_dask(people):
-            return partitioned_recommend.recommend_lazily(snapshot, people)
-        columns = [*snapshot.features, *snapshot.rule_columns]
-        frame = select(people, columns, "The people table", [UNIT_ID])
-        snapshot = snapshot.covering(frame)
-        return recommend.recommendations(
-            snapshot, belief(snapshot, snapshot.goals.objective), frame
-        )
+        return (recommend_lazily if is_dask(people) else recommend)(self._snapshot(), people)
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
-        """The best `k` arms that meet the constraints, by default the strategy's `best_k`.
+        """The best arms for everyone, among those that meet the constraints.
+
+        Args:
+            k: How many; by default the strategy's `best_k`.
 
         Returns:
             Best first: `arm_name`, each parameter, and the objective's `mean` and `sem`.
+
+        Raises:
+            DataRequiredError: If no outcome of the objective counts yet.
+
+        Example:
+            >>> client.get_best_arms(2)["email"].tolist()
+            ['long', 'short']
         """
-        snapshot = self._snapshot
-        best = recommend.ranked_arms(snapshot)[: k or snapshot.settings.best_k].cpu()
-        fitted, sign = belief(snapshot, snapshot.goals.objective), snapshot.goals.reporting_sign
-        context = mean_context(snapshot).to(fitted.mean)
-        mean, sem = (fitted.mean @ context).cpu(), fitted.variance(context[None])[0].sqrt().cpu()
-        table = snapshot.arms.table.take(best.numpy()).reset_index(drop=True)
-        return table.assign(mean=sign * mean[best].numpy(), sem=abs(sign) * sem[best].numpy())
+        return best_arms_table(self._snapshot(), k)
 
     def get_best_parameterization(
         self, use_model_predictions: bool = True
     ) -> tuple[TParameterization, TOutcome, int, str]:
         """The best single arm on all data so far.
 
+        Args:
+            use_model_predictions: Ax's argument. It must stay true.
+
         Returns:
             Its parameters; each metric's (mean, sem); the last trial that holds it, or -1 if
             none does; and its name.
+
+        Raises:
+            DataRequiredError: If no outcome of the objective counts yet.
+
+        Example:
+            >>> client.get_best_parameterization()[0]
+            {'email': 'long'}
         """
         if not use_model_predictions:
             raise UnsupportedError(
                 "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
             )
-        snapshot = self._snapshot
-        best = int(recommend.ranked_arms(snapshot)[0])
-        name, found = snapshot.arms.names[best], predictions(snapshot)
-        outcome = {
-            m: (float(mean[best]), float(var[best]) ** 0.5) for m, (mean, var) in found.items()
-        }
-        trial = max((t.index for t in snapshot.trials if name in t.arms_by_name), default=-1)
-        return dict(snapshot.arms.parameters[best]), outcome, trial, name
+        return best_parameterization(self._snapshot())
 
     def get_model(self, metric: str | None = None) -> ArmModel:
-        """The linear posterior of a metric, by default the objective, as a BoTorch model."""
-        snapshot = self._snapshot
-        if metric is not None and metric not in observed_metrics(snapshot):
-            raise InputError(f"{metric!r} is not one of {observed_metrics(snapshot)}.")
-        target = snapshot.goals.objective if metric is None else target_of(metric)
-        return ArmModel(linear.posterior(snapshot, target), snapshot.encoding, snapshot.arms.names)
+        """The belief behind `recommend`, as a BoTorch `Model`.
+
+        Args:
+            metric: By default the objective.
+
+        Returns:
+            A model whose `inputs` turns a table of people into its points.
+
+        Raises:
+            InputError: If the metric is not one that is observed.
+
+        Example:
+            >>> model = client.get_model()
+            >>> tuple(model.posterior(model.inputs(new_people)).mean.shape)
+            (600, 3, 1)
+        """
+        return arm_model(self._snapshot(), metric)
+
+    # Results
+
+    def estimate_effects(
+        self,
+        *,
+        metrics: Sequence[str] | None = None,
+        reference: ArmSelector | None = None,
+        by: str | None = None,
+        level: float = 0.95,
+        always_valid: bool = False,
+    ) -> pd.DataFrame:
+        """Each arm's mean had every unit enrolled got it, and its difference from a reference arm.
+
+        The intervals hold under adaptive assignment, drift and a wrong outcome model.
+
+        Args:
+            metrics: By default the objective and every metric with unit outcomes.
+            reference: By default the status quo, or else the first arm.
+            by: A feature, or a column stored with `keep=`; each value gets its own rows.
+            level: The share of intervals that hold.
+            always_valid: Widen the intervals so that they hold when read after every batch.
+
+        Returns:
+            A row for each arm and metric; docs/results.md has the columns. Where there is too
+            little data for an interval, its ends are NaN and `status` says why.
+
+        Raises:
+            InputError: If no outcome counts yet, or a name is unknown.
+
+        Example:
+            >>> effects = client.estimate_effects().set_index("email")
+            >>> bool(effects.loc["long", "difference_low"] > 0)
+            True
+        """
+        return effects_table(
+            self._snapshot(),
+            metrics=metrics,
+            reference=reference,
+            by=by,
+            level=level,
+            always_valid=always_valid,
+        )
+
+    def estimate_winner(
+        self, *, reference: ArmSelector | None = None, level: float = 0.95
+    ) -> pd.Series:
+        """The effect of the best arm, less the luck that made it the best.
+
+        Args:
+            reference: By default the status quo, or else the first arm.
+            level: The share of intervals that hold.
+
+        Returns:
+            A row as in `estimate_effects`. Only arms that keep the constraints compete.
+
+        Raises:
+            InputError: If no arm has enough data for an interval.
+
+        Example:
+            >>> client.estimate_winner()["email"]
+            'long'
+        """
+        return winner_row(self._snapshot(), reference=reference, level=level)
+
+    def estimate_policy_value(
+        self,
+        rule: Rule | None = None,
+        *,
+        tree_depth: int | None = None,
+        trial_indices: Sequence[int] | None = None,
+        level: float = 0.95,
+    ) -> PolicyValue:
+        """The objective under a policy, against the best single arm and the status quo.
+
+        Each batch scores the policy and the arm that the data before it would have recommended.
+
+        Args:
+            rule: A function from a table of units to an arm for each, to score in place of the
+                recommended policy. It must not have been fitted to the batches scored.
+            tree_depth: Also score a decision tree of this depth that stands in for the policy.
+            trial_indices: The batches to score; by default all.
+            level: The share of intervals that hold.
+
+        Returns:
+            The table, and whether personalising helps.
+
+        Raises:
+            InputError: If it is too early, or `rule` picks an arm that had probability 0.
+
+        Example:
+            >>> client.estimate_policy_value().helps
+            False
+        """
+        return policy_value(
+            self._snapshot(), rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
+        )
+
+    def get_stopping_summary(self) -> StoppingSummary:
+        """Whether to go on.
+
+        Returns:
+            Each arm's chance of being best, the regret of stopping now, and the gain of going on.
+
+        Raises:
+            DataRequiredError: If no outcome of the objective counts yet.
+
+        Example:
+            >>> client.get_stopping_summary().batches_left
+            2
+        """
+        return stopping_summary(self._snapshot())
+
+    def compute_analyses(
+        self, analyses: Sequence[Analysis] | None = None, display: bool = True
+    ) -> list[AnalysisCardBase]:
+        """Ax's analysis cards.
+
+        Args:
+            analyses: By default ours, with Ax's overview where there are no units.
+            display: Show them in a notebook.
+
+        Returns:
+            The cards. Each one's table is its `df`.
+
+        Example:
+            >>> cards = client.compute_analyses(display=False)
+        """
+        chosen = default_analyses(self.experiment) if analyses is None else analyses
+        return super().compute_analyses(chosen, display)
+
+    def write_report(
+        self, filepath: str | os.PathLike[str], analyses: Sequence[Analysis] | None = None
+    ) -> None:
+        """Write the cards as one HTML file that opens offline.
+
+        Args:
+            filepath: Where to write. A file already there is replaced in one step.
+            analyses: As for `compute_analyses`.
+
+        Example:
+            >>> client.write_report("report.html")
+        """
+        name = self.experiment.name if self.experiment.has_name else "Experiment"
+        page = render_report(f"{name}: results", self.compute_analyses(analyses, display=False))
+        with replacing(filepath) as file:
+            file.buffer.write(page.encode())
+
+    def get_log(self) -> pd.DataFrame:
+        """The whole experiment as one flat table.
+
+        Returns:
+            A row for each unit in each batch: stored columns, arm, propensity and outcomes.
+
+        Example:
+            >>> list(client.get_log())
+            ['unit_id', 'trial_index', 'age', 'arm_name', 'email', 'propensity', 'visit']
+        """
+        return pd.concat(log_parts(self._snapshot()), ignore_index=True)
+
+    def export_log(self, filepath: str | os.PathLike[str]) -> None:
+        """Write `get_log` to a file, without holding all of it in memory.
+
+        Args:
+            filepath: A path that ends in .parquet or .csv.
+
+        Raises:
+            InputError: If it ends otherwise, or there is no batch yet.
+
+        Example:
+            >>> client.export_log("log.parquet")
+        """
+        write_log(self._snapshot(), filepath)

@@ -1,115 +1,58 @@
-"""The strategies that users ask for by name."""
+"""The strategies that users ask for by name, and the way to make one of any allocator."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-import pandas as pd
-from ax.core.experiment import Experiment
 from ax.core.trial_status import TrialStatus
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.transition_criterion import MinTrials
 
-from ax_rho.allocators.base import Rho, TopTwo, Uniform
-from ax_rho.ax_bridge.history import history_table
+from ax_rho.allocators.base import Allocator, Uniform
+from ax_rho.allocators.real import Exploration, Real
+from ax_rho.allocators.rho import Rho
+from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.errors import InputError
-from ax_rho.experiment.population import BATCH, N_UNITS
-from ax_rho.experiment.settings import Options, Settings
-from ax_rho.tables.frames import first_row, numbers, select, storable
+from ax_rho.experiment.settings import Options
+from ax_rho.extension import check_allocator
+from ax_rho.options import settings_from, with_options
+
+# Options of the other strategies, and the one value of each that REAL can honour.
+FIXED_FOR_REAL = {"prior": None, "formula": None, "goal": "policy", "best_k": 1, "device": "cpu"}
 
 
-def _forecast_table(forecast: Any, batches: int | None) -> pd.DataFrame:
-    """One table with a `batch` column. A list gives the last batches of the run, in order."""
-    if batches is None:
-        raise InputError("A forecast needs `batches`.")
-    if not isinstance(forecast, pd.DataFrame):
-        if len(forecast) > batches:
-            raise InputError(
-                f"The forecast lists {len(forecast)} batches, and `batches` is {batches}."
-            )
-        tables = [
-            x if isinstance(x, pd.DataFrame) else pd.DataFrame({N_UNITS: [x]}) for x in forecast
-        ]
-        numbered = enumerate(tables, start=batches - len(tables) + 1)
-        forecast = pd.concat([table.assign(batch=i) for i, table in numbered], ignore_index=True)
-    column = select(forecast, [BATCH], "The forecast")[BATCH]
-    number = numbers(column, complete=True)
-    if (bad := (number < 1) | (number > batches) | (number % 1 != 0)).any():
-        raise InputError(f"{first_row(column, bad)}; batches are numbered from 1 to {batches}.")
-    return forecast.loc[column.index].assign(batch=number)
+@with_options
+def make_strategy(
+    allocator: Allocator,
+    *,
+    batches: int | None = None,
+    name: str | None = None,
+    **options: Unpack[Options],
+) -> GenerationStrategy:
+    """An Ax strategy from your own allocator, under all the limits and with all the results.
 
+    Args:
+        allocator: An instance of a class that is marked with `register`.
+        batches: The number of batches in the run; by default there is no end.
+        name: The name of the strategy's node; by default that of the allocator's class.
+        options: As for every strategy.
 
-def settings_from(batches: int | None, options: Mapping[str, Any]) -> Settings:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"Unknown option {min(unknown)!r}; see docs/reference.md.")
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & {"features", "shares", "constraints"}:
-        value = given[name]
-        given[name] = (
-            (value,) if isinstance(value, str) or not hasattr(value, "__len__") else tuple(value)
-        )
-    for name in given.keys() & {"unit_costs", "total_budget", "capacity", "eligible"}:
-        if not isinstance(given[name], Mapping):
-            raise InputError(f"{name} must be a dictionary, not {given[name]!r}.")
-        given[name] = dict(given[name])
-    if "forecast" in given:
-        given["forecast"] = _forecast_table(given["forecast"], batches)
-    if isinstance(given.get("history"), Experiment):
-        given["history"] = history_table(given["history"])
-    for name in given.keys() & {"arms", "forecast", "history", "target"}:
-        table = given[name]
-        if not isinstance(table, pd.DataFrame) or len(table := table.dropna(how="all")) == 0:
-            raise InputError(f"{name} must be a pandas DataFrame with at least one row.")
-        given[name] = storable(table.rename(columns=lambda label: str(label).strip()))
-    return Settings(batches=batches, **given)
+    Returns:
+        An Ax generation strategy.
 
+    Raises:
+        InputError: If an option is bad, or the allocator or its policy cannot be stored.
 
-def node_for(
-    name: str,
-    allocator: object,
-    batches: int | None,
-    options: Mapping[str, Any],
-    transition_to: str | None = None,
-) -> BatchNode:
-    """A node that, given `transition_to`, hands over to the node of that name after `batches`."""
-    criteria: Sequence[MinTrials] = ()
-    if transition_to is not None:
-        if batches is None:
-            raise InputError("transition_to needs `batches`.")
-        done = [TrialStatus.COMPLETED]
-        criteria = [MinTrials(batches, transition_to, only_in_statuses=done)]
-    return BatchNode(
-        name, BatchNode.stored_text(settings_from(batches, options), allocator), criteria
+    Example:
+        >>> from ax_rho.allocators.top_two import TopTwo
+        >>> make_strategy(TopTwo(coin=1), features=["age"]).current_node.name
+        'TopTwo'
+    """
+    return GenerationStrategy(
+        nodes=[_node(name or type(allocator).__name__, allocator, batches, options)]
     )
 
 
-def rho_node(
-    *,
-    batches: int,
-    myopic: bool = False,
-    earn: float = 0.0,
-    name: str = "RHO",
-    transition_to: str | None = None,
-    **options: Unpack[Options],
-) -> BatchNode:
-    """The node of `rho_strategy`, to combine with Ax's own."""
-    if batches is None:
-        raise InputError("RHO plans for a horizon, so it needs `batches`.")
-    return node_for(name, Rho(myopic=myopic, earn=earn), batches, options, transition_to)
-
-
-def top_two_node(
-    *,
-    batches: int | None = None,
-    coin: float = 0.5,
-    name: str = "TopTwo",
-    transition_to: str | None = None,
-    **options: Unpack[Options],
-) -> BatchNode:
-    """The node of `top_two_strategy`, to combine with Ax's own."""
-    return node_for(name, TopTwo(coin=coin), batches, options, transition_to)
-
-
+@with_options
 def rho_strategy(
     *, batches: int, myopic: bool = False, earn: float = 0.0, **options: Unpack[Options]
 ) -> GenerationStrategy:
@@ -119,29 +62,256 @@ def rho_strategy(
         batches: The number of batches in the run.
         myopic: Plan each batch as if it were the last.
         earn: From 0 to 1, the weight on outcomes earned during the run.
-        options: Features, goal, limits and the rest; see docs/reference.md.
+        options: As for every strategy.
+
+    Returns:
+        An Ax generation strategy.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> strategy = rho_strategy(batches=5, features=["age", "channel"])
     """
-    return GenerationStrategy(
-        nodes=[rho_node(batches=batches, myopic=myopic, earn=earn, **options)]
-    )
+    allocator = _rho(batches, myopic, earn)
+    return make_strategy(allocator, batches=batches, name="RHO", **options)
 
 
+@with_options
 def top_two_strategy(
     *, batches: int | None = None, coin: float = 0.5, **options: Unpack[Options]
 ) -> GenerationStrategy:
-    """Linear Top-Two Thompson sampling, with computed probabilities.
+    """Top-Two Thompson sampling, with computed probabilities.
 
     Args:
         batches: The number of batches in the run; by default there is no end.
         coin: The chance of the sampled best arm rather than its challenger. At 1 this is plain
-            Linear Thompson sampling.
-        options: Features, goal, limits and the rest; see docs/reference.md.
+            Thompson sampling.
+        options: As for every strategy.
+
+    Returns:
+        An Ax generation strategy.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> strategy = top_two_strategy(batches=5, features=["age", "channel"])
     """
-    return GenerationStrategy(nodes=[top_two_node(batches=batches, coin=coin, **options)])
+    allocator = TopTwo(coin=coin)
+    return make_strategy(allocator, batches=batches, name="TopTwo", **options)
 
 
+@with_options
+def real_strategy(
+    *,
+    batches: int | None = None,
+    exploration: Exploration = "posterior",
+    rank: int | None = None,
+    noise_variance: float | None = None,
+    penalty: float | None = None,
+    gap: float | None = None,
+    **options: Unpack[Options],
+) -> GenerationStrategy:
+    """REAL-Bandit: earns during the run, with many arms and features that share a few factors.
+
+    Args:
+        batches: The number of batches in the run. Knowing it lets REAL explore less.
+        exploration: "posterior" samples the low-rank factors. "forced" is the algorithm of
+            Hamidi, Bayati and Gupta: uniform batches, two estimates and a gap filter.
+        rank: The number of factors; by default it is learned.
+        noise_variance: Of one unit's objective; by default it is learned.
+        penalty: For "forced": the weight on the nuclear norm, against half the sum of squared
+            errors; by default it is chosen on held-out rows.
+        gap: For "forced": arms further than this behind under the forced estimate are not
+            played; by default it follows that estimate's error.
+        options: As for every strategy.
+
+    Returns:
+        An Ax generation strategy.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> strategy = real_strategy(batches=5, features=["age", "channel"])
+    """
+    allocator = _real(
+        options,
+        exploration=exploration,
+        rank=rank,
+        noise_variance=noise_variance,
+        penalty=penalty,
+        gap=gap,
+    )
+    return make_strategy(allocator, batches=batches, name="REAL", **options)
+
+
+@with_options
 def uniform_strategy(
     *, batches: int | None = None, **options: Unpack[Options]
 ) -> GenerationStrategy:
-    """Equal shares within the same limits, with the same model behind its recommendations."""
-    return GenerationStrategy(nodes=[node_for("Uniform", Uniform(), batches, options)])
+    """An even split, within the same limits and with the same model behind its recommendations.
+
+    Args:
+        batches: The number of batches in the run; by default there is no end.
+        options: As for every strategy.
+
+    Returns:
+        An Ax generation strategy.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> strategy = uniform_strategy(features=["age"])
+    """
+    return make_strategy(Uniform(), batches=batches, **options)
+
+
+@with_options
+def rho_node(
+    *,
+    batches: int,
+    myopic: bool = False,
+    earn: float = 0.0,
+    name: str = "RHO",
+    transition_to: str | None = None,
+    **options: Unpack[Options],
+) -> BatchNode:
+    """The node of `rho_strategy`, to combine with Ax's own.
+
+    Args:
+        batches: As for `rho_strategy`.
+        myopic: As for `rho_strategy`.
+        earn: As for `rho_strategy`.
+        name: The node's name.
+        transition_to: The node that takes over once this one's `batches` are complete.
+        options: As for every strategy.
+
+    Returns:
+        A node for a `GenerationStrategy`.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> node = rho_node(batches=3, transition_to="Later")
+    """
+    allocator = _rho(batches, myopic, earn)
+    return _node(name, allocator, batches, options, transition_to)
+
+
+@with_options
+def top_two_node(
+    *,
+    batches: int | None = None,
+    coin: float = 0.5,
+    name: str = "TopTwo",
+    transition_to: str | None = None,
+    **options: Unpack[Options],
+) -> BatchNode:
+    """The node of `top_two_strategy`, to combine with Ax's own.
+
+    Args:
+        batches: As for `top_two_strategy`.
+        coin: As for `top_two_strategy`.
+        name: The node's name.
+        transition_to: The node that takes over once this one's `batches` are complete.
+        options: As for every strategy.
+
+    Returns:
+        A node for a `GenerationStrategy`.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> node = top_two_node(batches=3, transition_to="Later")
+    """
+    allocator = TopTwo(coin=coin)
+    return _node(name, allocator, batches, options, transition_to)
+
+
+@with_options
+def real_node(
+    *,
+    batches: int | None = None,
+    exploration: Exploration = "posterior",
+    rank: int | None = None,
+    noise_variance: float | None = None,
+    penalty: float | None = None,
+    gap: float | None = None,
+    name: str = "REAL",
+    transition_to: str | None = None,
+    **options: Unpack[Options],
+) -> BatchNode:
+    """The node of `real_strategy`, to combine with Ax's own.
+
+    Args:
+        batches: As for `real_strategy`.
+        exploration: As for `real_strategy`.
+        rank: As for `real_strategy`.
+        noise_variance: As for `real_strategy`.
+        penalty: As for `real_strategy`.
+        gap: As for `real_strategy`.
+        name: The node's name.
+        transition_to: The node that takes over once this one's `batches` are complete.
+        options: As for every strategy.
+
+    Returns:
+        A node for a `GenerationStrategy`.
+
+    Raises:
+        InputError: If an option is unknown or out of range.
+
+    Example:
+        >>> node = real_node(batches=3, transition_to="Later")
+    """
+    allocator = _real(
+        options,
+        exploration=exploration,
+        rank=rank,
+        noise_variance=noise_variance,
+        penalty=penalty,
+        gap=gap,
+    )
+    return _node(name, allocator, batches, options, transition_to)
+
+
+def _rho(batches: int | None, myopic: bool, earn: float) -> Rho:
+    if batches is None:
+        raise InputError("RHO plans for a horizon, so it needs `batches`.")
+    return Rho(myopic=myopic, earn=earn)
+
+
+def _real(options: Options, **own: Any) -> Real:
+    for option, honoured in FIXED_FOR_REAL.items():
+        if (value := options.get(option)) not in (None, honoured):
+            raise InputError(
+                f"real_strategy cannot honour {option}={value!r}. Leave it out, or use "
+                "rho_strategy or top_two_strategy."
+            )
+    if options.get("model") == "low_rank":
+        del options["model"]  # It is the default, which takes `rank` and `noise_variance`.
+    for option in ("rank", "noise_variance"):
+        if own[option] is not None and options.get("model") is not None:
+            raise InputError(f"{option} describes the low-rank model; leave out it or `model`.")
+    return Real(**own)
+
+
+def _node(
+    name: str,
+    allocator: Allocator,
+    batches: int | None,
+    options: Options,
+    transition_to: str | None = None,
+) -> BatchNode:
+    """A node that, given `transition_to`, hands over to the node of that name after `batches`."""
+    settings, criteria = settings_from(batches, options), []
+    check_allocator(allocator, settings)
+    if transition_to is not None:
+        if batches is None:
+            raise InputError("transition_to needs `batches`.")
+        criteria = [MinTrials(batches, transition_to, only_in_statuses=[TrialStatus.COMPLETED])]
+    return BatchNode(name, BatchNode.stored_text(settings, allocator), criteria)

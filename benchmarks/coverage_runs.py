@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import Rho, TopTwo, steady_situation
-from ax_rho.allocators.policy import Plan, default_floor, with_floor
-from ax_rho.allocators.real import Real, Round
+from ax_rho.allocators.base import NextBatch, Plan, default_floor, with_floor
+from ax_rho.allocators.real import Real, RowsSoFar
+from ax_rho.allocators.rho import Rho, steady_sample
+from ax_rho.allocators.top_two import TopTwo
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.scores import Logged
 from ax_rho.core.low_rank.estimator import is_small
@@ -20,6 +21,7 @@ from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import combine, summarise
 from ax_rho.limits.draw import draw, pick, rounding_slack, stratified_uniform
 from ax_rho.limits.projection import FeasibleSet, MeanLimit
+from ax_rho.models.base import LinearBelief
 
 STRATEGIES = ["rho", "top_two", "real"]
 PLANNING_SAMPLE = 128
@@ -87,9 +89,11 @@ def linear_scores(
     rng: torch.Generator,
 ) -> Tensor:
     sample, size = design[:, :PLANNING_SAMPLE], design.shape[-2]
-    situation = steady_situation(sample, left, batch_size=size, floor=floor)
+    planned_on = steady_sample(sample, left, batch_size=size, floor=floor)
     allocator = Rho() if strategy == "rho" else TopTwo()
-    return allocator.plan(posterior, situation, rng).policy.log_weights(design, None)
+    return allocator.plan(
+        NextBatch.of(LinearBelief(posterior), planned_on), rng
+    ).policy.log_weights(design, None)
 
 
 def real_scores(
@@ -107,7 +111,7 @@ def real_scores(
     label = torch.arange(len(log)).repeat_interleave(size)
 
     def plan(run: int) -> Plan:
-        batch = Round(
+        batch = RowsSoFar(
             rows=lambda: Rows(past[run], arm[run], outcome[run], past[run, :, 0], label, n_arms),
             n_units=len(label),
             known=past.new_zeros(n_arms, n_columns),
@@ -116,7 +120,7 @@ def real_scores(
             batches_left=left,
             memory=memories[run],
         )
-        found = Real().plan(batch, rng, lambda: posterior)
+        found = Real().plan_on_rows(batch, rng, lambda: LinearBelief(posterior))
         memories[run] = found.memory or memories[run]
         return found
 

@@ -112,7 +112,7 @@ def stored_state(home: Home) -> tuple[list[int], list[int]]:
     if client._maybe_experiment is None:
         return [], []
     batches = [client.get_assignments(trial_index=index) for index in client._experiment.trials]
-    pieces = (piece for record in client._ledger.all_records for piece in record.pieces)
+    pieces = (piece for record in client._snapshot().all_batches for piece in record.parts)
     counts = [int(np.isfinite(piece.outcome("spend")).sum()) for piece in pieces]
     return [digest(batch) for batch in batches], counts
 

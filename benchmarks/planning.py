@@ -8,14 +8,16 @@ import pandas as pd
 import torch
 from scipy.optimize import minimize
 
-from ax_rho.allocators import rho_solver
-from ax_rho.allocators.base import Rho, steady_situation
+from ax_rho.allocators import rho
+from ax_rho.allocators.base import NextBatch
 from ax_rho.allocators.lookahead import Decision
+from ax_rho.allocators.rho import Rho, steady_sample
 from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
 from ax_rho.core.model import Prior, fit
 from ax_rho.core.statistics import combine, summarise
 from ax_rho.core.tests.reference import normal, plan_value, random_posterior, seeded
 from ax_rho.limits.projection import FeasibleSet, Guardrail, MeanLimit
+from ax_rho.models.base import LinearBelief
 from benchmarks.reporting import Bench, show
 from benchmarks.timing import median_seconds, seconds
 
@@ -43,7 +45,9 @@ def study(seed, n_units, noise, spread, learned, n_arms=10, n_features=5):
 
 
 def ours(posterior, design):
-    plan = Rho().plan(posterior, steady_situation(design, BATCHES_LEFT), seeded(0))
+    plan = Rho().plan(
+        NextBatch.of(LinearBelief(posterior), steady_sample(design, BATCHES_LEFT)), seeded(0)
+    )
     return plan.policy.log_weights(design, None).softmax(-1)
 
 
@@ -129,7 +133,7 @@ def gain_beside_slsqp(seed, n_features):
     ]
     bounds = [(1e-6, 1)] * len(even)
     peer = minimize(loss, even, jac=True, bounds=bounds, constraints=constraints, tol=1e-9)
-    policy = rho_solver.solve(
+    policy = rho.solve(
         posterior, design, units, Decision(design), seeded(0), feasible=feasible
     ).policy
     mine = feasible.project(quadratic_form(design, policy.weights)).flatten().numpy()
@@ -162,7 +166,15 @@ def plan_times(seed, n_units):
     posterior, design = study(seed, n_units, *SETTINGS[seed % 4], learned=True)
     given = posterior, design, design[:, 0] * BATCHES_LEFT, Decision(design[:256])
     cost = torch.arange(10).double()
-    guard = Guardrail("floor", posterior, sign=-1, bound=0.03, sigmas=2.326, ratio=1.0)
+    guard = Guardrail(
+        "floor",
+        LinearBelief(posterior),
+        design.mean(0),
+        sign=-1,
+        bound=0.03,
+        sigmas=2.326,
+        ratio=1.0,
+    )
     limited = [
         lambda: None,
         lambda: budgeted(design, cost, 2),
@@ -171,10 +183,7 @@ def plan_times(seed, n_units):
         ),
     ]
     return np.array(
-        [
-            median_seconds(lambda f=f: rho_solver.solve(*given, seeded(0), feasible=f()), 3)
-            for f in limited
-        ]
+        [median_seconds(lambda f=f: rho.solve(*given, seeded(0), feasible=f()), 3) for f in limited]
     )
 
 

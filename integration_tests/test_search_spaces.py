@@ -191,7 +191,7 @@ def test_what_is_not_handled_is_refused_by_name(strategy):
         new_client(strategy(), parameters=[nested, choice("size", [1, 2])])
     with pytest.raises(UnsupportedError, match=r"Scalarise .* constrain"):
         new_client(strategy(), objective="y, z").get_next_batch(people(0))
-    with pytest.raises(TypeError, match="featurs"):
+    with pytest.raises(InputError, match="featurs"):
         strategy(featurs=["x"])
 
 

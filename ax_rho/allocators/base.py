@@ -1,24 +1,111 @@
-"""The linear model's allocators: a posterior and a situation in, a plan out."""
+"""What an allocator is given, and the plan that it returns."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from ax_rho.allocators import rho_solver
 from ax_rho.allocators.lookahead import Decision
-from ax_rho.allocators.policy import Plan, uniform_policy
-from ax_rho.allocators.top_two import deconfounded_policy, top_two_policy
-from ax_rho.core.posterior import Posterior
+from ax_rho.core.linalg import quadratic_form, row_softmax
+from ax_rho.experiment.settings import Goal
 from ax_rho.limits.projection import FeasibleSet
+from ax_rho.models.base import Basis, LinearBelief, Observations, OutcomeModel
+from ax_rho.tables import codec
 
-Goal = Literal["policy", "best_arm"]
+
+@runtime_checkable
+class Allocator(Protocol):
+    """Plans a batch. `make_strategy` turns one into an Ax strategy.
+
+    It is a frozen dataclass of settings, marked with `register`, and keeps no state. It need not
+    know of limits: its policy is projected onto them. It may have the attributes `earn`, from 0
+    to 1, which lowers the default floor, and `default_model`, which `model=` overrides.
+    """
+
+    def plan(self, batch: "NextBatch", generator: torch.Generator) -> "Plan":
+        """The policy for `batch`. Any random numbers come from `generator`."""
+
+
+class Policy(Protocol):
+    """A frozen dataclass, marked with `register`, of tensors, numbers and beliefs."""
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        """Unnormalised log probabilities (..., n_units, n_arms), each from its unit's row alone.
+
+        `allowed` is a mask of that shape or None. Scores of barred arms are ignored.
+        """
+
+
+@codec.registered("SoftmaxPolicy")
+@dataclass(frozen=True)
+class SoftmaxPolicy:
+    """Scores `x' W_a x` on the leading columns of x; with one column, fixed arm shares."""
+
+    weights: Tensor  # (..., n_arms, n_columns, n_columns)
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        return quadratic_form(design[..., : self.weights.shape[-1]], self.weights)
+
+
+@codec.registered("PolicyInBasis")
+@dataclass(frozen=True)
+class PolicyInBasis:
+    """A policy that reads the columns of a belief's basis."""
+
+    policy: Policy
+    basis: Basis
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        return self.policy.log_weights(self.basis(design), allowed)
+
+
+def in_basis(policy: Policy, belief: LinearBelief) -> Policy:
+    return policy if belief.basis is None else PolicyInBasis(policy, belief.basis)
+
+
+def fixed_policy(log_weights: Tensor) -> SoftmaxPolicy:
+    """The same weights (..., n_arms) for every unit."""
+    return SoftmaxPolicy(log_weights.clamp_min(-700)[..., None, None])
+
+
+def uniform_policy(n_arms: int, like: Tensor) -> SoftmaxPolicy:
+    return fixed_policy(like.new_zeros(n_arms))
 
 
 @dataclass(frozen=True)
-class Situation:
-    """A batch to plan. Rows are a sample of its units, then of those forecast for later."""
+class Plan:
+    """An allocator's answer: the policy, what to report, and what to keep for the next batch.
+
+    Attributes:
+        policy: Scores every arm for any person.
+        diagnostics: Columns for the batch's row in `get_plans`.
+        memory: Comes back as `NextBatch.memory`. If it is empty, the last one still holds.
+    """
+
+    policy: Policy
+    diagnostics: dict[str, float | int | str] = field(default_factory=dict)
+    memory: dict[str, Tensor] = field(default_factory=dict)
+
+
+def default_floor(batch_number: int, earn: float = 0.0) -> float:
+    """The share of batch 1, 2, ... that is assigned evenly, so that no probability is zero.
+
+    It fades as the run goes on, and is far lower where outcomes earned in the run count.
+    """
+    return (1 - earn) * 0.1 / batch_number**0.5 + earn * 0.01 / batch_number
+
+
+def with_floor(log_weights: Tensor, floor: float) -> Tensor:
+    """Probabilities (..., n_units, n_arms) where no other limit applies."""
+    return row_softmax(log_weights).mul_(1 - floor).add_(floor / log_weights.shape[-1])
+
+
+@dataclass(frozen=True)
+class PlanningSample:
+    """A sample of this batch's units, then of those forecast for later, in the belief's basis."""
 
     design: Tensor  # (..., n_rows, n_columns)
     units_now: Tensor  # (..., n_rows): how many of this batch's units a row stands for
@@ -30,106 +117,87 @@ class Situation:
     pending: Tensor | None = None  # (..., n_arms, n_columns, n_columns)
 
 
-def steady_situation(
-    design: Tensor,
-    batches_left: int,
-    *,
-    batch_size: float | None = None,
-    goal: Goal = "policy",
-    floor: float = 0.0,
-) -> Situation:
-    """A batch (..., n_units, n_columns) that later ones, and the target population, resemble.
+def _no_rows() -> Observations:
+    raise NotImplementedError("This batch was made from a belief alone.")
 
-    `batches_left` counts this one. `batch_size` is given where `design` is only a sample.
+
+@dataclass(frozen=True, kw_only=True)
+class NextBatch:
+    """The batch to plan, and what is known before it. Larger outcomes are better.
+
+    `belief`, `sample` and `observations` are worked out when they are first read.
+
+    Attributes:
+        live: The arms in use, (n_arms,).
+        n_units: The size of the whole batch.
+        batches_left: Counting this one; None without a horizon.
+        informed: Whether any outcome or prior tells the arms apart yet.
+        known: The objective's given part, such as a cost, (n_arms, n_columns) on the design.
+        memory: What the allocator last asked to keep.
+        reports: The diagnostics of earlier plans, each with the label of its batch's rows.
+        control: The status quo's position, unless `control_share` has settled its share.
     """
-    sample = design[..., : rho_solver.PLANNING_UNITS if design.shape[-1] > 1 else 1, :]
-    now = torch.full_like(sample[..., 0], (batch_size or design.shape[-2]) / sample.shape[-2])
-    targets = sample[..., : rho_solver.PLANNING_TARGETS, :]
-    if goal == "best_arm":
-        targets = design.mean(-2, keepdim=True)
-    return Situation(sample, now, now * (batches_left - 1), Decision(targets), goal, floor)
 
+    live: Tensor
+    n_units: float
+    batches_left: int | None
+    known: Tensor
+    fit: Callable[[], LinearBelief]
+    draw_sample: Callable[[LinearBelief], PlanningSample]
+    read: Callable[[], Observations] = _no_rows
+    informed: bool = True
+    model: OutcomeModel | None = None
+    memory: Mapping[str, Tensor] = field(default_factory=dict)
+    reports: Sequence[tuple[int, Mapping[str, Any]]] = ()
+    control: int | None = None
 
-@dataclass(frozen=True, kw_only=True)
-class Rho:
-    """Plans all remaining batches; with `myopic`, this one as if it were the last."""
-
-    myopic: bool = False
-    earn: float = 0.0
-    max_steps: int = 40
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.earn <= 1:
-            raise ValueError(f"earn is {self.earn}; it must lie between 0 and 1.")
-        if self.max_steps < 1:
-            raise ValueError(f"max_steps is {self.max_steps}; it must be at least 1.")
-
-    @property
-    def later_share(self) -> float:
-        """The share of the later units whose assignment is planned along with this batch's."""
-        return 0.0 if self.myopic else 1 - self.earn
-
-    def plan(self, posterior: Posterior, situation: Situation, generator: torch.Generator) -> Plan:
-        now, later = situation.units_now, situation.units_later
-        sizes = [float(units.sum(-1).mean()) for units in (now, later)]
-        noise = posterior.noise_variance / rho_solver.follow_up(*sizes, earn=self.earn)
-        solution = rho_solver.solve(
-            replace(posterior, noise_variance=noise),
-            situation.design,
-            now + self.later_share * later,
-            situation.decision,
-            generator,
-            floor=situation.floor,
-            feasible=situation.feasible,
-            pending=situation.pending,
-            earnings_weight=rho_solver.earnings_weight(*sizes, earn=self.earn),
-            max_steps=self.max_steps,
+    @classmethod
+    def of(cls, belief: LinearBelief, sample: PlanningSample) -> "NextBatch":
+        """A batch without an experiment, such as one of many simulated side by side."""
+        now, later = (
+            float(units.sum(-1).mean()) for units in (sample.units_now, sample.units_later)
         )
-        if solution.value.dim():
-            return Plan(solution.policy)
-        return Plan(
-            solution.policy,
-            {
-                "value": float(solution.value),
-                "uniform_value": float(solution.uniform_value),
-                "steps": int(solution.steps),
-                "stop_reason": rho_solver.STOP_REASONS[int(solution.stop)],
-            },
+        known = sample.design.new_zeros(belief.posterior.mean.shape[-2:])
+        return cls(
+            live=torch.ones(len(known), dtype=torch.bool),
+            n_units=now,
+            batches_left=1 + round(later / now),
+            known=known,
+            fit=lambda: belief,
+            draw_sample=lambda _: sample,
         )
 
+    @cached_property
+    def belief(self) -> LinearBelief:
+        """The model's belief of the objective, in a form that a policy may hold."""
+        return self.fit()
 
-@dataclass(frozen=True, kw_only=True)
-class TopTwo:
-    """Gives the sampled best arm with probability `coin`, and otherwise its challenger."""
+    @cached_property
+    def sample(self) -> PlanningSample:
+        return self.draw_sample(self.belief)
 
-    coin: float = 0.5
+    @cached_property
+    def observations(self) -> Observations:
+        """The outcomes of the objective, less its `known` part."""
+        return self.read()
 
-    def __post_init__(self) -> None:
-        if not 0 < self.coin <= 1:
-            raise ValueError(f"coin is {self.coin}; it must be above 0 and at most 1.")
+    def even_plan(self, **diagnostics: float | str) -> Plan:
+        """Equal shares for everyone, as far as the limits allow."""
+        return Plan(uniform_policy(len(self.live), self.known), diagnostics)
 
-    def plan(self, posterior: Posterior, situation: Situation, generator: torch.Generator) -> Plan:
-        decision = situation.decision
-        allowed = None if decision.offset is None else decision.offset.isfinite().any(-2)
-        units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
-        if situation.goal == "policy" and units_differ:
-            return Plan(top_two_policy(posterior, generator, coin=self.coin))
-        context = decision.targets[..., 0, :]
-        return Plan(
-            deconfounded_policy(
-                posterior,
-                context,
-                generator,
-                coin=self.coin,
-                best_k=decision.best_k,
-                allowed=allowed,
-            )
-        )
+    def foregone(self) -> Plan | None:
+        """The even plan if there is nothing to plan on, or nothing to decide."""
+        if not self.informed:
+            return self.even_plan(stop_reason="no evidence yet")
+        offset, best_k = self.sample.decision.offset, self.sample.decision.best_k
+        choices = len(self.live) if offset is None else offset.isfinite().sum(-1).max()
+        return self.even_plan(stop_reason="no choice") if choices <= best_k else None
 
 
+@codec.registered("Uniform")
 @dataclass(frozen=True)
 class Uniform:
     """Equal shares, whatever the data."""
 
-    def plan(self, posterior: Posterior, situation: Situation, generator: torch.Generator) -> Plan:
-        return Plan(uniform_policy(posterior.mean.shape[-2], posterior.mean))
+    def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
+        return batch.even_plan()

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ax_rho.core.low_rank.estimator import Estimate
 from ax_rho.core.low_rank.rows import Rows
+from ax_rho.tables import codec
 
 # Forced rows for each free parameter of the fit, and their growth for each e-fold of the run.
 FORCED_PER_PARAMETER, FORCED_GROWTH = 3.0, 0.1
 GAP_IN_ERRORS = 4.0
 
 
+@codec.registered("GapFilterPolicy")
 @dataclass(frozen=True)
 class GapFilterPolicy:
     """Of the arms within `gap` of the best under `forced`, play the best under `mean`."""

@@ -10,6 +10,7 @@ from ax_rho.allocators.top_two import BARRED, GRID_CELLS, log_chance_best
 from ax_rho.core.linalg import by_row_blocks, quadratic_form
 from ax_rho.core.low_rank.posterior import LowRankFit
 from ax_rho.core.low_rank.rows import Rows
+from ax_rho.tables import codec
 
 LEAST_OPEN_ARMS = 4
 # Arms open slowly for this many rows a column, then ever faster: the subspace is found by
@@ -29,6 +30,7 @@ CONTENDER_GAP = 3.5
 LEAST_LOG_CHANCE = -300.0
 
 
+@codec.registered("FactorSamplingPolicy")
 @dataclass(frozen=True)
 class FactorSamplingPolicy:
     """The chance that each arm is best under a Gaussian summary of the posterior's draws.

@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.policy import Policy, fixed_policy
+from ax_rho.allocators.base import NextBatch, Plan, Policy, fixed_policy, in_basis
 from ax_rho.core.linalg import by_row_blocks, normal_draws, quadratic_form
 from ax_rho.core.posterior import Posterior
+from ax_rho.errors import InputError
+from ax_rho.models.base import require_small
+from ax_rho.tables import codec
 
 GRID_CELLS = 16
 GRID_REACH = 4.0  # standard deviations
@@ -69,6 +73,7 @@ def top_two(log_best: Tensor, coin: float) -> Tensor:
     return (coin * log_best.exp() + (1 - coin) * second).clamp_min_(1e-300).log_()
 
 
+@codec.registered("TopTwoPolicy")
 @dataclass(frozen=True)
 class TopTwoPolicy:
     """Top-Two probabilities for each unit, from independent stand-ins for the arms.
@@ -113,10 +118,11 @@ class TopTwoPolicy:
 
 def _joint_draws(posterior: Posterior, n_draws: int, generator: torch.Generator) -> Tensor:
     """Antithetic coefficient draws, (..., n_draws, n_arms, n_columns)."""
-    n_arms, n_columns, n_factors = posterior.shared.shape[-3:]
-    normal = normal_draws(n_draws // 2, n_factors + n_arms * n_columns, generator)
+    n_arms, _, n_factors = posterior.shared.shape[-3:]
+    n_own = posterior.own.shape[-1]
+    normal = normal_draws(n_draws // 2, n_factors + n_arms * n_own, generator)
     normal = torch.cat([normal, -normal], -1).to(posterior.mean)
-    own = normal[n_factors:].unflatten(0, (n_arms, n_columns))
+    own = normal[n_factors:].view(n_arms, n_own, n_draws)
     draws = posterior.mean[..., None] + posterior.deviations(own, normal[:n_factors])
     return draws.movedim(-1, -3).contiguous()
 
@@ -171,3 +177,39 @@ def deconfounded_policy(
     doubt = inside * (1 - inside) + single.exp() / DRAWS_ONE_CONTEXT
     doubt = doubt / doubt.sum(-1, keepdim=True)
     return fixed_policy((coin * inside / best_k + (1 - coin) * doubt).log())
+
+
+@codec.registered("TopTwo")
+@dataclass(frozen=True, kw_only=True)
+class TopTwo:
+    """Gives the sampled best arm with probability `coin`, and otherwise its challenger."""
+
+    coin: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.coin, Real) and 0 < self.coin <= 1):
+            raise InputError(f"coin is {self.coin}; it must be above 0 and at most 1.")
+
+    def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
+        require_small(*batch.known.shape)
+        if (plan := batch.foregone()) is not None:
+            return plan
+        posterior, sample = batch.belief.posterior, batch.sample
+        decision = sample.decision
+        allowed = None if decision.offset is None else decision.offset.isfinite().any(-2)
+        units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
+        if sample.goal == "policy" and units_differ:
+            return Plan(
+                in_basis(top_two_policy(posterior, generator, coin=self.coin), batch.belief)
+            )
+        context = decision.targets[..., 0, :]
+        return Plan(
+            deconfounded_policy(
+                posterior,
+                context,
+                generator,
+                coin=self.coin,
+                best_k=decision.best_k,
+                allowed=allowed,
+            )
+        )

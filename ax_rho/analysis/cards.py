@@ -9,12 +9,12 @@ import plotly.graph_objects as go
 from ax.adapter.base import Adapter
 from ax.analysis.analysis import Analysis
 from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_analysis_card
+from ax.analysis.overview import OverviewAnalysis
 from ax.analysis.plotly.plotly_analysis import create_plotly_analysis_card
 from ax.core.analysis_card import AnalysisCard, AnalysisCardBase, AnalysisCardGroup
 from ax.core.experiment import Experiment
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
-from ax_rho.allocators.real import Real
 from ax_rho.analysis import figures, health
 from ax_rho.analysis.effects import effects_table, objective_as_stated, winner_row
 from ax_rho.analysis.low_rank_tables import low_rank_tables
@@ -22,12 +22,15 @@ from ax_rho.analysis.policy_value import NothingToScore, policy_value
 from ax_rho.analysis.stopping import chance_history, recommendable, stopping_summary
 from ax_rho.analysis.summaries import limits_table, segments_table, shares_table
 from ax_rho.analysis.wording import arm_labels, format_number, with_interval
+from ax_rho.ax_bridge.private import snapshot_of, stored_properties
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import steps_of
 from ax_rho.estimation.logged import observed_metrics
+from ax_rho.experiment.batches import batches_of, counts
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.linear import has_evidence
+from ax_rho.models.fitting import has_evidence, model_of
+from ax_rho.models.low_rank import LowRankModel
 
 # What a card needs, and what to say when it is lacking.
 Need = tuple[Callable[[Snapshot], object], str]
@@ -58,7 +61,7 @@ class ExperimentAnalysis(Analysis):
     ) -> str | None:
         if experiment is None or experiment.optimization_config is None:
             return "This needs an experiment with an objective."
-        snapshot = Snapshot(experiment)
+        snapshot = snapshot_of(experiment)
         return next((lack for holds, lack in self.needs if not holds(snapshot)), None)
 
     def compute(
@@ -70,7 +73,7 @@ class ExperimentAnalysis(Analysis):
         if (lack := self.validate_applicable_state(experiment)) is not None:
             raise InputError(lack)
         assert experiment is not None
-        return self.make_card(Snapshot(experiment))
+        return self.make_card(snapshot_of(experiment))
 
     def _card(
         self, title: str, finding: str, table: pd.DataFrame, figure: go.Figure | None = None
@@ -88,7 +91,7 @@ class ExperimentAnalysis(Analysis):
 
 
 def _within_bounds(snapshot: Snapshot) -> str:
-    return " among those that keep the bounds" if snapshot.goals.bounds else ""
+    return " among those that keep the bounds" if snapshot.goals.constraints else ""
 
 
 class EffectsCard(ExperimentAnalysis):
@@ -139,7 +142,9 @@ class PolicyValueCard(ExperimentAnalysis):
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         title = "Is personalising worth it?"
         try:
-            value = policy_value(snapshot, tree_depth=None if snapshot.goals.bounds else TREE_DEPTH)
+            value = policy_value(
+                snapshot, tree_depth=None if snapshot.goals.constraints else TREE_DEPTH
+            )
         except NothingToScore as reason:
             return self._card(title, str(reason), pd.DataFrame())
         table = value.table
@@ -206,7 +211,7 @@ class SegmentsCard(ExperimentAnalysis):
 
 def _has_limits(snapshot: Snapshot) -> bool:
     return bool(
-        snapshot.goals.bounds or snapshot.settings.total_budget or snapshot.settings.capacity
+        snapshot.goals.constraints or snapshot.settings.total_budget or snapshot.settings.capacity
     )
 
 
@@ -234,7 +239,10 @@ class LimitsCard(ExperimentAnalysis):
 class LowRankCard(ExperimentAnalysis):
     """REAL-Bandit's singular values, and the arms' and features' loadings."""
 
-    needs = ((lambda snapshot: isinstance(snapshot.allocator, Real), "This is for REAL."), EVIDENCE)
+    needs = (
+        (lambda snapshot: isinstance(model_of(snapshot), LowRankModel), "This is for REAL."),
+        EVIDENCE,
+    )
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         found = low_rank_tables(snapshot.experiment)
@@ -276,8 +284,21 @@ class HealthChecks(ExperimentAnalysis):
         return self._group("Health checks", cards)
 
 
-def default_analyses(experiment: Experiment) -> list[Analysis]:
-    """Those of our analyses that apply to the experiment as it stands."""
+def default_analyses(experiment: Experiment) -> list[Analysis] | None:
+    """Our cards, with Ax's overview where there are no units; None leaves it all to Ax."""
+    has_units = any(counts(batch.trial) for batch in batches_of(experiment))
+    if not has_units and "strategy" not in stored_properties(experiment):
+        return None
+    analyses = _applicable(experiment)
+    if not has_units:
+        # Ax's overview fails on an experiment with no data; ours says what is lacking.
+        analyses.append(
+            OverviewAnalysis() if experiment.lookup_data().trial_indices else SharesCard()
+        )
+    return analyses
+
+
+def _applicable(experiment: Experiment) -> list[Analysis]:
     kinds = EffectsCard, PolicyValueCard, SegmentsCard, ProbabilityBestCard, SharesCard, LimitsCard
     analyses = (kind() for kind in (*kinds, LowRankCard, HealthChecks))
     return [one for one in analyses if one.validate_applicable_state(experiment) is None]

@@ -46,7 +46,7 @@ def effects_table(
     level: float = 0.95,
     always_valid: bool = False,
 ) -> pd.DataFrame:
-    """See `ResultsClient.estimate_effects`."""
+    """See `BatchClient.estimate_effects`."""
     require_level(level)
     targets = _targets(snapshot, metrics)
     baseline = _reference(snapshot, reference)
@@ -68,7 +68,7 @@ def effects_table(
 def winner_row(
     snapshot: Snapshot, *, reference: ArmSelector | None = None, level: float = 0.95
 ) -> pd.Series:
-    """See `ResultsClient.estimate_winner`."""
+    """See `BatchClient.estimate_winner`."""
     require_level(level)
     name, target, sign = objective_as_stated(snapshot)
     baseline, n_arms = _reference(snapshot, reference), len(snapshot.arms)

@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 from ax.core.experiment import Experiment
 
-from ax_rho.allocators.real import Real
-from ax_rho.allocators.real_glue import RealMethod
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch.recommend import require_evidence
 from ax_rho.core.low_rank.spectrum import spectrum
 from ax_rho.errors import InputError
 from ax_rho.experiment.observations import learned_part
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.low_rank import Observed
+from ax_rho.models.fitting import linear_belief, model_of, observations_of
+from ax_rho.models.low_rank import LowRankModel
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,14 @@ class LowRankTables:
 
 def low_rank_tables(experiment: Experiment) -> LowRankTables:
     """The rank, singular values and loadings of an experiment run with `real_strategy`."""
-    snapshot = Snapshot(experiment)
-    if not isinstance(snapshot.allocator, Real):
-        raise InputError("low_rank_tables needs an experiment that is run with real_strategy.")
+    snapshot = snapshot_of(experiment)
+    if not isinstance(model_of(snapshot), LowRankModel):
+        raise InputError("low_rank_tables needs the low-rank model, which real_strategy uses.")
     require_evidence(snapshot)
     objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
-    arm_weight = Observed(snapshot, learned_part(snapshot, objective)).rows().arm_weight
+    arm_weight = observations_of(snapshot, learned_part(snapshot, objective)).rows().arm_weight
     found = spectrum(
-        RealMethod().belief(snapshot, objective), arm_weight, snapshot.generator("rank")
+        linear_belief(snapshot, objective).posterior, arm_weight, snapshot.generator("rank")
     )
     values = abs(sign) * found.singular_values.numpy()
     numbers = np.arange(1, len(values) + 1)

@@ -12,22 +12,20 @@ from torch import Tensor
 from ax_rho.analysis.effects import NO_OUTCOMES, objective_as_stated, one_arm, require_level
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
-from ax_rho.batch import recommend
+from ax_rho.batch.recommend import choose_by_value
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.scores import Scores, score_rules
 from ax_rho.core.inference.tree import Tree
-from ax_rho.core.low_rank.belief import DrawnBelief
-from ax_rho.core.posterior import Belief
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import Step, known_before, split, steps_of
 from ax_rho.estimation.logged import LoggedUnits, read_blocks
 from ax_rho.estimation.working_model import REFIT_GROWTH, WorkingModel
-from ax_rho.experiment.population import enrolled_context
+from ax_rho.experiment.population import average_unit, enrolled, enrolled_context
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models import linear
-from ax_rho.models.fitting import belief
+from ax_rho.models.base import Belief
+from ax_rho.models.fitting import belief, has_evidence, linear_belief
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -61,6 +59,7 @@ class _Learned:
 
     view: Snapshot
     fitted: Belief
+    arm_means: Tensor  # (n_arms,), over all units enrolled
     tree: Tree | None
 
     def choices(self, block: LoggedUnits, names: list[str]) -> dict[str, Tensor]:
@@ -69,10 +68,11 @@ class _Learned:
         given = (block.probabilities > 0).to(people.allowed)
         allowed = people.allowed & given
         people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
-        blind = torch.zeros_like(self.fitted.mean)
-        blind[:, 0] = self.fitted.mean @ enrolled_context(block.snapshot).to(blind)
-        beliefs = {"policy": self.fitted, "blind": DrawnBelief(blind, blind[:, None] * 0)}
-        arms = {n: recommend.choose(self.view, beliefs[n], people) for n in beliefs if n in names}
+        values = {
+            "policy": lambda: self.fitted.predict(people.design),
+            "blind": lambda: self.arm_means.expand(len(people), -1),
+        }
+        arms = {n: choose_by_value(self.view, values[n](), people) for n in values if n in names}
         if self.tree is not None:
             rewards = self.tree.rewards(tree_features(block.snapshot.encoding, block.design))
             arms["tree"] = rewards.where(people.allowed.cpu(), -torch.inf).argmax(-1)
@@ -87,7 +87,7 @@ def policy_value(
     trial_indices: Sequence[int] | None = None,
     level: float = 0.95,
 ) -> PolicyValue:
-    """See `ResultsClient.estimate_policy_value`."""
+    """See `BatchClient.estimate_policy_value`."""
     _check(snapshot, rule, tree_depth, level)
     metric, target, sign = objective_as_stated(snapshot)
     if not (steps := steps_of(snapshot)):
@@ -114,7 +114,7 @@ def policy_value(
                 if rule is not None and model is not None:
                     arms["policy"], logged = _apply(snapshot, rule, block), model.logged(block)
                 elif past is not None:
-                    means = block.design @ past.fitted.mean.cpu().T
+                    means = past.fitted.predict(block.design).cpu()
                     logged = block.logged(target, means * snapshot.goals.reporting_sign)
                 else:
                     continue
@@ -162,8 +162,8 @@ def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level:
             raise InputError(f"tree_depth is {tree_depth}; give 1 to {MAX_TREE_DEPTH}.")
         if rule is not None:
             raise InputError("A tree stands in for the recommended policy; leave out rule.")
-        if snapshot.goals.bounds:
-            raise InputError(f"A tree cannot be held to {snapshot.goals.bounds[0].name!r}.")
+        if snapshot.goals.constraints:
+            raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
 
 
 def _learn(
@@ -175,10 +175,13 @@ def _learn(
     for step in steps:
         if seen >= REFIT_GROWTH * fitted_on:
             view = known_before(snapshot, step)
-            if linear.has_evidence(view, objective):
+            if has_evidence(view, objective):
                 fitted = belief(view, objective)
                 tree = tree_for(snapshot, fitted, sample, tree_depth) if tree_depth else None
-                latest, fitted_on = _Learned(view, fitted, tree), seen
+                linear = linear_belief(view, objective)
+                people = enrolled(snapshot) or average_unit(snapshot, 1.0)
+                context = linear.context(enrolled_context(snapshot), people.design, people.size)
+                latest, fitted_on = _Learned(view, fitted, linear.arm_means(context)[0], tree), seen
         learned.append(latest)
         seen += step.n_rows
     return learned
@@ -208,7 +211,7 @@ def _table(
 ) -> pd.DataFrame:
     titles = {
         "policy": "recommended policy" if recommended else "your rule",
-        "blind": "best mix of arms" if snapshot.goals.bounds else "best single arm",
+        "blind": "best mix of arms" if snapshot.goals.constraints else "best single arm",
         "control": "status quo",
         "tree": "tree",
     }

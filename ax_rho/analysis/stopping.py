@@ -12,22 +12,26 @@ from ax.global_stopping.strategies.base import BaseGlobalStoppingStrategy
 from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
 from torch import Tensor
 
-from ax_rho.allocators import rho_solver
+from ax_rho.allocators import rho
 from ax_rho.allocators.lookahead import Decision
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch import recommend
-from ax_rho.batch.plan import batches_run
 from ax_rho.core.inference.regret import DRAWS, chance_and_regret
-from ax_rho.core.posterior import Belief, Posterior
 from ax_rho.errors import InputError
 from ax_rho.experiment.observations import batch_rows, learned_part
 from ax_rho.experiment.people import stack
-from ax_rho.experiment.population import later_units, mean_context, target_population
+from ax_rho.experiment.population import later_units, target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models import linear
-from ax_rho.models.fitting import belief
-from ax_rho.models.low_rank import Observed
+from ax_rho.models.base import LinearBelief
+from ax_rho.models.fitting import (
+    has_evidence,
+    linear_belief,
+    observations_of,
+    pending_gram,
+    target_context,
+)
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
@@ -65,14 +69,14 @@ class StoppingSummary:
 
 
 def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
-    """See `ResultsClient.get_stopping_summary`."""
+    """See `BatchClient.get_stopping_summary`."""
     recommend.require_evidence(snapshot)
-    fitted = belief(snapshot, snapshot.goals.objective)
+    fitted = linear_belief(snapshot, snapshot.goals.objective)
     arms = arm_columns(snapshot, ["probability_best"])
     arms = arms.assign(probability_best=_chances(snapshot, fitted, recommendable(snapshot)))
     arms = arms[snapshot.arms.live.numpy()].sort_values("probability_best", ascending=False)
 
-    decision = recommend.decision_to_improve(snapshot, None)
+    decision = recommend.decision_to_improve(snapshot, fitted, None)
     weight, means = _weights_and_means(fitted, decision)
     regret = _worth_of_learning(fitted, decision, 1.0)
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
@@ -88,19 +92,21 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     )
 
 
-def _weights_and_means(fitted: Belief, decision: Decision) -> tuple[Tensor, Tensor]:
-    targets = decision.targets.to(fitted.mean)
+def _weights_and_means(fitted: LinearBelief, decision: Decision) -> tuple[Tensor, Tensor]:
+    targets = decision.targets
     weight = torch.ones_like(targets[:, 0]) if decision.weight is None else decision.weight
-    return weight, targets @ fitted.mean.T + (0 if decision.offset is None else decision.offset)
+    return weight, fitted.posterior.predict(targets) + (
+        0 if decision.offset is None else decision.offset
+    )
 
 
-def _worth_of_learning(fitted: Belief, decision: Decision, share: float) -> float:
+def _worth_of_learning(fitted: LinearBelief, decision: Decision, share: float) -> float:
     """What the decision gains once this share of today's uncertainty is resolved."""
     weight, means = _weights_and_means(fitted, decision)
     n_draws = max(LEAST_DRAWS, DRAWS // len(means))
     gains = [
-        chance_and_regret(mean, share * fitted.covariance(target), n_draws)[1]
-        for mean, target in zip(means, decision.targets.to(fitted.mean), strict=True)
+        chance_and_regret(mean, share * fitted.posterior.covariance(target), n_draws)[1]
+        for mean, target in zip(means, decision.targets, strict=True)
     ]
     return float(weight @ torch.stack(gains))
 
@@ -114,7 +120,7 @@ def chance_history(snapshot: Snapshot) -> pd.DataFrame:
     looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
     tables = []
     for trial in (trials[look] for look in looks):
-        fitted = belief(snapshot, objective, None if trial == trials[-1] else trial + 1)
+        fitted = linear_belief(snapshot, objective, None if trial == trials[-1] else trial + 1)
         labels = labelled(snapshot, range(len(snapshot.arms)))
         columns = {"trial_index": trial, "arm_name": snapshot.arms.names, "arm": labels}
         table = pd.DataFrame(columns | {"probability_best": _chances(snapshot, fitted, candidates)})
@@ -124,7 +130,7 @@ def chance_history(snapshot: Snapshot) -> pd.DataFrame:
 
 def recommendable(snapshot: Snapshot) -> Tensor:
     """The arms that could be recommended to everyone; failing any, those in use."""
-    if snapshot.goals.bounds:
+    if snapshot.goals.constraints:
         with suppress(InfeasibleLimits):
             return torch.isin(
                 torch.arange(len(snapshot.arms)), recommend.ranked_arms(snapshot).cpu()
@@ -132,23 +138,21 @@ def recommendable(snapshot: Snapshot) -> Tensor:
     return snapshot.arms.live
 
 
-def _chances(snapshot: Snapshot, fitted: Belief, candidates: Tensor) -> np.ndarray:
-    context = mean_context(snapshot).to(fitted.mean)
-    mean = (fitted.mean @ context).cpu().where(candidates, -torch.inf)
-    return chance_and_regret(mean, fitted.covariance(context).cpu())[0].numpy()
+def _chances(snapshot: Snapshot, fitted: LinearBelief, candidates: Tensor) -> np.ndarray:
+    context = target_context(snapshot, fitted)
+    mean = fitted.arm_means(context)[0].cpu().where(candidates, -torch.inf)
+    return chance_and_regret(mean, fitted.posterior.covariance(context).cpu())[0].numpy()
 
 
 def _batches_left(snapshot: Snapshot) -> int | None:
     if snapshot.settings.batches is None:
         return None
-    runs = (run for trial in reversed(snapshot.trials) for run in trial.generator_runs)
-    ours = (run._generation_node_name for run in runs if "batches_left" in (run.gen_metadata or {}))
-    node = next(ours, None)
-    return max(0, snapshot.settings.batches - (batches_run(snapshot, node) if node else 0))
+    node = next((p.node for p in reversed(snapshot.plans) if "batches_left" in p.report), None)
+    return max(0, snapshot.settings.batches - (snapshot.batches_run(node) if node else 0))
 
 
 def _remaining_gain(
-    snapshot: Snapshot, fitted: Belief, decision: Decision, batches_left: int | None
+    snapshot: Snapshot, fitted: LinearBelief, decision: Decision, batches_left: int | None
 ) -> float:
     running = [batch for batch in snapshot.batches if batch.trial.status.is_running]
     if batches_left == 0 and not running:
@@ -157,19 +161,24 @@ def _remaining_gain(
     if batches_left is None or size is None:
         return math.nan
     alike, coming = later_units(snapshot, size, batches_left + 1)
-    if not isinstance(fitted, Posterior):
+    if not fitted.posterior.own.shape[-1]:
         # RHO cannot plan on draws, so a unit to come is taken to teach as much as a past one.
-        seen = Observed(snapshot, learned_part(snapshot, snapshot.goals.objective)).units
+        seen = observations_of(snapshot, learned_part(snapshot, snapshot.goals.objective)).units
         later = alike + (float(coming.size.sum()) if coming else 0)
         later += sum(batch.n_units - seen.get(batch.index, 0) for batch in running)
         return later and _worth_of_learning(fitted, decision, later / (later + sum(seen.values())))
-    pending = linear.pending_gram(snapshot)
+    pending = pending_gram(snapshot, fitted)
     people, _ = target_population(snapshot, None)
     people = people.take(torch.arange(len(people)), max(alike, 1e-9))
     people = people if coming is None else stack([people, coming])
     generator = snapshot.generator("stopping")
-    solution = rho_solver.solve(
-        fitted, people.design, people.size, decision, generator, pending=pending
+    solution = rho.solve(
+        fitted.posterior,
+        fitted.columns(people.design),
+        people.size,
+        decision,
+        generator,
+        pending=pending,
     )
     weight, means = _weights_and_means(fitted, decision)
     return float(solution.value - weight @ means.topk(decision.best_k).values.mean(-1))
@@ -206,8 +215,8 @@ class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
         self.probability_best = probability_best
 
     def _should_stop_optimization(self, experiment: Experiment) -> tuple[bool, str]:
-        snapshot = Snapshot(experiment)
-        if not linear.has_evidence(snapshot, snapshot.goals.objective):
+        snapshot = snapshot_of(experiment)
+        if not has_evidence(snapshot, snapshot.goals.objective):
             return False, "There is no evidence yet."
         summary, max_regret = stopping_summary(snapshot), self.max_regret
         if max_regret is None and self.min_gain is None and self.probability_best is None:

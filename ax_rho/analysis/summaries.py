@@ -16,9 +16,9 @@ from ax_rho.batch.assign import stored_policy
 from ax_rho.estimation.logged import read_blocks
 from ax_rho.estimation.tally import tally
 from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.population import enrolled_context
+from ax_rho.experiment.population import enrolled_context, target_population
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits.rules import guardrail_for
+from ax_rho.limits.guardrails import guardrail_for
 from ax_rho.models.fitting import belief
 from ax_rho.tables.encoding import MAX_CATEGORIES, Feature
 from ax_rho.tables.frames import levels, numbers
@@ -56,32 +56,33 @@ def _hard_limits(snapshot: Snapshot) -> Iterator[tuple]:
 
 
 def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
-    context = enrolled_context(snapshot)
-    for bound in (bound for bound in snapshot.goals.bounds if not bound.known):
-        if (
-            guardrail := guardrail_for(snapshot, bound, context.to(snapshot.settings.device))
-        ) is None:
+    people, mean_row = target_population(snapshot, None)[0], enrolled_context(snapshot)
+    for constraint in (
+        constraint for constraint in snapshot.goals.constraints if not constraint.known
+    ):
+        if (guardrail := guardrail_for(snapshot, constraint, people, mean_row)) is None:
             continue
-        control = guardrail.posterior.mean[guardrail.baseline].cpu()
         for batch in snapshot.batches:
             sums = torch.zeros(4, dtype=torch.float64)
-            for block in read_blocks(snapshot, [bound.target], [batch]):
-                outcome = block.logged(bound.target, block.probabilities).outcome
+            for block in read_blocks(snapshot, [constraint.target], [batch]):
+                outcome = block.logged(constraint.target, block.probabilities).outcome
                 known = ~outcome.isnan()
-                baseline = block.design[known] @ control
+                baseline = guardrail.belief.predict(block.design[known])[
+                    :, guardrail.baseline
+                ].cpu()
                 columns = [torch.ones_like(baseline), outcome[known], outcome[known] ** 2, baseline]
                 sums += torch.stack(columns).sum(1)
             if (count := float(sums[0])) > 1:
                 _, mean, square, baseline_mean = (sums / count).tolist()
                 margin = stats.norm.isf(0.025) * math.sqrt(max(square - mean**2, 0) / (count - 1))
-                limit = bound.value + guardrail.ratio * baseline_mean
+                limit = constraint.value + guardrail.ratio * baseline_mean
                 yield (
-                    bound.name,
+                    constraint.name,
                     batch.index,
                     mean,
                     margin,
                     limit,
-                    bound.sign * (mean - limit) <= margin,
+                    constraint.sign * (mean - limit) <= margin,
                 )
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ax_rho.analysis.wording import arm_labels, format_number
 from ax_rho.core.inference.tree import Tree, fit_tree
-from ax_rho.core.posterior import Belief
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.models.base import Belief
 from ax_rho.tables.encoding import Encoding, Factor
 from ax_rho.tables.ids import mix
 
@@ -46,7 +46,7 @@ def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
 
 def tree_for(snapshot: Snapshot, fitted: Belief, design: Tensor, depth: int) -> Tree:
     """The tree that earns most on `design` if the belief's means are right."""
-    rewards = design @ fitted.mean.cpu().T
+    rewards = fitted.predict(design).cpu()
     rewards[:, ~snapshot.arms.live] = rewards.min() - 1
     return fit_tree(tree_features(snapshot.encoding, design), rewards, depth)
 

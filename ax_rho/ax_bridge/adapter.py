@@ -1,7 +1,5 @@
 """The posterior behind a real Ax `Adapter`, for `predict` and Ax's analyses."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 import torch
@@ -10,43 +8,18 @@ from ax.adapter.data_utils import ExperimentData
 from ax.core.observation import ObservationData, ObservationFeatures
 from ax.core.search_space import SearchSpace
 from ax.generators.base import Generator
-from torch import Tensor
 
-from ax_rho.batch.recommend import require_evidence
+from ax_rho.ax_bridge.private import snapshot_of
+from ax_rho.batch.recommend import Predictions, predictions, require_evidence
 from ax_rho.cache import Cache
 from ax_rho.core.model import fit, no_data
-from ax_rho.core.posterior import Belief, Posterior
 from ax_rho.core.statistics import combine, summarise
 from ax_rho.experiment.arms import key_of
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.observations import per_arm_table, summary_rows
-from ax_rho.experiment.population import mean_context, target_population
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models import linear
-from ax_rho.models.fitting import belief
+from ax_rho.models.base import LinearBelief
 from ax_rho.models.structure import kernel_structure
-
-Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
-
-
-def _at(fitted: Belief, context: Tensor) -> tuple[Tensor, Tensor]:
-    context = context.to(fitted.mean)
-    if isinstance(fitted, Posterior):
-        fitted, context = fitted.at(context), context[:1]
-    return (fitted.mean @ context).cpu(), fitted.variance(context[None])[0].cpu()
-
-
-def predictions(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Predictions:
-    """Each arm's mean over the target population, for the metrics that are known or have data."""
-    context, found = mean_context(snapshot), {}
-    for metric in snapshot.experiment.metrics if metrics is None else metrics:
-        if metric in snapshot.known_metrics:
-            people, _ = target_population(snapshot, None)
-            mean = people.mean(people.known[metric]).cpu()
-            found[metric] = mean, torch.zeros_like(mean)
-        elif linear.has_evidence(snapshot, target_of(metric)):
-            found[metric] = _at(belief(snapshot, target_of(metric)), context)
-    return found
 
 
 class PosteriorGenerator(Generator):
@@ -80,7 +53,9 @@ class BatchAdapter(Adapter):
         new = [p.parameters for p in points if key_of(p.parameters) not in snapshot.arms.positions]
         if not new:
             return snapshot
-        return Snapshot(snapshot.experiment, snapshot.strategy, data=snapshot.data, extra_arms=new)
+        return snapshot_of(
+            snapshot.experiment, snapshot.strategy, data=snapshot.data, extra_arms=new
+        )
 
     def _observations(
         self, snapshot: Snapshot, points: list[ObservationFeatures], found: Predictions
@@ -138,6 +113,6 @@ class BatchAdapter(Adapter):
                         rows.within_variance,
                     )
                 )
-            found[metric] = _at(fit(combine(parts), structure=structure), one)
+            found[metric] = LinearBelief(fit(combine(parts), structure=structure)).arm_means(one)
         found = {name: pair for name, pair in found.items() if name in snapshot.experiment.metrics}
         return self._observations(snapshot, cv_test_points, found)

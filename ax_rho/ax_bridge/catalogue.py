@@ -4,14 +4,16 @@ import json
 from typing import Any
 
 import pandas as pd
+from ax.api.types import TParameterization
+from ax.core.arm import Arm
 from ax.core.experiment import Experiment
 from ax.core.parameter import ChoiceParameter, FixedParameter, ParameterType
 from ax.core.search_space import SearchSpace
 
+from ax_rho.ax_bridge.private import own_properties, snapshot_of
 from ax_rho.errors import InputError
 from ax_rho.experiment.search_space import MAX_ARMS, parameters_in
 from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot, own_properties
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text, first_row, holds_numbers, select, storable
 
@@ -24,13 +26,15 @@ def _choice(name: str, kind: ParameterType, values: list[Any], ordered: bool) ->
     )
 
 
-def catalogue_space(table: pd.DataFrame, id_column: str | None) -> tuple[SearchSpace, str]:
-    """A search space with one parameter, the arm's id; and the table as stored text."""
-    table = select(table, [str(name) for name in table], "The arms table").dropna(how="all")
+def catalogue_experiment(
+    table: pd.DataFrame, id_column: str | None, name: str | None
+) -> Experiment:
+    """An experiment with one parameter, the arm's id, that keeps the table."""
+    table = select(table, [str(label) for label in table], "The arms table").dropna(how="all")
     if not 2 <= len(table) <= MAX_ARMS:
         raise InputError(f"The arms table has {len(table):,} rows; give 2 to {MAX_ARMS:,}.")
     if id_column is None:
-        named = [name for name in table if name.strip().casefold() in ID_NAMES]
+        named = [label for label in table if label.strip().casefold() in ID_NAMES]
         texts = [n for n in table if not holds_numbers(table[n]) and table[n].is_unique]
         id_column = next(iter([*named, *texts]), None)
     if id_column is None:
@@ -43,7 +47,19 @@ def catalogue_space(table: pd.DataFrame, id_column: str | None) -> tuple[SearchS
     parameter = _choice(
         id_column, ParameterType.INT if whole else ParameterType.STRING, values, False
     )
-    return SearchSpace([parameter]), codec.dumps(storable(table.assign(**{id_column: values})))
+    experiment = Experiment(SearchSpace([parameter]), name=name)
+    own_properties(experiment)["catalogue"] = codec.dumps(
+        storable(table.assign(**{id_column: values}))
+    )
+    return experiment
+
+
+def set_status_quo(experiment: Experiment, parameters: TParameterization, arm_name: str) -> None:
+    space = experiment.search_space
+    space.check_types(dict(parameters), allow_extra_params=False, raise_error=True)
+    arm = space.cast_arm(Arm(dict(parameters)))
+    known = experiment.arms_by_signature.get(arm.signature)
+    experiment.status_quo = known or Arm(arm.parameters, arm_name)
 
 
 def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
@@ -65,7 +81,7 @@ def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
         rows = pd.concat([codec.loads(properties["catalogue"]), table], ignore_index=True)
         properties["catalogue"] = codec.dumps(storable(rows))
     experiment.search_space = space
-    snapshot = Snapshot(experiment)
+    snapshot = snapshot_of(experiment)
     if snapshot.settings.arms is not None or len(names) < len(snapshot.arms.varying):
         return
     for arm in parameters_in(space, table, "The table"):
@@ -74,9 +90,9 @@ def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
 
 
 def retire_arms(experiment: Experiment, selectors: tuple[ArmSelector, ...]) -> None:
-    arms, properties = Snapshot(experiment).arms, own_properties(experiment)
+    arms, properties = snapshot_of(experiment).arms, own_properties(experiment)
     retired = json.loads(properties.get("retired", "[]"))
     for selector in selectors:
         retired += [arms.parameters[i] for i in arms.select(selector).nonzero()[:, 0].tolist()]
     properties["retired"] = json.dumps(retired)
-    _ = Snapshot(experiment).arms  # Refuses to leave none.
+    snapshot_of(experiment)  # Refuses to leave none.

@@ -3,17 +3,17 @@
 import pandas as pd
 from ax.core.experiment import Experiment
 
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.errors import InputError
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.observations import per_arm_table, usable
 from ax_rho.experiment.population import N_UNITS
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.ids import UNIT_ID
 
 
 def history_table(experiment: Experiment) -> pd.DataFrame:
     """Its unit rows, without ids, if it has any; or else a row for each trial and arm."""
-    snapshot = Snapshot(experiment)
+    snapshot = snapshot_of(experiment)
     parameters = snapshot.arms.table.drop(columns="arm_name")
     tables = []
     for batch in snapshot.batches:

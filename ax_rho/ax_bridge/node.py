@@ -16,28 +16,35 @@ from ax.core.observation import ObservationFeatures
 from ax.exceptions.core import DataRequiredError, UnsupportedError
 from ax.exceptions.generation_strategy import GenerationStrategyCompleted
 from ax.generation_strategy.generation_node import GenerationNode
+from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.transition_criterion import TransitionCriterion
 from ax.storage.json_store.decoder import object_from_json
 from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from ax.utils.common.random import with_rng_seed
 from torch import Tensor
 
-from ax_rho.ax_bridge.adapter import BatchAdapter, predictions
-from ax_rho.ax_bridge.runner import UnitRunner
-from ax_rho.batch.assign import draft_batch
-from ax_rho.batch.plan import batches_run
-from ax_rho.batch.recommend import ranked_arms
+from ax_rho.ax_bridge.adapter import BatchAdapter
+from ax_rho.ax_bridge.private import (
+    add_generator_run,
+    experiment_of,
+    own_properties,
+    snapshot_of,
+    stored_properties,
+)
+from ax_rho.ax_bridge.runner import UnitRunner, hand_over
+from ax_rho.batch.assign import Assignment, UnitTable, adopt, assign_batch, assign_from_weights
+from ax_rho.batch.recommend import predictions, ranked_arms
 from ax_rho.batch.without_units import draw_one_arm, plan_weights
-from ax_rho.cache import Cache, cache_of
-from ax_rho.experiment.batches import BATCH_LABEL, DRAFT, SEED, counts
+from ax_rho.cache import Cache
+from ax_rho.experiment.arms import Arms, key_of
+from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
 from ax_rho.experiment.settings import Settings
-from ax_rho.experiment.snapshot import Snapshot, own_properties
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models import linear
-from ax_rho.models.fitting import method_of
+from ax_rho.models.fitting import has_evidence, is_gaussian, model_of
 from ax_rho.tables import codec
 
 NO_SHARE = 1e-12
-ARRIVALS = "arrivals"  # The cache slot in which a client leaves the units for the node.
 
 
 class BatchNode(GenerationNode):
@@ -80,9 +87,9 @@ class BatchNode(GenerationNode):
     def _fitted_adapter(self) -> Adapter | None:
         """Always on the latest data, and built only when something asks for it."""
         strategy = self._generation_strategy
-        if strategy is None or strategy._experiment is None:
+        if strategy is None or (experiment := experiment_of(strategy)) is None:
             return None
-        snapshot = Snapshot(strategy._experiment, self.strategy)
+        snapshot = snapshot_of(experiment, self.strategy)
         statuses = [(trial.status, len(trial.abandoned_arms)) for trial in snapshot.trials]
         versions = [batch.version for batch in snapshot.batches]
         objects = _Same(snapshot.experiment), _Same(snapshot.data)
@@ -92,18 +99,19 @@ class BatchNode(GenerationNode):
     def _fit(self, experiment: Experiment, data: Data | None = None, **kwargs: Any) -> None:
         own_properties(experiment)["strategy"] = self.strategy
         # Ax skips this for the later trials of one call, which is how they are told apart.
-        cache_of(experiment).put("drawn in call", None, [])
+        call = hand_over(experiment)
+        call.arms_drawn, call.plan = [], None
 
     def _batches_left(self, snapshot: Snapshot) -> int | None:
         batches = snapshot.settings.batches
-        return None if batches is None else batches - batches_run(snapshot, self.name)
+        return None if batches is None else batches - snapshot.batches_run(self.name)
 
     def _single_trials(self, snapshot: Snapshot) -> list[BaseTrial]:
         own = (t for t in snapshot.trials if counts(t) and t.index in self.trials_from_node)
         return [t for t in own if BATCH_LABEL in (t.generator_runs[0].gen_metadata or {})]
 
     def new_trial_limit(self, raise_generation_errors: bool = False) -> int:
-        snapshot = Snapshot(self.experiment, self.strategy)
+        snapshot = snapshot_of(self.experiment, self.strategy)
         settings = snapshot.settings
         if self.experiment.runner is not None:
             return 1  # Each batch must be on the experiment before the next is planned.
@@ -119,55 +127,72 @@ class BatchNode(GenerationNode):
         fixed_features: ObservationFeatures | None = None,
         **unused: Any,
     ) -> GeneratorRun:
-        started = time.monotonic()
-        snapshot = Snapshot(experiment, self.strategy, data=data)
-        _ = snapshot.goals, snapshot.arms  # Both refuse what is not handled.
-        in_call: list[int] = snapshot.cache.peek("drawn in call", None) or []
-        units, runner = snapshot.cache.peek(ARRIVALS, None), experiment.runner
-        batches_left, metadata = self._batches_left(snapshot), {SEED: snapshot.seed}
-        if n == 1 and units is None:
-            metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(in_call))
-        elif batches_left is not None:
-            batches_left -= len(in_call)
-        if batches_left is not None and batches_left < 1:
-            raise GenerationStrategyCompleted(
-                f"All {snapshot.settings.batches} batches of the horizon have been run. To go on, "
-                "set a strategy with a larger `batches`."
-            )
-        if n != 1 and units is None and not snapshot.settings.overlap:
+        started, call = time.monotonic(), hand_over(experiment)
+        snapshot, runner = snapshot_of(experiment, self.strategy, data=data), experiment.runner
+        metadata: dict[str, Any] = {}
+        if n == 1:
+            metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(call.arms_drawn))
+        elif (batches_left := self._batches_left(snapshot)) is not None:
+            batches_left -= len(call.arms_drawn)
+        _require_batches_left(snapshot, batches_left)
+        if n != 1 and not snapshot.settings.overlap:
             _wait_for_outcomes(snapshot)
-        if units is None and isinstance(runner, UnitRunner) and n != 1:
-            units = runner.units(snapshot)
+        units = runner.next_units(snapshot) if isinstance(runner, UnitRunner) and n != 1 else None
         if units is not None:
             snapshot = snapshot.covering(units.to_encode)
-        full = snapshot
-        snapshot = _with_fixed(snapshot, fixed_features)
-
+        fixed = _with_fixed(snapshot, fixed_features)
         if units is not None:
-            draft = draft_batch(snapshot, units, batches_left, most_arms=n)
-            snapshot.cache.put("draft", draft.token, draft)
-            shares, report = draft.planned.shares, draft.planned.report | {DRAFT: draft.token}
+            call.assignment = assignment = assign_batch(fixed, units, batches_left, most_arms=n)
+            shares, report = assignment.planned.shares, assignment.planned.report
+            metadata[ASSIGNED] = assignment.token
         elif n == 1:
-            shares, report = draw_one_arm(snapshot, batches_left, in_call)
+            call.plan = call.plan or plan_weights(fixed, batches_left)
+            shares, report = draw_one_arm(fixed, call.plan, call.arms_drawn)
         else:
-            planned = plan_weights(snapshot, batches_left, most_arms=n)
+            planned = plan_weights(fixed, batches_left, most_arms=n)
             shares, report = planned.shares, planned.report
-        snapshot.cache.put("drawn in call", None, [*in_call, int(shares.argmax())])
+        call.arms_drawn.append(int(shares.argmax()))
+        # A slow model is not refitted for every batch of units just to note the best arm.
+        best = _best_arm(snapshot) if units is None or is_gaussian(model_of(snapshot)) else None
+        report = report | metadata | {"batches_left": batches_left}
+        return self._run(snapshot, shares, report, started, best, whole_batch=n != 1)
 
-        if n != 1 and (control := snapshot.arms.status_quo) is not None:
+    def assign(self, snapshot: Snapshot, units: UnitTable) -> tuple[GeneratorRun, Assignment]:
+        """Plan and draw a batch for units that are at hand, which Ax's `gen` has no place for."""
+        started = time.monotonic()
+        if snapshot.strategy != self.strategy:
+            own_properties(snapshot.experiment)["strategy"] = self.strategy
+            snapshot = snapshot_of(snapshot.experiment)
+        _require_batches_left(snapshot, batches_left := self._batches_left(snapshot))
+        assignment = assign_batch(snapshot.covering(units.to_encode), units, batches_left)
+        planned = assignment.planned
+        report = planned.report | {ASSIGNED: assignment.token, "batches_left": batches_left}
+        return self._run(snapshot, planned.shares, report, started), assignment
+
+    def _run(
+        self,
+        snapshot: Snapshot,
+        shares: Tensor,
+        report: dict[str, Any],
+        started: float,
+        best: Any = None,
+        *,
+        whole_batch: bool = True,
+    ) -> GeneratorRun:
+        if whole_batch and (control := snapshot.arms.status_quo) is not None:
             # Ax adds a status quo that is left out, with half the traffic, and its JSON loader
             # takes no weight for it but 1. Weights are relative, so the others are scaled.
             shares = shares / shares[control].clamp_min(NO_SHARE)
             shares[control] = 1.0
         positions = shares.nonzero()[:, 0].tolist()
-        note_best = units is None or (runner is not None and method_of(snapshot).fits_quickly)
         return GeneratorRun(
-            arms=[snapshot.arms.ax_arm(position, experiment) for position in positions],
+            arms=[snapshot.arms.ax_arm(position, snapshot.experiment) for position in positions],
             weights=shares[positions].tolist(),
-            best_arm_predictions=_best_arm(full) if note_best else None,
+            best_arm_predictions=best,
             gen_time=time.monotonic() - started,
             generator_key=self.name,
-            gen_metadata=report | metadata | {"batches_left": batches_left},
+            gen_metadata=report | {SEED: snapshot.seed},
+            generation_node_name=self.name,
         )
 
     def _place_single(self, snapshot: Snapshot, n_in_call: int) -> tuple[int, int | None]:
@@ -197,6 +222,47 @@ CORE_ENCODER_REGISTRY[BatchNode] = lambda node: {
 CORE_DECODER_REGISTRY["AxRhoBatchNode"] = BatchNode
 
 
+def start_batch(strategy: GenerationStrategy, snapshot: Snapshot, units: UnitTable) -> Batch:
+    """A running trial for `units`, planned by whichever node's turn it is."""
+    experiment, (_, complete) = snapshot.experiment, strategy.current_generator_run_limit()
+    if isinstance(node := strategy.current_node, BatchNode) and not complete:
+        run, assignment = node.assign(snapshot, units)
+        add_generator_run(strategy, run)
+        trial = experiment.new_batch_trial(generator_runs=[run])
+    else:
+        with with_rng_seed(snapshot.salt("Ax", snapshot.next_index) % 2**32):
+            runs = generate_weights(strategy, experiment, int(snapshot.arms.live.sum()))
+        trial = experiment.new_batch_trial(generator_runs=runs)
+        snapshot = snapshot_of(experiment)
+        assignment = assign_from_weights(snapshot, trial, units)
+    batch = adopt(snapshot, trial, assignment)
+    trial.mark_running(no_runner_required=True)
+    return batch
+
+
+def arms_after(snapshot: Snapshot, trial: BaseTrial) -> Arms:
+    """The arms once a trial is added: Ax has named those in it, and it may hold new ones."""
+    arms, given = snapshot.arms, {key_of(arm.parameters): arm.name for arm in trial.arms}
+    if (
+        snapshot.strategy != stored_properties(trial.experiment).get("strategy")
+        or not given.keys() <= arms.positions.keys()
+    ):
+        return snapshot_of(trial.experiment).arms
+    names = tuple(given.get(key, arms.names[i]) for key, i in arms.positions.items())
+    return arms if names == arms.names else replace(arms, names=names)
+
+
+def generate_weights(
+    strategy: GenerationStrategy, experiment: Experiment, n_arms: int
+) -> list[GeneratorRun]:
+    """One batch's weighted arms from Ax's generators, which left to themselves give one arm."""
+    strategy.current_generator_run_limit()  # Makes any transition that is due.
+    has_size = any(
+        "n" in spec.generator_gen_kwargs for spec in strategy.current_node.generator_specs
+    )
+    return strategy.gen(experiment, n=None if has_size else n_arms)[0]
+
+
 class _Same:
     """A cache key that compares by identity, for objects whose own comparison is slow."""
 
@@ -205,6 +271,15 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
+
+
+def _require_batches_left(snapshot: Snapshot, batches_left: int | None) -> None:
+    _ = snapshot.goals  # Refuses an optimization config that is not handled.
+    if batches_left is not None and batches_left < 1:
+        raise GenerationStrategyCompleted(
+            f"All {snapshot.settings.batches} batches of the horizon have been run. To go on, "
+            "set a strategy with a larger `batches`."
+        )
 
 
 def _wait_for_outcomes(snapshot: Snapshot) -> None:
@@ -233,14 +308,12 @@ def _with_fixed(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Snapsh
     matching: Tensor = torch.tensor([wanted.items() <= arm.items() for arm in arms.parameters])
     if not (matching & arms.live).any():
         raise UnsupportedError(f"No arm in use has the fixed features {wanted}.")
-    view = Snapshot(snapshot.experiment, snapshot.strategy, data=snapshot.data)
-    view.encoding, view.arms = snapshot.encoding, replace(arms, live=matching & arms.live)
-    return view
+    return snapshot.offering(matching & arms.live)
 
 
 def _best_arm(snapshot: Snapshot) -> Any:
     """The best arm on the data before this batch, which is where Ax's own loops look for it."""
-    if not linear.has_evidence(snapshot, snapshot.goals.objective):
+    if not has_evidence(snapshot, snapshot.goals.objective):
         return None
     try:
         best = int(ranked_arms(snapshot)[0])

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -18,11 +19,14 @@ from ax.storage.metric_registry import CORE_METRIC_REGISTRY, register_metrics
 from ax.storage.runner_registry import CORE_RUNNER_REGISTRY, register_runner
 from ax.utils.common.result import Err, Ok
 
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch import outcomes
-from ax_rho.batch.assign import UnitTable, adopt, assignment_table, draft_from_weights
-from ax_rho.cache import cache_of
+from ax_rho.batch.assign import Assignment, UnitTable, adopt, assign_from_weights
+from ax_rho.batch.plan import Planned
+from ax_rho.batch.read_back import assignments
+from ax_rho.cache import PerExperiment
 from ax_rho.errors import InputError
-from ax_rho.experiment.batches import DRAFT, KEY, counts
+from ax_rho.experiment.batches import ASSIGNED, KEY, counts
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID
@@ -34,26 +38,27 @@ def _register(cls: type, core: dict, registries: tuple[dict, dict, dict]) -> Non
     CORE_DECODER_REGISTRY[cls.__name__] = cls
 
 
+@dataclass
+class HandOver:
+    """What Ax's loops cannot pass as an argument from one of their calls on us to the next.
+
+    Attributes:
+        assignment: Drawn when the node generated, and due on the trial that the runner gets.
+        arms_drawn: By the earlier trials of one `gen` call, which are not on the experiment yet.
+        plan: What that call's one-arm trials are drawn from.
+    """
+
+    assignment: Assignment | None = None
+    arms_drawn: list[int] = field(default_factory=list)
+    plan: Planned | None = None
+
+
+hand_over = PerExperiment(HandOver)
+
+
 def assignment_of(trial: BaseTrial) -> pd.DataFrame:
     """A trial's units with their arms, as `BatchClient.get_next_batch` returns them."""
-    snapshot = Snapshot(trial.experiment)
-    tables = [assignment_table(snapshot, part) for part in snapshot.batch(trial.index).parts]
-    return pd.concat(tables, ignore_index=True)
-
-
-def attach_units(trial: BatchTrial, units: Any) -> None:
-    """Give a new trial its rows: those that our node drew, or else a draw from its weights.
-
-    `units` is called with a snapshot, and only in the second case.
-    """
-    token = (trial.generator_runs[0].gen_metadata or {}).get(DRAFT)
-    cache = cache_of(trial.experiment)
-    draft = cache.peek("draft", token) if token and len(trial.generator_runs) == 1 else None
-    if draft is None:
-        snapshot = Snapshot(trial.experiment)
-        draft = draft_from_weights(snapshot, trial, units(snapshot))
-    cache.put("draft", None, None)
-    adopt(trial, draft)
+    return assignments(snapshot_of(trial.experiment), trial.index)
 
 
 class UnitRunner(Runner):
@@ -79,7 +84,7 @@ class UnitRunner(Runner):
         """Whether the batch's outcomes are ready to be fetched."""
         return True
 
-    def units(self, snapshot: Snapshot) -> UnitTable:
+    def next_units(self, snapshot: Snapshot) -> UnitTable:
         number = 1 + sum(counts(batch.trial) for batch in snapshot.all_batches)
         return UnitTable.of(snapshot, self.get_units(number))
 
@@ -87,9 +92,18 @@ class UnitRunner(Runner):
         if not isinstance(trial, BatchTrial):
             raise UnsupportedError("Use OrchestratorOptions(trial_type=TrialType.BATCH_TRIAL).")
         if KEY not in trial.run_metadata:
-            attach_units(trial, self.units)
+            self._attach_units(trial)
         self.deliver(trial, assignment_of(trial))
         return {KEY: trial.run_metadata[KEY]}
+
+    def _attach_units(self, trial: BatchTrial) -> None:
+        """Give a new trial the rows that our node drew, or else a draw from its weights."""
+        waiting, snapshot = hand_over(trial.experiment), snapshot_of(trial.experiment)
+        assignment, waiting.assignment = waiting.assignment, None
+        tokens = [(run.gen_metadata or {}).get(ASSIGNED) for run in trial.generator_runs]
+        if assignment is None or tokens != [assignment.token]:
+            assignment = assign_from_weights(snapshot, trial, self.next_units(snapshot))
+        adopt(snapshot, trial, assignment)
 
     def poll_trial_status(self, trials: Iterable[BaseTrial]) -> dict[TrialStatus, set[int]]:
         statuses = defaultdict(set)
@@ -109,13 +123,13 @@ class KnownMetric(Metric):
         _register(cls, CORE_METRIC_REGISTRY, register_metrics({cls: None}))
 
     def _record_outcomes(self, trial: BaseTrial) -> None:
-        if self.name not in Snapshot(trial.experiment).known_metrics:
+        if self.name not in snapshot_of(trial.experiment).known_metrics:
             raise InputError(f"The arms table has no column {self.name!r}.")
 
     def fetch_trial_data(self, trial: BaseTrial, **kwargs: Any) -> MetricFetchResult:
         try:
             self._record_outcomes(trial)
-            snapshot = Snapshot(trial.experiment)
+            snapshot = snapshot_of(trial.experiment)
             return Ok(outcomes.arm_data(snapshot, snapshot.batch(trial.index), [self.name]))
         except Exception as error:
             return Err(MetricFetchE(f"Could not fetch {self.name!r}: {error}", error))
@@ -132,7 +146,7 @@ class UnitMetric(KnownMetric):
         raise NotImplementedError(f"{type(self).__name__} must define get_outcomes.")
 
     def _record_outcomes(self, trial: BaseTrial) -> None:
-        snapshot = Snapshot(trial.experiment)
+        snapshot = snapshot_of(trial.experiment)
         if self.name not in snapshot.known_metrics:
             table = self.get_outcomes(trial, assignment_of(trial))
             table = select(table, [UNIT_ID, self.name], "The outcomes table")
@@ -141,7 +155,7 @@ class UnitMetric(KnownMetric):
 
 def known_metrics_for(experiment: Experiment) -> Sequence[KnownMetric]:
     """Replacements for known metrics that are still Ax's placeholders."""
-    known = set(Snapshot(experiment).known_metrics)
+    known = set(snapshot_of(experiment).known_metrics)
     return [
         KnownMetric(name, metric.lower_is_better)
         for name, metric in experiment.metrics.items()

@@ -14,14 +14,16 @@ from torch import Tensor
 from ax_rho.batch.plan import Planned, plan_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.errors import InputError
-from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, Stored
+from ax_rho.experiment.arms import Arms
+from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
 from ax_rho.experiment.id_index import all_parts, id_index
 from ax_rho.experiment.people import People, PeopleReader, require_an_arm
 from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits import budgets, rules
+from ax_rho.limits import budgets
 from ax_rho.limits.draw import draw
 from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.limits.shares import feasible_set, share_limits
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row, select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
@@ -116,7 +118,7 @@ class _Draw:
         policy: BatchPolicy,
         probabilities: Tensor,
         balanced: list[Tensor],
-    ) -> Stored:
+    ) -> StoredPart:
         generator = torch.Generator().manual_seed(self.salt)
         arm = draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
@@ -133,7 +135,7 @@ class Assignment:
     """A drawn batch that has no trial yet."""
 
     planned: Planned
-    stored: Stored
+    stored: StoredBatch
     units: UnitTable
     design: Tensor
 
@@ -142,7 +144,7 @@ class Assignment:
         return self.stored["pieces"][0]["token"]
 
 
-def draft_batch(
+def assign_batch(
     snapshot: Snapshot,
     units: UnitTable,
     batches_left: int | None,
@@ -164,7 +166,8 @@ def draft_batch(
         weights=weights,
         most_arms=most_arms,
     )
-    stored = {
+    stored: StoredBatch = {
+        "crc32": 0,
         "format": FORMAT,
         "arms": json.dumps(snapshot.arms.parameters),
         "encoding": codec.dumps(snapshot.encoding),
@@ -178,29 +181,30 @@ def draft_batch(
     return Assignment(planned, stored, units, people.design.cpu())
 
 
-def adopt(trial: BaseTrial, draft: Assignment) -> None:
-    """Put a draft's rows on its trial, and spare the cache from decoding what is at hand."""
-    trial.update_run_metadata({KEY: draft.stored})
-    snapshot = Snapshot(trial.experiment)
-    (part,) = snapshot.batch(trial.index).parts
-    snapshot.cache.put("units", part.token, storable(draft.units.frame).reset_index(drop=True))
-    snapshot.cache.put("design", (part.token, snapshot.encoding), draft.design)
-    snapshot.cache.put(("keys", part.slot), part.token, draft.units.keys.copy())
+def adopt(snapshot: Snapshot, trial: BaseTrial, assignment: Assignment) -> Batch:
+    """Put an assignment's rows on its trial, and spare the cache from decoding what is at hand."""
+    trial.update_run_metadata({KEY: assignment.stored})
+    batch, cache = Batch(trial, assignment.stored, snapshot.cache), snapshot.cache
+    (part,), encoding = batch.parts, assignment.planned.policy.reader.encoding
+    cache.put("units", part.token, storable(assignment.units.frame).reset_index(drop=True))
+    cache.put("design", (part.token, encoding), assignment.design)
+    cache.put(("keys", part.slot), part.token, assignment.units.keys.copy())
     if snapshot.settings.cluster is None:
-        table = draft.planned.probabilities.cpu().expand(len(part), -1)
-        snapshot.cache.put("propensity", part.token, table.gather(1, part.arm[:, None])[:, 0])
-    profiles(snapshot, [part])
+        table = assignment.planned.probabilities.cpu().expand(len(part), -1)
+        cache.put("propensity", part.token, table.gather(1, part.arm[:, None])[:, 0])
+    profiles(replace(snapshot, encoding=encoding), [part])
+    return batch
 
 
-def draft_from_weights(snapshot: Snapshot, trial: BatchTrial, units: UnitTable) -> Assignment:
+def assign_from_weights(snapshot: Snapshot, trial: BatchTrial, units: UnitTable) -> Assignment:
     """Draw from the weights of a trial that another generator made, within the same limits."""
     snapshot = snapshot.covering(units.to_encode)
     weights = torch.zeros(len(snapshot.arms), dtype=torch.float64)
     for arm, weight in trial.arm_weights.items():
         weights[snapshot.arms.index(arm.parameters)] += weight
     # Its arms may be points of a continuous range that are not among ours.
-    snapshot.arms = replace(snapshot.arms, live=(weights > 0) & ~snapshot.arms.retired)
-    return draft_batch(
+    snapshot = snapshot.offering((weights > 0) & ~snapshot.arms.retired)
+    return assign_batch(
         snapshot, units, snapshot.settings.batches, trial_index=trial.index, weights=weights
     )
 
@@ -239,7 +243,7 @@ def draw_part(
     place: tuple[int, int],
     *,
     shares: bool = False,
-) -> Stored:
+) -> StoredPart:
     """Draw more units under a batch's policy, using at most `allowances` of its budgets.
 
     With `shares`, these units by themselves also keep to the bounds on shares.
@@ -256,30 +260,38 @@ def draw_part(
             f"{'; '.join(c.name for c in policy.budgets)} leave no arm for these units."
         )
     scores = policy.scores(people, unpriced=[budget.name for budget in hard.budgets])
-    limits = [*hard.limits, *(rules.share_limits(snapshot, people) if shares else ())]
-    probabilities = rules.feasible_set(people, policy.reserve, limits).try_project(scores)
+    limits = [*hard.limits, *(share_limits(snapshot, people) if shares else ())]
+    probabilities = feasible_set(people, policy.reserve, limits).try_project(scores)
     if probabilities is None:  # What is left of a budget may not afford the floor.
         reserve = replace(policy.reserve, floor=0 * policy.reserve.floor)
-        probabilities = rules.feasible_set(people, reserve, limits).project(scores)
+        probabilities = feasible_set(people, reserve, limits).project(scores)
     return rows.pack(units.frame, policy, probabilities, hard.balanced)
 
 
 def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
     """Assign more units in a running batch. Its hard limits hold for all its units so far."""
+    if not batch.trial.status.is_running:
+        raise InputError(
+            f"Trial {batch.index} is {batch.trial.status.name.lower()}. To keep a batch open "
+            "for more units, give get_next_batch `expected_units`."
+        )
     _require_new(snapshot, batch, units)
     encoding = snapshot.covering(units.frame).encoding
     policy = stored_policy(snapshot, batch)
     n_units = batch.n_units + len(units.frame)
     allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
     part = draw_part(snapshot, policy, units, allowances, (batch.index, len(batch.parts)))
-    changes = {"pieces": [*batch.stored["pieces"], part], "encoding": codec.dumps(encoding)}
-    return batch.updated(**changes, crc32=Batch.checksum(batch.stored | changes))
+    stored = batch.stored | {
+        "pieces": [*batch.stored["pieces"], part],
+        "encoding": codec.dumps(encoding),
+    }
+    return batch.updated(**stored | {"crc32": Batch.checksum(stored)})
 
 
-def assignment_table(snapshot: Snapshot, part: BatchPart) -> pd.DataFrame:
+def assignment_table(arms: Arms, part: BatchPart) -> pd.DataFrame:
     """`unit_id`, `trial_index`, `arm_name`, each parameter and `propensity` for a part's units."""
     arm = part.arm
-    table = snapshot.arms.table.take(arm.numpy()).reset_index(drop=True)
+    table = arms.table.take(arm.numpy()).reset_index(drop=True)
     table.insert(0, "trial_index", part.slot[0])
     table.insert(0, UNIT_ID, part.units[UNIT_ID])
     propensity = part.cache.peek("propensity", part.token)
@@ -288,8 +300,14 @@ def assignment_table(snapshot: Snapshot, part: BatchPart) -> pd.DataFrame:
     return table.assign(propensity=propensity.numpy())
 
 
+def as_handed_over(arms: Arms, part: BatchPart, units: UnitTable) -> pd.DataFrame:
+    """A new part's assignment, with the index and ids of the table that it came from."""
+    table = assignment_table(arms, part).set_axis(units.frame.index)
+    return table.assign(unit_id=units.frame[UNIT_ID].array)
+
+
 def keyed(batch: Batch, key: object) -> Batch:
-    """Name the record's latest part, so that a retry finds it."""
+    """Name the batch's latest part, so that a retry finds it."""
     if key is None:
         return batch
     *earlier, latest = batch.stored["pieces"]
@@ -303,14 +321,14 @@ def in_order(
     rows = pd.Index(part.keys).get_indexer(keys)
     if len(rows) != len(part) or (rows < 0).any():
         return None
-    table = assignment_table(snapshot, part).take(rows).set_axis(frame.index)
+    table = assignment_table(snapshot.arms, part).take(rows).set_axis(frame.index)
     return table.assign(unit_id=frame[UNIT_ID].array)
 
 
-def retried(snapshot: Snapshot, key: str, units: UnitTable) -> pd.DataFrame | None:
+def retried(snapshot: Snapshot, key: object, units: UnitTable) -> pd.DataFrame | None:
     """The assignment already made under `key`, in the order of `units`, or None."""
-    for part in all_parts(snapshot):
-        if part.stored["key"] == key:
+    for part in all_parts(snapshot) if key is not None else ():
+        if part.stored["key"] == str(key):
             if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
                 used_for = "a Dask table" if part.partitioned else "other units"
                 raise InputError(

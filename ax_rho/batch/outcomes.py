@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 from ax.core.data import Data, DataRow
 
+from ax_rho.core.moments import moments_by_group, noisy_variances, pooled
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
-from ax_rho.experiment.batches import Batch, BatchPart, Stored
+from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.id_index import IdIndex, all_parts, id_index
 from ax_rho.experiment.observations import usable
 from ax_rho.experiment.people import PeopleReader
@@ -20,7 +21,7 @@ from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 TRIAL_INDEX = "trial_index"
 Missing = Literal["zero", "unknown"]
-Changes = dict[tuple[int, int], Stored]  # parts with new outcomes, by slot
+Changes = dict[tuple[int, int], StoredPart]  # parts with new outcomes, by slot
 
 
 def observed_metrics(snapshot: Snapshot) -> list[str]:
@@ -168,7 +169,7 @@ def close(
             )
     if zeros := [metric for metric, meaning in meanings.items() if meaning == "zero"]:
 
-        def filled(part: BatchPart) -> Stored:
+        def filled(part: BatchPart) -> StoredPart:
             columns = {metric: np.nan_to_num(part.outcome(metric)) for metric in zeros}
             return part.with_outcomes(part.outcomes.assign(**columns))
 
@@ -177,6 +178,14 @@ def close(
     publish(snapshot, batch)
     batch.trial.mark_completed()
     return batch
+
+
+def stop_accepting_units(snapshot: Snapshot) -> bool:
+    """End the intake of any batch that is open for more units; whether there was one."""
+    open_batches = [batch for batch in snapshot.batches if batch.stored["accepting_units"]]
+    for batch in open_batches:
+        publish(snapshot, batch.updated(accepting_units=False))
+    return bool(open_batches)
 
 
 def metric_values(snapshot: Snapshot, part: BatchPart, metric: str) -> np.ndarray:
@@ -188,47 +197,21 @@ def metric_values(snapshot: Snapshot, part: BatchPart, metric: str) -> np.ndarra
     return values.expand(len(part), -1)[torch.arange(len(part)), part.arm].numpy()
 
 
-def _arm_moments(arm: np.ndarray, values: np.ndarray, n_arms: int) -> np.ndarray:
-    """(3, n_arms): each arm's count of values, their mean, and their squares about it."""
-    arm, values = arm[~np.isnan(values)], values[~np.isnan(values)]
-    count = np.bincount(arm, minlength=n_arms)
-    mean = np.bincount(arm, values, n_arms) / np.maximum(count, 1)
-    return np.stack([count, mean, np.bincount(arm, (values - mean[arm]) ** 2, n_arms)])
-
-
-def _pooled(moments: np.ndarray) -> np.ndarray:
-    """The moments (3, ...) of several groups (3, n_groups, ...) taken together."""
-    counts, means, squares = moments
-    mean = (counts / np.maximum(counts.sum(0), 1) * means).sum(0)
-    return np.stack([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
-
-
-def _variance(by_arm: np.ndarray) -> float:
-    """Of all values, whatever their arm; 0 if they differ by rounding alone."""
-    count, mean, squares = _pooled(by_arm)
-    return squares / count if squares > 1e-20 * count * mean**2 else 0.0
-
-
 def arm_data(snapshot: Snapshot, batch: Batch, metrics: Iterable[str]) -> Data:
     """Ax's mean, sem and n for each arm that has outcomes in a batch."""
     rows, names, metrics = [], snapshot.arms.names, list(metrics)
 
     def moments(part: BatchPart) -> list[np.ndarray]:
         columns = (metric_values(snapshot, part, metric) for metric in metrics)
-        return [_arm_moments(part.arm.numpy(), values, len(names)) for values in columns]
+        return [moments_by_group(part.arm.numpy(), values, len(names)) for values in columns]
 
     by_part = workers.each(moments, batch.parts, batch.partitioned)
     for metric, *parts in zip(metrics, *by_part, strict=True):
-        count, mean, squares = by_arm = _pooled(np.stack(parts, 1))
-        if (n_values := count.sum()) == 0:
+        count, mean, squares = by_arm = pooled(np.stack(parts, 1))
+        if count.sum() == 0:
             continue
-        variance = squares / np.maximum(count - 1, 1)
-        if metric not in snapshot.known_metrics:
-            # To Ax a sem of 0 means no noise, which one unit or no success yet does not show.
-            pooled = squares.sum() / max(n_values - np.count_nonzero(count), 1)
-            least = 1e-20 * mean**2
-            fallback = pooled if pooled > least.max() else _variance(by_arm) or 1 / n_values
-            variance = np.where(variance > least, variance, fallback)
+        known = metric in snapshot.known_metrics
+        variance = squares / np.maximum(count - 1, 1) if known else noisy_variances(by_arm)
         signature = snapshot.experiment.metrics[metric].signature
         for a in np.flatnonzero(count):
             sem = float(variance[a] / count[a]) ** 0.5

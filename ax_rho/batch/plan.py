@@ -1,27 +1,37 @@
 """From a batch's people to their probabilities, through an allocator and the shared limits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
+from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
-from ax_rho.allocators.base import Situation
-from ax_rho.allocators.policy import Plan, default_floor
-from ax_rho.allocators.rho_solver import PROJECTION_TOLERANCE, sample_sizes
+from ax_rho.allocators.base import NextBatch, Plan, PlanningSample, default_floor
+from ax_rho.allocators.rho import PROJECTION_TOLERANCE
 from ax_rho.batch.policy import BatchPolicy, Prices, fixed_shares
 from ax_rho.batch.recommend import decision_to_improve
-from ax_rho.experiment.batches import BATCH_LABEL, counts
+from ax_rho.experiment.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.experiment.people import People, PeopleReader, stack
-from ax_rho.experiment.population import later_units
+from ax_rho.experiment.population import later_units, sample_sizes
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits import rules
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
-from ax_rho.limits.protection import BatchLimits, choose_regime
-from ax_rho.models import linear
-from ax_rho.models.fitting import Request, method_of
+from ax_rho.limits.protection import BatchLimits, batch_limits
+from ax_rho.limits.shares import ALL_BATCHES, LATER_BATCHES, THIS_BATCH, feasible_set, share_limits
+from ax_rho.models.base import LinearBelief
+from ax_rho.models.fitting import (
+    check_size,
+    has_evidence,
+    known_coefficients,
+    linear_belief,
+    model_of,
+    observations_of,
+    pending_gram,
+    structure_of,
+)
 
 
 @dataclass(frozen=True)
@@ -34,17 +44,6 @@ class Planned:
     memory: dict[str, Tensor]
 
 
-def batches_run(snapshot: Snapshot, node_name: str | None = None) -> int:
-    """Batches so far, of one node or of all. One-arm trials drawn together count once."""
-    labels = set()
-    for trial in filter(counts, snapshot.trials):
-        for run in trial.generator_runs:
-            if run._generation_node_name and node_name in (None, run._generation_node_name):
-                drawn = (run.gen_metadata or {}).get(BATCH_LABEL)
-                labels.add(trial.index if drawn is None else (run._generation_node_name, drawn))
-    return len(labels)
-
-
 @dataclass(frozen=True)
 class _Horizon:
     """A sample of this batch, then the forecast people, with the units that each row stands for."""
@@ -55,9 +54,9 @@ class _Horizon:
 
 
 def _horizon(
-    regime: BatchLimits, order: Tensor, n_units: float, alike: float, coming: People | None
+    terms: BatchLimits, order: Tensor, n_units: float, alike: float, coming: People | None
 ) -> _Horizon:
-    rows, (n_sampled, _) = regime.rows, sample_sizes(len(regime.even))
+    rows, (n_sampled, _) = terms.rows, sample_sizes(len(terms.even))
     sample = rows.take(order[:n_sampled] if len(rows) > 1 else torch.arange(1), n_units)
     everyone = replace(sample, size=sample.size * (1 + alike / n_units))
     if coming is not None:
@@ -68,25 +67,23 @@ def _horizon(
     )
 
 
-def _sample_limits(snapshot: Snapshot, regime: BatchLimits, horizon: _Horizon) -> FeasibleSet:
+def _sample_limits(snapshot: Snapshot, terms: BatchLimits, horizon: _Horizon) -> FeasibleSet:
     rows, limits = horizon.rows, []
     has_later = not horizon.is_current.all()
-    for budget, limit in zip(regime.hard.budgets, on_rows(regime.hard, rows), strict=True):
+    for budget, limit in zip(terms.hard.budgets, on_rows(terms.hard, rows), strict=True):
         if has_later and budget.paced:
-            limit = replace(limit, group=rules.ALL_BATCHES)
+            limit = replace(limit, group=ALL_BATCHES)
         elif has_later and budget.arms is None:
-            limits.append(replace(limit, group=rules.LATER_BATCHES))
+            limits.append(replace(limit, group=LATER_BATCHES))
         limits.append(limit)
-    shares = rules.share_limits(snapshot, rows)
-    overall = [limit for limit in shares if has_later and limit.group == rules.THIS_BATCH]
-    limits += [*shares, *(replace(limit, group=rules.LATER_BATCHES) for limit in overall)]
-    feasible = rules.feasible_set(
-        rows, regime.reserve, limits, regime.guardrails, horizon.is_current
-    )
+    shares = share_limits(snapshot, rows)
+    overall = [limit for limit in shares if has_later and limit.group == THIS_BATCH]
+    limits += [*shares, *(replace(limit, group=LATER_BATCHES) for limit in overall)]
+    feasible = feasible_set(rows, terms.reserve, limits, terms.guardrails, horizon.is_current)
     zeros = rows.size.new_zeros(len(rows), len(snapshot.arms))
     if feasible.try_project(zeros, PROJECTION_TOLERANCE) is None:
         # The batch meets its limits though this sample cannot; they are applied after planning.
-        return rules.feasible_set(rows, regime.reserve)
+        return feasible_set(rows, terms.reserve)
     return feasible
 
 
@@ -127,11 +124,11 @@ def plan_batch(
         most_arms: Use no more arms than this, drawn by their planned shares.
         rounded: Whether arms will be drawn for the rows, so that hard limits need slack.
     """
-    settings, method = snapshot.settings, method_of(snapshot)
+    settings = snapshot.settings
     n_units = n_units or float(people.size.sum())
     floor = settings.floor
     if floor is None:
-        floor = default_floor(batches_run(snapshot) + 1, method.earn(snapshot.allocator))
+        floor = default_floor(snapshot.batches_run() + 1, getattr(snapshot.allocator, "earn", 0.0))
     if weights is not None:
         floor, allowed = 0.0, people.allowed & (weights > 0).to(people.allowed)
         people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), people.allowed))
@@ -139,34 +136,33 @@ def plan_batch(
     budgets = batch_budgets(
         snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
     )
-    regime = choose_regime(snapshot, people, budgets, floor, rounded=rounded)
+    terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
 
     @cache
     def outlook() -> tuple[_Horizon, FeasibleSet]:
-        horizon = _horizon(regime, order, n_units, alike, coming)
-        return horizon, _sample_limits(snapshot, regime, horizon)
+        horizon = _horizon(terms, order, n_units, alike, coming)
+        return horizon, _sample_limits(snapshot, terms, horizon)
 
-    def situation() -> Situation:
+    def draw_sample(belief: LinearBelief) -> PlanningSample:
         horizon, feasible = outlook()
-        return Situation(
-            design=horizon.rows.design,
+        return PlanningSample(
+            design=belief.columns(horizon.rows.design),
             units_now=horizon.now,
             units_later=horizon.rows.size - horizon.now,
-            decision=decision_to_improve(snapshot, horizon.rows),
+            decision=decision_to_improve(snapshot, belief, horizon.rows),
             goal=settings.goal,
             feasible=feasible,
-            pending=linear.pending_gram(snapshot),
+            pending=pending_gram(snapshot, belief),
         )
 
     if weights is None:
-        generator = snapshot.generator("plan", snapshot.next_index)
-        plan = method.plan(snapshot, Request(situation, n_units, batches_left, generator))
+        plan = _allocated(snapshot, n_units, batches_left, draw_sample)
     else:
         plan = Plan(fixed_shares(weights.to(people.design)))
-    if coming is not None and any(budget.paced for budget in regime.hard.budgets):
+    if coming is not None and any(budget.paced for budget in terms.hard.budgets):
         budgets = _paced(budgets, plan, *outlook())
-        regime = choose_regime(snapshot, people, budgets, floor, rounded=rounded)
-    planned = _applied(snapshot, plan, regime, budgets)
+        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
+    planned = _applied(snapshot, plan, terms, budgets)
 
     if most_arms is not None and int((planned.shares > 0).sum()) > most_arms:
         priority = planned.shares.cpu().clone()
@@ -176,13 +172,55 @@ def plan_batch(
         kept = torch.zeros_like(snapshot.arms.live)
         kept[torch.multinomial(priority, most_arms, generator=generator)] = True
         people = people.limited_to(people.allowed & kept.to(people.allowed))
-        regime = choose_regime(snapshot, people, budgets, floor, rounded=rounded)
-        planned = _applied(snapshot, plan, regime, budgets)
+        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
+        planned = _applied(snapshot, plan, terms, budgets)
     return planned
 
 
-def _applied(snapshot: Snapshot, plan: Plan, regime: BatchLimits, budgets: list[Budget]) -> Planned:
-    rows, feasible = regime.rows, regime.feasible()
+def _allocated(
+    snapshot: Snapshot,
+    n_units: float,
+    batches_left: int | None,
+    draw_sample: Callable[[LinearBelief], PlanningSample],
+) -> Plan:
+    """The allocator's plan. Its memory is marked with the settings under which it holds."""
+    check_size(snapshot)
+    settings, objective = snapshot.settings, snapshot.goals.objective
+    informed = has_evidence(snapshot, objective)
+    if settings.prior is not None and not informed:
+        # With nothing seen and nothing assumed of single arms, any tilt would be noise.
+        pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
+        informed = pending or bool(structure_of(snapshot).terms)
+    batch = NextBatch(
+        live=snapshot.arms.live,
+        n_units=n_units,
+        batches_left=batches_left,
+        known=known_coefficients(snapshot, objective).to(settings.device),
+        fit=lambda: linear_belief(snapshot, objective),
+        draw_sample=draw_sample,
+        read=lambda: observations_of(snapshot, learned_part(snapshot, objective)),
+        informed=informed,
+        model=model_of(snapshot),
+        memory=snapshot.memory(),
+        reports=[
+            (
+                past.trial.index if isinstance(past.trial, BatchTrial) else ONE_ARM_TRIALS,
+                past.report,
+            )
+            for past in snapshot.plans
+        ],
+        control=snapshot.arms.status_quo if settings.control_share is None else None,
+    )
+    plan = snapshot.allocator.plan(batch, snapshot.generator("plan", snapshot.next_index))
+    if not plan.memory:
+        return plan
+    return replace(
+        plan, memory=plan.memory | {"signature": torch.tensor(snapshot.memory_signature)}
+    )
+
+
+def _applied(snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget]) -> Planned:
+    rows, feasible = terms.rows, terms.feasible()
     probabilities = feasible.project(plan.policy.log_weights(rows.design, rows.mask))
     policy = BatchPolicy(
         arm_names=(),
@@ -190,14 +228,14 @@ def _applied(snapshot: Snapshot, plan: Plan, regime: BatchLimits, budgets: list[
         columns=(*snapshot.features, *snapshot.rule_columns, *snapshot.settings.group_columns),
         reader=replace(PeopleReader.of(snapshot), device="cpu"),
         policy=plan.policy,
-        reserve=regime.reserve,
+        reserve=terms.reserve,
         prices=Prices.of(feasible, list(rows.groups), [budget.name for budget in budgets]),
         budgets=tuple(budgets),
         offered=torch.atleast_2d(rows.allowed).any(0),
     )
     report = plan.diagnostics | {
-        "floor": float(regime.reserve.floor.sum()),
-        "unprotected_share": regime.unprotected_share,
+        "floor": float(terms.reserve.floor.sum()),
+        "unprotected_share": terms.unprotected_share,
     }
     shares = rows.mean(probabilities)
-    return Planned(policy, probabilities, regime.hard.balanced, shares, report, plan.memory)
+    return Planned(policy, probabilities, terms.hard.balanced, shares, report, plan.memory)

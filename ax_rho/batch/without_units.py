@@ -7,7 +7,7 @@ from ax.core.trial import Trial
 from ax.exceptions.core import UnsupportedError
 from torch import Tensor
 
-from ax_rho.batch.plan import Planned, batches_run, plan_batch
+from ax_rho.batch.plan import Planned, plan_batch
 from ax_rho.experiment.batches import counts
 from ax_rho.experiment.observations import PAST, batch_rows
 from ax_rho.experiment.population import average_unit
@@ -25,7 +25,7 @@ def _batch_size(snapshot: Snapshot) -> float:
         if source.label > PAST:
             weight = source.parts[0]().weight if source.label not in _with_rows(snapshot) else None
             total += source.n_rows if weight is None else float(weight.sum())
-    return max(1.0, total / max(1, batches_run(snapshot)))
+    return max(1.0, total / max(1, snapshot.batches_run()))
 
 
 def _with_rows(snapshot: Snapshot) -> set[int]:
@@ -53,12 +53,9 @@ def plan_weights(
 
 
 def draw_one_arm(
-    snapshot: Snapshot, batches_left: int | None, drawn_in_call: list[int]
+    snapshot: Snapshot, planned: Planned, drawn_in_call: list[int]
 ) -> tuple[Tensor, dict[str, Any]]:
     """Weight 1 on an arm drawn from the plan, and a report with the probability that it had."""
-    if not drawn_in_call:
-        snapshot.cache.put("weights", None, plan_weights(snapshot, batches_left))
-    planned: Planned = snapshot.cache.peek("weights", None)
     shares, people = planned.shares.cpu(), average_unit(snapshot, 1.0)
     budgets = constraint_budgets(snapshot, people)
     if budgets:  # The mean over one-arm trials so far must never pass a known bound.

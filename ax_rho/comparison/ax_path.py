@@ -18,7 +18,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.utils.common.random import with_rng_seed
 from linear_operator.utils.warnings import NumericalWarning
 
-from ax_rho.ax_bridge.node import BatchNode
+from ax_rho.ax_bridge.node import BatchNode, generate_weights
 from ax_rho.client import BatchClient
 from ax_rho.comparison.arena import Arena, seed_for, stream
 from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, Units
@@ -113,10 +113,7 @@ class _Replication:
             trial.mark_completed()
 
     def _generate(self) -> list[GeneratorRun]:
-        self.strategy.current_generator_run_limit()  # Moves on to the node that will generate.
-        specs = self.strategy.current_node.generator_specs
-        n = None if any("n" in spec.generator_gen_kwargs for spec in specs) else len(self.arms)
-        return self.strategy.gen(self.client.experiment, n=n)[0]
+        return generate_weights(self.strategy, self.client.experiment, len(self.arms))
 
     def _recommended(self, population: Units) -> list[object]:
         """An arm for each unit of the population, or one for all."""

@@ -11,16 +11,26 @@ import torch
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from torch import Tensor
 
-from ax_rho.allocators import policy, rho_solver
-from ax_rho.allocators.base import Rho, Situation, TopTwo, Uniform, steady_situation
+from ax_rho.allocators.base import (
+    NextBatch,
+    Plan,
+    PlanningSample,
+    Uniform,
+    default_floor,
+    uniform_policy,
+    with_floor,
+)
 from ax_rho.allocators.lookahead import Decision
+from ax_rho.allocators.rho import Rho, steady_sample
+from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.comparison.arena import Arena, seed_for
 from ax_rho.comparison.learner import Learner
 from ax_rho.comparison.problems.base import Problem, Units
-from ax_rho.experiment.population import BATCH, N_UNITS
+from ax_rho.experiment.population import BATCH, N_UNITS, PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.experiment.settings import Settings
 from ax_rho.limits import draw
+from ax_rho.models.base import LinearBelief
 
 MOST_REPLICATIONS = 16  # in a chunk; more no longer fit the processor's cache
 MOST_CELLS = 4_000_000  # of a chunk's largest table
@@ -42,7 +52,7 @@ def supports(problem: Problem, strategy: GenerationStrategy) -> bool:
         and (settings.batches or problem.batches) >= problem.batches
         and (problem.steady or not settings.features or settings.target is not None)
         and all(_plain(table, settings) for table in tables)
-        and (settings.target is None or len(settings.target) <= rho_solver.PLANNING_TARGETS)
+        and (settings.target is None or len(settings.target) <= PLANNING_TARGETS)
     )
 
 
@@ -70,12 +80,14 @@ class Planner:
         if self._problem.by_totals:
             units = [part.take(np.arange(1)) for part in units]
         design = self.learner.design(units)
-        situation = _situation(self.learner, self._settings, design, size, number, earn)
+        sample = _sample(self.learner, self._settings, design, size, number, earn)
         if isinstance(self._allocator, Uniform) or number == 1:
-            plan = policy.Plan(policy.uniform_policy(len(self._problem.arms), design))
+            plan = Plan(uniform_policy(len(self._problem.arms), design))
         else:
-            plan = self._allocator.plan(self.learner.posterior(), situation, self._generator)
-        return policy.with_floor(plan.policy.log_weights(design, None), situation.floor)
+            plan = self._allocator.plan(
+                NextBatch.of(LinearBelief(self.learner.posterior()), sample), self._generator
+            )
+        return with_floor(plan.policy.log_weights(design, None), sample.floor)
 
 
 def run(
@@ -103,17 +115,17 @@ def run(
     return arena.score(learner.choose(learner.posterior(), arena.populations, problem.goal))
 
 
-def _situation(
+def _sample(
     learner: Learner, settings: Settings, design: Tensor, size: int, number: int, earn: float
-) -> Situation:
+) -> PlanningSample:
     """Batch `number`, counting from 1, followed by the forecast or else by batches like it."""
     left = (settings.batches or number) - number + 1
     coming = settings.forecast
     if coming is not None:
         coming = coming[coming[BATCH].between(number + 1, number + left - 1)]
         left -= coming[BATCH].nunique()
-    floor = policy.default_floor(number, earn) if settings.floor is None else settings.floor
-    situation = steady_situation(design, left, batch_size=size, goal=settings.goal, floor=floor)
+    floor = default_floor(number, earn) if settings.floor is None else settings.floor
+    sample = steady_sample(design, left, batch_size=size, goal=settings.goal, floor=floor)
 
     def rows_of(table: pd.DataFrame) -> tuple[Tensor, Tensor]:
         sizes = table.reindex(columns=[N_UNITS])[N_UNITS].fillna(1).to_numpy(float)
@@ -122,19 +134,19 @@ def _situation(
 
     if coming is not None and len(coming):
         rows, sizes = rows_of(coming)
-        situation = replace(
-            situation,
-            design=torch.cat([situation.design, rows], -2),
-            units_now=torch.cat([situation.units_now, torch.zeros_like(sizes)], -1),
-            units_later=torch.cat([situation.units_later, sizes], -1),
+        sample = replace(
+            sample,
+            design=torch.cat([sample.design, rows], -2),
+            units_now=torch.cat([sample.units_now, torch.zeros_like(sizes)], -1),
+            units_later=torch.cat([sample.units_later, sizes], -1),
         )
     if settings.target is not None:
         rows, sizes = rows_of(settings.target)
         weight = sizes / sizes.sum(-1, keepdim=True)
         one_context = settings.goal == "best_arm"
         decision = Decision(weight[:, None] @ rows) if one_context else Decision(rows, weight)
-        situation = replace(situation, decision=decision)
-    return situation
+        sample = replace(sample, decision=decision)
+    return sample
 
 
 def _same(value: object, default: object) -> bool:
@@ -145,6 +157,6 @@ def _plain(table: pd.DataFrame, settings: Settings) -> bool:
     """A short table of segments: the features, and perhaps a positive size for each."""
     return (
         set(table.columns) - {BATCH, N_UNITS} == set(settings.features)
-        and len(table) <= rho_solver.PLANNING_UNITS // 2
+        and len(table) <= PLANNING_UNITS // 2
         and (N_UNITS not in table or bool((table[N_UNITS] > 0).all()))
     )

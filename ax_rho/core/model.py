@@ -7,6 +7,7 @@ Kernels and formulas add further groups of shared terms. docs/methods.md has the
 
 import math
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from ax_rho.core.linalg import identity_like
 from ax_rho.core.posterior import Posterior, Update, condition
 from ax_rho.core.statistics import Statistics
+from ax_rho.errors import InputError
 
 # Log-normal hyperpriors on each group's standard deviation, in units of the outcome's own.
 TYPICAL_ARM_EFFECT = 0.15
@@ -53,10 +55,11 @@ class Prior:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if not math.isfinite(value) or (value < 0 and field.name != "mean"):
-                raise ValueError(f"Prior.{field.name} is {value}; give a finite variance >= 0.")
+            finite = isinstance(value, Real) and math.isfinite(value)
+            if not finite or (value < 0 and field.name != "mean"):
+                raise InputError(f"Prior.{field.name} is {value}; give a finite variance >= 0.")
         if self.noise_variance == 0:
-            raise ValueError("Prior.noise_variance must be above 0.")
+            raise InputError("Prior.noise_variance must be above 0.")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import identity_like, inverse_root, quadratic_form
+from ax_rho.core.linalg import by_row_blocks, identity_like, inverse_root, quadratic_form
 from ax_rho.core.statistics import Statistics, rows_by_arm
 
 
@@ -44,7 +44,7 @@ class Posterior:
     """
 
     mean: Tensor  # (..., n_arms, n_columns)
-    own: Tensor  # (..., n_arms, n_columns, n_columns)
+    own: Tensor  # (..., n_arms, n_columns, n_columns or 0)
     shared: Tensor  # (..., n_arms, n_columns, n_factors)
     noise_variance: Tensor  # (..., n_arms)
     batch_variance: Tensor  # (...,): of the effect of a batch not yet seen
@@ -53,8 +53,19 @@ class Posterior:
         """Marginal covariance of each arm's coefficients, (..., n_arms, n_columns, n_columns)."""
         return self.own @ self.own.mT + self.shared @ self.shared.mT
 
+    def predict(self, design: Tensor) -> Tensor:
+        return design @ self.mean.mT
+
     def variance(self, design: Tensor) -> Tensor:
-        return quadratic_form(design, self.arm_covariance()).clamp_min(0)
+        if self.own.shape[-1]:
+            return quadratic_form(design, self.arm_covariance()).clamp_min(0)
+        # With shared factors alone, there may be no room for a covariance matrix for each arm.
+        loadings = self.shared.movedim(-3, -2).flatten(-2)
+
+        def compute(rows: Tensor) -> Tensor:
+            return (rows @ loadings).square_().unflatten(-1, (self.mean.shape[-2], -1)).sum(-1)
+
+        return by_row_blocks(compute, loadings.shape[-1], design)
 
     def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
         return variance_by_arm(design, arm, torch.cat([self.own, self.shared], -1))

@@ -1,6 +1,5 @@
 """The experiment cut into successive steps, so that each is scored by what came before it."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -52,16 +51,13 @@ def split(block: LoggedUnits, steps: list[Step]) -> Iterator[tuple[int, LoggedUn
 
 
 def known_before(snapshot: Snapshot, step: Step) -> Snapshot:
-    """A view with no outcome from `step` or later, whose goal is an arm for each unit."""
-    _ = snapshot.arms, snapshot.encoding, snapshot.structure, snapshot.goals, snapshot.seed
-    view = copy.copy(snapshot)
-    view.settings = replace(snapshot.settings, goal="policy", best_k=1)
-    view.trials = [trial for trial in snapshot.trials if trial.index < step.trial_index]
-    view.batches = [batch for batch in snapshot.batches if batch.index < step.trial_index]
+    """A view with no outcome from `step` or later."""
+    batches = [batch for batch in snapshot.batches if batch.index < step.trial_index]
     if step.part:
         batch = snapshot.batch(step.trial_index)
-        view.batches.append(_EarlierParts(batch.trial, batch.stored, batch.cache, snapshot, step))
-    return view
+        batches.append(_EarlierParts(batch.trial, batch.stored, batch.cache, snapshot, step))
+    trials = [trial for trial in snapshot.trials if trial.index < step.trial_index]
+    return replace(snapshot, trials=trials, batches=batches)
 
 
 @dataclass(frozen=True, eq=False)

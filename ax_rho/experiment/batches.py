@@ -5,17 +5,18 @@ import secrets
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Final, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
 import torch
 from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
+from ax.core.experiment import Experiment
 from ax.core.trial_status import TrialStatus
 from torch import Tensor
 
-from ax_rho.cache import Cache
+from ax_rho.cache import Cache, cache_of
 from ax_rho.errors import DamagedStateError, NewerFormatError
 from ax_rho.tables import codec, parquet
 from ax_rho.tables.encoding import Encoding
@@ -24,10 +25,39 @@ from ax_rho.tables.ids import UNIT_ID, keys_of
 KEY = "ax_rho"
 FORMAT = 1
 # Keys in a generator run's metadata.
-DRAFT, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
+ASSIGNED, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
 
-Stored = dict[str, Any]
-_TABLES = ("units", "arms", "probabilities", "outcomes")
+
+class StoredPart(TypedDict):
+    """The units of one call. docs/storage.md describes each key."""
+
+    token: str
+    key: str | None
+    n_units: int
+    usage: str
+    units: codec.Blob
+    arms: codec.Blob
+    probabilities: codec.Blob
+    outcomes: codec.Blob | None
+    outcomes_token: str | None
+    partition: NotRequired[dict[str, Any]]
+
+
+class StoredBatch(TypedDict):
+    """A trial's `run_metadata["ax_rho"]`. docs/storage.md describes each key."""
+
+    format: int
+    arms: str
+    encoding: str
+    policy: str
+    memory: str | None
+    crc32: int
+    unprotected_share: float
+    accepting_units: bool
+    pieces: list[StoredPart]
+
+
+_TABLES: Final = ("units", "arms", "probabilities", "outcomes")
 _DISCARDED = (TrialStatus.FAILED, TrialStatus.ABANDONED, TrialStatus.STALE)
 
 
@@ -59,7 +89,7 @@ def _tensor(blob: codec.Blob) -> Tensor:
 class BatchPart:
     """Units assigned in one call, and their outcomes so far. Rows are decoded on demand."""
 
-    stored: Stored
+    stored: StoredPart
     cache: Cache
     slot: tuple[int, int]  # the trial's index, and the part's position in it
 
@@ -71,7 +101,7 @@ class BatchPart:
         probabilities: Tensor,
         usage: dict[str, float],
         folder: str | None = None,
-    ) -> Stored:
+    ) -> StoredPart:
         """`probabilities` is (n_units, n_arms), or one row if all units share it."""
         return {
             "token": new_token(),
@@ -85,22 +115,22 @@ class BatchPart:
             "outcomes_token": None,
         }
 
-    def with_outcomes(self, outcomes: pd.DataFrame) -> Stored:
+    def with_outcomes(self, outcomes: pd.DataFrame) -> StoredPart:
         token = new_token()
         self.cache.put(self._kept("outcomes"), token, outcomes)
         blob = _packed(outcomes, self.folder, "outcomes")
         return self.stored | {"outcomes": blob, "outcomes_token": token}
 
-    def copied_to(self, folder: str) -> Stored:
+    def copied_to(self, folder: str) -> StoredPart:
         """The same rows, as Parquet files in `folder`."""
         if folder == self.folder:
             return self.stored
-        readers = zip(_TABLES, (_table, _tensor, _tensor, _table), strict=True)
-        return self.stored | {
-            name: _packed(read(self.stored[name]), folder, name)
-            for name, read in readers
-            if self.stored[name] is not None
-        }
+        copy = self.stored.copy()
+        for name in _TABLES:
+            if (blob := self.stored[name]) is not None:
+                read = _table if name in ("units", "outcomes") else _tensor
+                copy[name] = _packed(read(blob), folder, name)
+        return copy
 
     @property
     def folder(self) -> str | None:
@@ -187,14 +217,14 @@ class Batch:
     """One batch. Stored values are replaced, never changed in place."""
 
     trial: BaseTrial
-    stored: Stored
+    stored: StoredBatch
     cache: Cache
 
     @classmethod
     def of(cls, trial: BaseTrial, cache: Cache) -> "Batch | None":
         stored = (trial.run_metadata or {}).get(KEY)
         if stored is None:
-            drawn = any(DRAFT in (run.gen_metadata or {}) for run in trial.generator_runs)
+            drawn = any(ASSIGNED in (run.gen_metadata or {}) for run in trial.generator_runs)
             if drawn and trial.status.expecting_data:
                 raise DamagedStateError(f"Trial {trial.index} has lost its unit rows.")
             return None
@@ -206,8 +236,8 @@ class Batch:
         return cls(trial, stored, cache)
 
     @staticmethod
-    def checksum(stored: Stored) -> int:
-        texts = (stored[name] or "" for name in ("arms", "encoding", "policy", "memory"))
+    def checksum(stored: StoredBatch) -> int:
+        texts = stored["arms"], stored["encoding"], stored["policy"], stored["memory"] or ""
         return zlib.crc32("".join(texts).encode())
 
     def verify(self) -> None:
@@ -219,7 +249,7 @@ class Batch:
                 (parquet.require_present if "parquet" in blob else codec.checked_bytes)(blob)
 
     def updated(self, **changes: Any) -> "Batch":
-        self.trial.update_run_metadata({KEY: self.stored | changes})
+        self.trial.update_run_metadata({KEY: {**self.stored, **changes}})
         return Batch(self.trial, self.trial.run_metadata[KEY], self.cache)
 
     @property
@@ -249,6 +279,13 @@ class Batch:
 
     def used(self, name: str) -> float:
         return sum(part.usage.get(name, 0.0) for part in self.parts)
+
+
+def batches_of(experiment: Experiment) -> list[Batch]:
+    """Every trial with unit rows, in order, whether it counts or not."""
+    cache, trials = cache_of(experiment), experiment.trials
+    found = (Batch.of(trials[index], cache) for index in sorted(trials))
+    return [batch for batch in found if batch is not None]
 
 
 def counts(trial: BaseTrial) -> bool:

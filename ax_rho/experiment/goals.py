@@ -61,7 +61,7 @@ def _parsed(expression: str) -> tuple[Target, float, float, bool]:
 @dataclass(frozen=True)
 class Goals:
     objective: Target  # larger is better
-    bounds: tuple[Constraint, ...]
+    constraints: tuple[Constraint, ...]
     required: tuple[str, ...]  # metrics whose outcomes a batch waits for
 
     @property

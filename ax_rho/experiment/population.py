@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.rho_solver import PLANNING_TARGETS, sample_sizes
 from ax_rho.core.linalg import pad_to
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
@@ -18,6 +17,14 @@ from ax_rho.tables.frames import first_row, numbers
 from ax_rho.tables.ids import mix, smallest
 
 BATCH, N_UNITS = "batch", "n_units"
+# Plans are made on at most this many units and targets.
+PLANNING_UNITS, PLANNING_TARGETS = 1024, 256
+
+
+def sample_sizes(n_arms: int) -> tuple[int, int]:
+    """How many units and targets to plan on: fewer with many arms, to bound time and memory."""
+    units = min(PLANNING_UNITS, max(128, 200_000 // n_arms))
+    return units, min(PLANNING_TARGETS, max(16, 30_000 // n_arms))
 
 
 def _sizes(snapshot: Snapshot, table: pd.DataFrame) -> np.ndarray:

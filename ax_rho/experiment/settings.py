@@ -1,21 +1,22 @@
 """The options that every strategy takes. docs/reference.md describes each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict
 
 import pandas as pd
 import torch
 from ax.core.experiment import Experiment
 
-from ax_rho.allocators.base import Goal
 from ax_rho.core.model import Prior
 from ax_rho.errors import InputError
 from ax_rho.tables import codec, formula
 
 codec.registered("Prior")(Prior)
 
+Goal = Literal["policy", "best_arm"]
 # An arm's name, the value of its only parameter, or "parameter=value, parameter=value".
 ArmSelector = str | int | float | bool
 
@@ -34,7 +35,8 @@ class Share:
     within: str | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.least <= self.most <= 1:
+        numeric = isinstance(self.least, Real) and isinstance(self.most, Real)
+        if not (numeric and 0 <= self.least <= self.most <= 1):
             raise InputError(f"{self} needs 0 <= least <= most <= 1.")
 
 
@@ -42,6 +44,7 @@ class Options(TypedDict, total=False):
     """Keyword arguments of the strategy functions; `Settings` has the defaults."""
 
     features: Sequence[str]
+    model: Any
     formula: str
     prior: Prior
     goal: Goal
@@ -70,11 +73,52 @@ class Options(TypedDict, total=False):
     device: str
 
 
+def _texts(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _cost_columns(given: Mapping[str, Any]) -> bool:
+    return all(_texts(c.values() if isinstance(c, Mapping) else [c]) for c in given.values())
+
+
+_COUNT = (lambda x: x >= 1 and x % 1 == 0, "a whole number >= 1")
+_SHARE = (lambda x: 0 < x <= 1, "above 0 and at most 1")
+_AMOUNTS = (lambda given: all(0 <= x < math.inf for x in given.values()), "amounts of 0 or more")
+_SWITCH = (lambda x: x in (True, False), "True or False")
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "batches": _COUNT,
+    "features": (lambda x: _texts(x) and len(set(x)) == len(x), "distinct column names"),
+    "formula": (lambda x: _texts([x]), "text"),
+    "prior": (lambda x: isinstance(x, Prior), "an ax_rho.Prior"),
+    "goal": (lambda x: x in ("policy", "best_arm"), "'policy' or 'best_arm'"),
+    "best_k": _COUNT,
+    "discount": _SHARE,
+    "continuous_arms": _COUNT,
+    "unit_costs": (_cost_columns, "a column for each metric, or one for each of its arms"),
+    "total_budget": _AMOUNTS,
+    "capacity": _AMOUNTS,
+    "shares": (lambda x: all(isinstance(s, Share) for s in x), "ax_rho.Share objects"),
+    "control_share": (lambda x: 0 < x < 1, "between 0 and 1"),
+    "eligible": (lambda x: _texts(x.values()), "a column name for each arm"),
+    "constraints": (_texts, "text such as 'visit >= 0.9 * baseline'"),
+    "confidence": (lambda x: 0.5 <= x < 1, "at least 0.5 and below 1"),
+    "pilot_share": _SHARE,
+    "protect": _SWITCH,
+    "floor": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "cluster": (lambda x: _texts([x]), "a column name"),
+    "batch_size": _COUNT,
+    "overlap": _SWITCH,
+    "seed": (lambda x: isinstance(x, Integral), "a whole number"),
+    "device": (lambda x: _texts([x]) and bool(torch.device(x)), "a torch device, such as 'cuda'"),
+}
+
+
 @codec.registered("Settings")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     batches: int | None = None
     features: tuple[str, ...] = ()
+    model: Any = None  # a built-in model's name, or a registered `OutcomeModel`
     formula: str | None = None
     prior: Prior | None = None
     goal: Goal = "policy"
@@ -103,27 +147,13 @@ class Settings:
     device: str = "cpu"
 
     def __post_init__(self) -> None:
-        for name in ("batches", "best_k", "continuous_arms", "batch_size"):
-            value = getattr(self, name)
-            self._need(
-                name, value is None or (value >= 1 and value % 1 == 0), "a whole number >= 1"
-            )
-        self._need("goal", self.goal in ("policy", "best_arm"), "'policy' or 'best_arm'")
+        for name, (holds, wanted) in _CHECKS.items():
+            try:
+                valid = getattr(self, name) is None or holds(getattr(self, name))
+            except (TypeError, ValueError, RuntimeError):
+                valid = False
+            self._need(name, valid, wanted)
         self._need("best_k", self.best_k == 1 or self.goal == "best_arm", "1, or goal='best_arm'")
-        self._need("discount", 0 < self.discount <= 1, "above 0 and at most 1")
-        self._need("confidence", 0.5 <= self.confidence < 1, "at least 0.5 and below 1")
-        self._need("pilot_share", 0 < self.pilot_share <= 1, "above 0 and at most 1")
-        self._need("floor", self.floor is None or 0 <= self.floor <= 1, "from 0 to 1")
-        control = self.control_share
-        self._need("control_share", control is None or 0 < control < 1, "between 0 and 1")
-        self._need("prior", isinstance(self.prior, Prior | None), "an ax_rho.Prior")
-        self._need("shares", all(isinstance(s, Share) for s in self.shares), "ax_rho.Share objects")
-        self._need("features", len(set(self.features)) == len(self.features), "distinct names")
-        self._need("features", all(isinstance(f, str) for f in self.features), "column names")
-        for name in ("total_budget", "capacity"):
-            amounts = getattr(self, name).values()
-            self._need(name, all(0 <= x < math.inf for x in amounts), "amounts of 0 or more")
-        torch.device(self.device)
         if self.formula is not None:
             named = {name for term in formula.parse(self.formula) for name in term}
             self._need("features", set(self.features) <= named, "only names that the formula uses")
@@ -136,6 +166,11 @@ class Settings:
     def cost_columns(self) -> list[str]:
         by_metric = ([c] if isinstance(c, str) else c.values() for c in self.unit_costs.values())
         return [column for columns in by_metric for column in columns]
+
+    @property
+    def rule_columns(self) -> list[str]:
+        """Columns that say which arms a unit may get, and at what cost."""
+        return [*self.eligible.values(), *self.cost_columns]
 
     @property
     def group_columns(self) -> list[str]:

@@ -1,234 +1,155 @@
-"""One view of an experiment: its settings, arms, encoding and batches."""
+"""An experiment at one moment: its settings, arms, encoding and batches."""
 
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import pandas as pd
 import torch
+from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 
-from ax_rho.allocators.base import Rho, TopTwo, Uniform
-from ax_rho.cache import cache_of
-from ax_rho.core.model import Structure
+from ax_rho.cache import Cache, cache_of
 from ax_rho.errors import InputError
-from ax_rho.experiment import arms as arm_lists
-from ax_rho.experiment.arms import Arms, key_of
-from ax_rho.experiment.batches import KEY, SEED, Batch, counts
+from ax_rho.experiment.arms import Arms, assemble, key_of, listed_arms
+from ax_rho.experiment.batches import BATCH_LABEL, SEED, Batch, batches_of, counts
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.search_space import Parameters, parameters_in
 from ax_rho.experiment.settings import Settings
-from ax_rho.models.structure import formula_structure, kernel_structure
 from ax_rho.tables import codec, formula
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.frames import respelled, select
 from ax_rho.tables.ids import UNIT_ID
 
-for _allocator in (Rho, TopTwo, Uniform):
-    codec.registered(_allocator.__name__)(_allocator)
-
 OUTPUT_COLUMNS = (UNIT_ID, "trial_index", "arm_name", "propensity", "mean", "sem")
 
 
-def own_properties(experiment: Experiment) -> dict[str, Any]:
-    """What ax-rho keeps on the experiment: the seed, the strategy's settings, arms."""
-    return experiment._properties.setdefault(KEY, {})
+class Properties(TypedDict, total=False):
+    """What ax-rho keeps on the experiment itself. docs/storage.md describes each key."""
+
+    format: int
+    seed: int
+    strategy: str
+    catalogue: str
+    retired: str
+    rows: str
 
 
+@dataclass(frozen=True)
+class PastPlan:
+    """A generator run on one of the trials."""
+
+    trial: BaseTrial
+    node: str | None
+    report: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Make a new one after the experiment changes: it is cheap, as the work is kept in a cache.
+    """What a verb reads. It is taken once, and a view of it is a copy made with `replace`."""
 
-    Args:
-        strategy: A node's stored text; by default that of the node last used.
-        data: Per-arm data to use in place of the experiment's, for trials without unit rows.
-        extra_arms: Points to model besides the experiment's arms.
-    """
+    experiment: Experiment
+    properties: Properties
+    strategy: str | None  # the stored text of `settings` and `allocator`
+    settings: Settings
+    allocator: Any  # None until the experiment has had one of our strategies
+    data: Data
+    trials: Sequence[BaseTrial]
+    plans: Sequence[PastPlan]
+    all_batches: Sequence[Batch]
+    batches: Sequence[Batch]  # those that count: not failed or abandoned
+    known_metrics: list[str]  # given in advance rather than observed
+    arms: Arms
+    unit_terms: list[formula.Term]  # the products of unit columns that the model uses
+    encoding: Encoding
+    seed: int
+    cache: Cache
 
-    def __init__(
-        self,
+    @classmethod
+    def take(
+        cls,
         experiment: Experiment,
-        strategy: str | None = None,
+        properties: Properties,
+        plans: Sequence[PastPlan],
         *,
+        strategy: str | None = None,
         data: Data | None = None,
         extra_arms: Sequence[Parameters] = (),
-    ) -> None:
-        self.experiment, self.cache, self.extra_arms = experiment, cache_of(experiment), extra_arms
-        self.data = experiment.lookup_data() if data is None else data
-        self.properties = experiment._properties.get(KEY, {})
-        self.strategy = text = strategy or self.properties.get("strategy")
-        self.settings: Settings
-        self.allocator: Any
-        self.settings, self.allocator = self.cache.get(
-            "strategy", text, lambda: codec.loads(text) if text else (Settings(), Uniform())
+    ) -> "Snapshot":
+        """Read the experiment, and refuse what is not handled. `snapshot_of` calls this."""
+        cache, text = cache_of(experiment), strategy or properties.get("strategy")
+        settings, allocator = _strategy(experiment, text, cache)
+        tables, tables_key = _arm_tables(experiment, properties, settings, cache)
+        all_batches = batches_of(experiment)
+        latest = all_batches[-1] if all_batches else None
+        arms = _arms(
+            experiment, properties, settings, tables, (text, tables_key), latest, extra_arms
         )
-        if self.settings.arms is not None or self.settings.history is not None:
-            key = text, self._column_names
-            self.settings = self.cache.get("settings", key, self._respelled_settings)
-        self.trials = [experiment.trials[index] for index in sorted(experiment.trials)]
-        found = (Batch.of(trial, self.cache) for trial in self.trials)
-        self.all_batches = [batch for batch in found if batch is not None]
-        self.batches = [batch for batch in self.all_batches if counts(batch.trial)]
+        terms = _unit_terms(experiment, settings, arms)
+        encoded = latest.stored["encoding"] if latest else None
+        used = (plan.report[SEED] for plan in plans if SEED in plan.report)
+        seeds = settings.seed, properties.get("seed"), next(used, None)
+        return cls(
+            experiment=experiment,
+            properties=properties.copy(),
+            strategy=text,
+            settings=settings,
+            allocator=allocator,
+            data=experiment.lookup_data() if data is None else data,
+            trials=[experiment.trials[index] for index in sorted(experiment.trials)],
+            plans=plans,
+            all_batches=all_batches,
+            batches=[batch for batch in all_batches if counts(batch.trial)],
+            known_metrics=_known_metrics(experiment, settings, tables),
+            arms=arms,
+            unit_terms=terms,
+            encoding=cache.get(
+                "encoding", (encoded, text), lambda: _encoding(encoded, settings, terms)
+            ),
+            # Ax's own loops have no seed but the one that they give torch.
+            seed=next((seed for seed in seeds if seed is not None), torch.initial_seed() % 2**32),
+            cache=cache,
+        )
+
+    @cached_property
+    def goals(self) -> Goals:
+        """Read on first use, since an experiment is set up before it has an objective."""
+        return Goals.of(self.experiment, self.settings, self.known_metrics)
 
     @property
-    def _column_names(self) -> list[str]:
-        experiment, settings = self.experiment, self.settings
-        named = [*experiment.search_space.parameters, *experiment.metrics, *settings.total_budget]
-        return [*named, *settings.features, *sorted(Goals.metrics_in(settings.constraints))]
+    def features(self) -> list[str]:
+        return _features(self.unit_terms)
 
-    def _respelled_settings(self) -> Settings:
-        tables = {name: getattr(self.settings, name) for name in ("arms", "history")}
-        given = {n: respelled(t, self._column_names) for n, t in tables.items() if t is not None}
-        return replace(self.settings, **given)
+    @property
+    def rule_columns(self) -> list[str]:
+        return self.settings.rule_columns
+
+    @property
+    def next_index(self) -> int:
+        return self.trials[-1].index + 1 if self.trials else 0
 
     def covering(self, frame: pd.DataFrame) -> "Snapshot":
         """A view whose encoding also has columns for the categories in `frame`."""
-        view = Snapshot(self.experiment, self.strategy, data=self.data, extra_arms=self.extra_arms)
         encoding = self.encoding.extended(frame, self.unit_terms)
         for what in ("forecast", "target"):
             table = getattr(self.settings, what)
             if table is not None and (described := self.described(table, what)) is not None:
                 encoding = encoding.extended(described, self.unit_terms)
-        view.encoding = encoding
-        return view
+        return self if encoding is self.encoding else replace(self, encoding=encoding)
+
+    def offering(self, live: torch.Tensor) -> "Snapshot":
+        """A view in which the arms in use are those of a mask (n_arms,)."""
+        return replace(self, arms=replace(self.arms, live=live))
 
     def described(self, table: pd.DataFrame, what: str) -> pd.DataFrame | None:
         """The columns that describe a table's people; None if it has none of the features."""
-        found = select(table, [], what, self.features)
-        if len(found.columns) == 0 and (self.features or not self.rule_columns):
-            return None
-        return select(table, self.features, f"The {what} table", self.rule_columns)
-
-    @cached_property
-    def goals(self) -> Goals:
-        return Goals.of(self.experiment, self.settings, self.known_metrics)
-
-    @cached_property
-    def _tables(self) -> list[pd.DataFrame]:
-        text = self.properties.get("catalogue")
-        names = self._column_names
-        catalogue = self.cache.get(
-            "catalogue",
-            (text, names),
-            lambda: respelled(codec.loads(text), names) if text else None,
-        )
-        return [table for table in (catalogue, self.settings.arms) if table is not None]
-
-    @cached_property
-    def known_metrics(self) -> list[str]:
-        """Metrics whose values are given in advance rather than observed."""
-        named = {*self.experiment.metrics, *self.settings.total_budget}
-        named |= Goals.metrics_in(self.settings.constraints)
-        parameters = self.experiment.search_space.parameters
-        columns = [c for table in self._tables for c in table if c in named and c not in parameters]
-        return list(dict.fromkeys([*columns, *self.settings.unit_costs]))
-
-    @cached_property
-    def _arms_key(self) -> tuple:
-        space = self.experiment.search_space
-        choices = [tuple(getattr(p, "values", ())) for p in space.parameters.values()]
-        return (
-            repr(space),
-            choices,
-            self.strategy,
-            self.properties.get("catalogue"),
-            self._column_names,
-        )
-
-    @cached_property
-    def arms(self) -> Arms:
-        experiment, space = self.experiment, self.experiment.search_space
-        earlier = self.all_batches[-1].stored["arms"] if self.all_batches else "[]"
-        batches = (trial for trial in self.trials if isinstance(trial, BatchTrial))
-        abandoned = {key_of(arm.parameters) for trial in batches for arm in trial.abandoned_arms}
-        retired = self.properties.get("retired", "[]")
-
-        def build() -> Arms:
-            if clash := set(space.parameters) & set(OUTPUT_COLUMNS):
-                raise InputError(f"Rename the parameter {min(clash)!r}: ax-rho uses that column.")
-            listed, attributes = self.cache.get(
-                "listed",
-                self._arms_key,
-                lambda: arm_lists.listed_arms(space, self._tables, self.settings.continuous_arms),
-            )
-            others = [arm.parameters for trial in self.trials for arm in trial.arms]
-            if (history := self.settings.history) is not None:
-                columns = [name for name in space.parameters if name in history]
-                others += parameters_in(space, history[columns].drop_duplicates(), "history")
-            out_of_use = abandoned | {key_of(arm) for arm in json.loads(retired)}
-            others += self.extra_arms
-            return arm_lists.assemble(
-                experiment, listed, attributes, json.loads(earlier), others, out_of_use
-            )
-
-        key = self._arms_key, earlier, abandoned, retired, list(experiment.arms_by_name)
-        control = experiment.status_quo and experiment.status_quo.parameters
-        return self.cache.get("arms", (key, control, list(self.extra_arms)), build)
-
-    @cached_property
-    def unit_terms(self) -> list[formula.Term]:
-        """The products of unit columns that the model uses."""
-        if self.settings.formula is None:
-            terms: list[formula.Term] = [(name,) for name in self.settings.features]
-        else:
-            of_arm = {formula.ARM, *self.experiment.search_space.parameters, *self.arms.attributes}
-            parsed = formula.parse(self.settings.formula)
-            terms = [tuple(name for name in term if name not in of_arm) for term in parsed]
-        taken = {UNIT_ID, *self.experiment.search_space.parameters, *self.experiment.metrics}
-        if clash := taken & {name for term in terms for name in term}:
-            raise InputError(f"{min(clash)!r} is an id, a parameter or a metric, not a feature.")
-        return [term for term in dict.fromkeys(terms) if term]
-
-    @cached_property
-    def features(self) -> list[str]:
-        return list(dict.fromkeys(name for term in self.unit_terms for name in term))
-
-    @property
-    def rule_columns(self) -> list[str]:
-        """Columns that say which arms a unit may get, and at what cost."""
-        return [*self.settings.eligible.values(), *self.settings.cost_columns]
-
-    @cached_property
-    def encoding(self) -> Encoding:
-        raw = self.settings.prior is not None
-        text = self.all_batches[-1].stored["encoding"] if self.all_batches else None
-
-        def build() -> Encoding:
-            encoding = codec.loads(text) if text else Encoding(raw)
-            if dropped := {feature.name for feature in encoding.features} - set(self.features):
-                raise InputError(f"Earlier batches used the feature {min(dropped)!r}; keep it.")
-            if encoding.features and encoding.raw != raw:
-                raise InputError("`prior` cannot be added or removed after a batch with features.")
-            encoding = Encoding(raw, encoding.features, encoding.columns)
-            history = self.settings.history
-            if history is not None and (past := self.described(history, "history")) is not None:
-                encoding = encoding.extended(past, self.unit_terms)
-            return encoding
-
-        return self.cache.get("encoding", (text, self.strategy), build)
-
-    @cached_property
-    def structure(self) -> Structure:
-        def build() -> Structure:
-            if self.settings.formula is None:
-                return kernel_structure(self.arms, self.known_metrics)
-            terms = formula.parse(self.settings.formula)
-            return formula_structure(terms, self.arms, self.encoding)
-
-        columns = self.settings.formula and self.encoding.columns
-        return self.cache.get("structure", (self._arms_key, self.arms.parameters, columns), build)
-
-    @cached_property
-    def seed(self) -> int:
-        """The strategy's seed, else the experiment's, else the one that Ax's loop gave torch."""
-        runs = (run.gen_metadata or {} for trial in self.trials for run in trial.generator_runs)
-        used = (metadata[SEED] for metadata in runs if SEED in metadata)
-        seeds = self.settings.seed, self.properties.get("seed"), next(used, None)
-        return next((seed for seed in seeds if seed is not None), torch.initial_seed() % 2**32)
+        return _described(table, what, self.features, self.rule_columns)
 
     def salt(self, *purpose: object) -> int:
         """A 63-bit number fixed by the seed and `purpose`."""
@@ -238,10 +159,6 @@ class Snapshot:
     def generator(self, *purpose: object) -> torch.Generator:
         return torch.Generator().manual_seed(self.salt(*purpose))
 
-    @property
-    def next_index(self) -> int:
-        return self.trials[-1].index + 1 if self.trials else 0
-
     def batch(self, trial_index: int | None = None) -> Batch:
         """A batch with unit rows; by default the latest."""
         for batch in reversed(self.all_batches):
@@ -250,7 +167,141 @@ class Snapshot:
         which = "" if trial_index is None else f" with trial_index {trial_index}"
         raise InputError(f"There is no batch of units{which}.")
 
-    def memory(self) -> Mapping[str, torch.Tensor]:
-        """What the allocator last asked to keep."""
-        text = next((r.stored["memory"] for r in self.batches[::-1] if r.stored["memory"]), None)
-        return self.cache.get("memory", text, lambda: codec.loads(text) if text else {})
+    def batches_run(self, node: str | None = None) -> int:
+        """Batches so far, of one node or of all. One-arm trials drawn together count once."""
+        labels = set()
+        for plan in self.plans:
+            if plan.node and node in (None, plan.node) and counts(plan.trial):
+                drawn = plan.report.get(BATCH_LABEL)
+                labels.add(plan.trial.index if drawn is None else (plan.node, drawn))
+        return len(labels)
+
+    @property
+    def memory_signature(self) -> int:
+        """Changes with the settings and the objective, under which alone a memory holds."""
+        texts = self.strategy, self.properties.get("catalogue"), repr(self.goals.objective)
+        return zlib.crc32("".join(text or "" for text in texts).encode())
+
+    def memory(self, before: int | None = None) -> dict[str, torch.Tensor]:
+        """What the allocator last asked to keep, having seen only trials `before` an index."""
+        batches = (b for b in reversed(self.batches) if before is None or b.index <= before)
+        if (text := next(filter(None, (b.stored["memory"] for b in batches)), None)) is None:
+            return {}
+        memory = self.cache.get("memory", text, lambda: codec.loads(text))
+        return dict(memory) if memory.get("signature") == self.memory_signature else {}
+
+
+def _column_names(experiment: Experiment, settings: Settings) -> list[str]:
+    named = [*experiment.search_space.parameters, *experiment.metrics, *settings.total_budget]
+    return [*named, *settings.features, *sorted(Goals.metrics_in(settings.constraints))]
+
+
+def _strategy(experiment: Experiment, text: str | None, cache: Cache) -> tuple[Settings, Any]:
+    """The stored settings, with their tables' headers spelled as the experiment does."""
+    settings, allocator = cache.get(
+        "strategy", text, lambda: codec.loads(text) if text else (Settings(), None)
+    )
+    tables = {name: getattr(settings, name) for name in ("arms", "history")}
+    if not (given := {name: table for name, table in tables.items() if table is not None}):
+        return settings, allocator
+    names = _column_names(experiment, settings)
+
+    def respell() -> Settings:
+        return replace(settings, **{name: respelled(t, names) for name, t in given.items()})
+
+    return cache.get("settings", (text, names), respell), allocator
+
+
+def _arm_tables(
+    experiment: Experiment, properties: Properties, settings: Settings, cache: Cache
+) -> tuple[list[pd.DataFrame], tuple]:
+    """The catalogue and the strategy's `arms`, and a key that changes with the catalogue."""
+    key = text, names = properties.get("catalogue"), _column_names(experiment, settings)
+    catalogue = cache.get(
+        "catalogue", key, lambda: respelled(codec.loads(text), names) if text else None
+    )
+    return [table for table in (catalogue, settings.arms) if table is not None], key
+
+
+def _known_metrics(
+    experiment: Experiment, settings: Settings, tables: list[pd.DataFrame]
+) -> list[str]:
+    named = {*experiment.metrics, *settings.total_budget, *Goals.metrics_in(settings.constraints)}
+    named -= set(experiment.search_space.parameters)
+    columns = [column for table in tables for column in table if column in named]
+    return list(dict.fromkeys([*columns, *settings.unit_costs]))
+
+
+def _arms(
+    experiment: Experiment,
+    properties: Properties,
+    settings: Settings,
+    tables: list[pd.DataFrame],
+    tables_key: tuple,
+    latest: Batch | None,
+    extra: Sequence[Parameters],
+) -> Arms:
+    space, cache, trials = experiment.search_space, cache_of(experiment), experiment.trials
+    choices = [tuple(getattr(p, "values", ())) for p in space.parameters.values()]
+    listed_key = repr(space), choices, tables_key
+    earlier, retired = latest.stored["arms"] if latest else "[]", properties.get("retired", "[]")
+    batches = (trial for trial in trials.values() if isinstance(trial, BatchTrial))
+    abandoned = {key_of(arm.parameters) for trial in batches for arm in trial.abandoned_arms}
+
+    def build() -> Arms:
+        if clash := set(space.parameters) & set(OUTPUT_COLUMNS):
+            raise InputError(f"Rename the parameter {min(clash)!r}: ax-rho uses that column.")
+        listed, attributes = cache.get(
+            "listed", listed_key, lambda: listed_arms(space, tables, settings.continuous_arms)
+        )
+        others = [arm.parameters for index in sorted(trials) for arm in trials[index].arms]
+        if (history := settings.history) is not None:
+            columns = [name for name in space.parameters if name in history]
+            others += parameters_in(space, history[columns].drop_duplicates(), "history")
+        out_of_use = abandoned | {key_of(arm) for arm in json.loads(retired)}
+        known = json.loads(earlier)
+        return assemble(experiment, listed, attributes, known, [*others, *extra], out_of_use)
+
+    key = listed_key, earlier, abandoned, retired, list(experiment.arms_by_name)
+    control = experiment.status_quo and experiment.status_quo.parameters
+    return cache.get("arms", (key, control, list(extra)), build)
+
+
+def _unit_terms(experiment: Experiment, settings: Settings, arms: Arms) -> list[formula.Term]:
+    parameters = experiment.search_space.parameters
+    if settings.formula is None:
+        terms: list[formula.Term] = [(name,) for name in settings.features]
+    else:
+        of_arm = {formula.ARM, *parameters, *arms.attributes}
+        parsed = formula.parse(settings.formula)
+        terms = [tuple(name for name in term if name not in of_arm) for term in parsed]
+    if clash := {UNIT_ID, *parameters, *experiment.metrics} & set(_features(terms)):
+        raise InputError(f"{min(clash)!r} is an id, a parameter or a metric, not a feature.")
+    return [term for term in dict.fromkeys(terms) if term]
+
+
+def _features(terms: Sequence[formula.Term]) -> list[str]:
+    return list(dict.fromkeys(name for term in terms for name in term))
+
+
+def _described(
+    table: pd.DataFrame, what: str, features: list[str], rule_columns: list[str]
+) -> pd.DataFrame | None:
+    if len(select(table, [], what, features).columns) == 0 and (features or not rule_columns):
+        return None
+    return select(table, features, f"The {what} table", rule_columns)
+
+
+def _encoding(text: str | None, settings: Settings, terms: list[formula.Term]) -> Encoding:
+    """The latest batch's encoding, extended to cover any history."""
+    raw, features = settings.prior is not None, _features(terms)
+    encoding = codec.loads(text) if text else Encoding(raw)
+    if dropped := {feature.name for feature in encoding.features} - set(features):
+        raise InputError(f"Earlier batches used the feature {min(dropped)!r}; keep it.")
+    if encoding.features and encoding.raw != raw:
+        raise InputError("`prior` cannot be added or removed after a batch with features.")
+    encoding = replace(encoding, raw=raw)
+    if settings.history is None:
+        return encoding
+    past = _described(settings.history, "history", features, settings.rule_columns)
+    return encoding if past is None else encoding.extended(past, terms)

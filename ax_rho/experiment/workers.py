@@ -1,4 +1,4 @@
-"""Runs the plugin's own functions on Dask workers. Dask is imported only when it is needed."""
+"""Runs our own functions on Dask workers. Dask is imported only when it is needed."""
 
 import io
 import pickle
@@ -18,7 +18,8 @@ Result = TypeVar("Result")
 Delayed = Any
 
 # Cache slots that hold summaries, not rows. With them, a worker can refit without reading.
-_SUMMARIES = {"layout", "statistics", "pooled", "observed", "profile", "enrolled", "repeats"}
+_SUMMARIES = {"model", "belief", "summary", "layout", "statistics", "pooled"}
+_SUMMARIES |= {"observed", "profile", "enrolled", "repeats"}
 _BUCKET, _INDEX = "ax_rho bucket", "ax_rho index"
 _in_task = ContextVar("in_task", default=False)
 

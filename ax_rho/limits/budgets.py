@@ -48,17 +48,19 @@ class Budget:
 def constraint_budgets(snapshot: Snapshot, people: People) -> list[Budget]:
     """Outcome constraints on known metrics."""
     budgets, control = [], snapshot.arms.status_quo or 0
-    for bound in snapshot.goals.bounds:
-        if bound.known:
-            baseline = float(people.mean(people.values(bound.target))[control])
+    for constraint in snapshot.goals.constraints:
+        if constraint.known:
+            baseline = float(people.mean(people.values(constraint.target))[control])
             budgets.append(
                 Budget(
-                    bound.name,
-                    rate=bound.sign * bound.value,
-                    target=tuple((name, bound.sign * weight) for name, weight in bound.target),
+                    constraint.name,
+                    rate=constraint.sign * constraint.value,
+                    target=tuple(
+                        (name, constraint.sign * weight) for name, weight in constraint.target
+                    ),
                     baseline=control,
-                    ratio=bound.ratio(baseline),
-                    sign=bound.sign,
+                    ratio=constraint.ratio(baseline),
+                    sign=constraint.sign,
                 )
             )
     return budgets

@@ -12,8 +12,8 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
-from ax_rho.core.posterior import Posterior
 from ax_rho.limits.prices import newton_prices
+from ax_rho.models.base import Basis, LinearBelief
 
 # A limit counts as met within this share of the range of its values.
 FEASIBLE_WITHIN = 1e-6
@@ -45,6 +45,7 @@ class MeanLimit:
     slack: float = 0.0  # held back from the bound for rounding
     to_stated: float = 1.0  # turns a mean of `values` into the terms in which users stated it
     coefficients: Tensor | None = None  # (n_arms, n_columns), where values are linear in a row
+    basis: Basis | None = None  # of those columns
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Guardrail:
     """With high probability, `sign * (mean - ratio * baseline arm's mean)` is at most `bound`."""
 
     name: str
-    posterior: Posterior
+    belief: LinearBelief
+    context: Tensor  # the population's mean in the belief's basis
     sign: float
     bound: float
     sigmas: float
@@ -64,11 +66,11 @@ class Guardrail:
         """Weights on the coefficients net of the baseline, and the variance left to drift."""
         contrast = exposure.clone()
         contrast[self.baseline] -= self.ratio * exposure.sum(0)
-        return contrast, (1 - self.ratio) ** 2 * self.posterior.batch_variance
+        return contrast, (1 - self.ratio) ** 2 * self.belief.posterior.batch_variance
 
-    def by_arm(self, context: Tensor) -> tuple[Tensor, Tensor]:
+    def by_arm(self) -> tuple[Tensor, Tensor]:
         """Mean and sd of the excess over the bound if everyone got one arm, each (n_arms,)."""
-        at = self.posterior.at(context)
+        at = self.belief.posterior.at(self.context)
         mean, own, shared = at.mean[:, 0], at.own[:, 0, 0], at.shared[:, 0]
         own_variance = own**2 + (self.ratio * own[self.baseline]) ** 2
         own_variance[self.baseline] = ((1 - self.ratio) * own[self.baseline]) ** 2
@@ -77,18 +79,24 @@ class Guardrail:
 
     def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
         """The tangent limit at an allocation that breaks the guardrail; None if it holds."""
+        design = self.belief.columns(design)
         exposure = (probabilities * weight[:, None]).T @ design
         contrast, drift = self._contrast(exposure)
-        pull = self.posterior.times_covariance(contrast)
+        pull = self.belief.posterior.times_covariance(contrast)
         sd = float(((contrast * pull).sum() + drift).clamp_min(1e-300).sqrt())
-        mean = self.sign * self.posterior.mean
+        mean = self.sign * self.belief.posterior.mean
         if float((contrast * mean).sum()) + self.sigmas * sd + self.slack <= self.bound:
             return None
         coefficients = mean + self.sigmas / sd * pull
         baseline = self.ratio * float(exposure.sum(0) @ coefficients[self.baseline])
         bound = self.bound + baseline - self.sigmas * (float(drift) / sd + CUT_MARGIN * sd)
         return MeanLimit(
-            self.name, design @ coefficients.T, bound, slack=self.slack, coefficients=coefficients
+            self.name,
+            design @ coefficients.T,
+            bound,
+            slack=self.slack,
+            coefficients=coefficients,
+            basis=self.belief.basis,
         )
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ax_rho.experiment.people import People
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits import rules
 from ax_rho.limits.budgets import Budget, HardLimits, harden
+from ax_rho.limits.guardrails import guardrails_for, shown_unsafe, unreachable
 from ax_rho.limits.projection import FeasibleSet, Guardrail, InfeasibleLimits, MeanLimit
-from ax_rho.limits.rules import Floor
+from ax_rho.limits.shares import Floor, feasible_set, floored, share_limits
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class BatchLimits:
 
     def feasible(self) -> FeasibleSet:
         limits = [*self.hard.limits, *self.shares]
-        return rules.feasible_set(self.rows, self.reserve, limits, self.guardrails)
+        return feasible_set(self.rows, self.reserve, limits, self.guardrails)
 
 
-def _regime(
+def _limits_with(
     snapshot: Snapshot,
     people: People,
     budgets: list[Budget],
@@ -42,7 +42,7 @@ def _regime(
     allowances = [budget.allowance(n_units) for budget in budgets]
     # A guardrail holds for the drawn arms too, so the draw is balanced on its means.
     design = people.design[0] if people.alike else people.design
-    means = [design @ guardrail.posterior.mean.T for guardrail in guardrails]
+    means = [guardrail.belief.predict(design) for guardrail in guardrails]
     hard = harden(budgets, allowances, people, means, rounded=rounded)
     guardrails = [
         replace(g, slack=slack) for g, slack in zip(guardrails, hard.extra_slack, strict=True)
@@ -52,12 +52,12 @@ def _regime(
         names = "; ".join(budget.name for budget in budgets)
         raise InfeasibleLimits(f"These limits leave no arm for so small a batch: {names}.")
     rows = rows.take(torch.arange(1), n_units) if rows.alike else rows
-    shares = rules.share_limits(snapshot, rows)
+    shares = share_limits(snapshot, rows)
     empty = torch.zeros(len(snapshot.arms), dtype=torch.float64)
     reserve = Floor(empty, snapshot.arms.status_quo or 0, control_share)
     limits = [*hard.limits, *shares]
     if limits or guardrails or control_share is not None:
-        reserve, even = rules.floored(rows, reserve, limits, guardrails, floor)
+        reserve, even = floored(rows, reserve, limits, guardrails, floor)
     else:
         offered = torch.atleast_2d(rows.allowed).any(0).double()
         even = offered / offered.sum()
@@ -65,7 +65,7 @@ def _regime(
     return BatchLimits(rows, reserve, hard, shares, guardrails, even)
 
 
-def choose_regime(
+def batch_limits(
     snapshot: Snapshot, people: People, budgets: list[Budget], floor: float, *, rounded: bool = True
 ) -> BatchLimits:
     """Protect the batch if that leaves room to learn; otherwise expose only the pilot share.
@@ -74,21 +74,20 @@ def choose_regime(
     """
     settings, control = snapshot.settings, snapshot.arms.status_quo
 
-    def regime(
+    def limits_with(
         people: People, guardrails: list[Guardrail], control_share: float | None
     ) -> BatchLimits:
-        return _regime(snapshot, people, budgets, floor, guardrails, control_share, rounded)
+        return _limits_with(snapshot, people, budgets, floor, guardrails, control_share, rounded)
 
-    if all(bound.known for bound in snapshot.goals.bounds):
-        return regime(people, [], settings.control_share)
+    if all(constraint.known for constraint in snapshot.goals.constraints):
+        return limits_with(people, [], settings.control_share)
     if not settings.protect:
-        return replace(regime(people, [], settings.control_share), unprotected_share=1.0)
+        return replace(limits_with(people, [], settings.control_share), unprotected_share=1.0)
 
-    context = people.mean(people.design)
-    found = rules.guardrails_for(snapshot, context)
+    found = guardrails_for(snapshot, people)
     guardrails = [guardrail for guardrail in found if guardrail is not None]
     offered = torch.atleast_2d(people.allowed).any(0)
-    in_doubt = offered & ~rules.shown_unsafe(guardrails, context, len(offered))
+    in_doubt = offered & ~shown_unsafe(guardrails, offered)
     has_haven = control is not None and bool(in_doubt[control])
     explorers = in_doubt.clone()
     if has_haven:
@@ -96,30 +95,32 @@ def choose_regime(
     protected = None
     if len(guardrails) == len(found):
         with suppress(InfeasibleLimits):
-            protected = regime(people, guardrails, settings.control_share)
+            protected = limits_with(people, guardrails, settings.control_share)
     explored = float(protected.even[explorers].sum()) if protected else 0.0
     # Arms still in doubt are owed their part of the pilot, as far as other limits afford one.
     owed_part = has_haven * float(explorers.sum()) / float(offered.sum())
     if protected and explored >= owed_part * settings.pilot_share:
         return protected
     if not in_doubt.any():
-        raise rules.unreachable(guardrails, context, offered)
+        raise unreachable(guardrails, offered)
 
     allowed = people.allowed & in_doubt
     people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), people.allowed))
     if control is None or not has_haven:
-        return replace(regime(people, [], settings.control_share), unprotected_share=1.0)
+        return replace(limits_with(people, [], settings.control_share), unprotected_share=1.0)
     staying = max(1 - settings.pilot_share, settings.control_share or 0)
     try:
-        pilot = regime(people, [], staying or None)
+        pilot = limits_with(people, [], staying or None)
     except InfeasibleLimits as error:
-        kept = float(regime(people, [], settings.control_share).even[control])
+        kept = float(limits_with(people, [], settings.control_share).even[control])
         if kept < staying:
             raise InfeasibleLimits(
                 f"A guardrail's pilot_share of {settings.pilot_share:g} leaves too few units "
                 f"to explore; raise it. {error}"
             ) from None
-        pilot = regime(people, [], kept + (1 - kept) / 100)  # A budget affords only a part of it.
+        pilot = limits_with(
+            people, [], kept + (1 - kept) / 100
+        )  # A budget affords only a part of it.
     exposed = 1 - float(pilot.even[control])
     if protected and explored >= owed_part * exposed:
         return protected

@@ -1,4 +1,4 @@
-"""The linear model's posterior as a BoTorch `Model`."""
+"""The experiment's belief as a BoTorch `Model`."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import to_linear_operator
 from torch import Tensor
 
-from ax_rho.core.posterior import Posterior
+from ax_rho.errors import InputError
+from ax_rho.experiment.goals import target_of
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.models.base import Belief, LinearBelief, under_arm
+from ax_rho.models.fitting import belief, linear_belief
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.frames import select
 
@@ -22,9 +26,12 @@ class ArmModel(Model):
     `inputs` makes such points from a table of people.
     """
 
-    def __init__(self, fitted: Posterior, encoding: Encoding, arm_names: tuple[str, ...]) -> None:
+    def __init__(
+        self, fitted: Belief, linear: LinearBelief, encoding: Encoding, arm_names: tuple[str, ...]
+    ) -> None:
         super().__init__()
-        self.fitted, self.encoding, self.arm_names = fitted, encoding, arm_names
+        self.fitted, self.linear = fitted, linear
+        self.encoding, self.arm_names = encoding, arm_names
 
     @property
     def num_outputs(self) -> int:
@@ -40,7 +47,7 @@ class ArmModel(Model):
         design = self.encoding.design(select(people, features, "The people table"))
         points = design[:, None].repeat(1, len(self.arm_names), 1)
         points[..., 0] = torch.arange(len(self.arm_names))
-        return points.to(self.fitted.mean)
+        return points.to(self.linear.posterior.mean)
 
     def posterior(
         self,
@@ -49,16 +56,29 @@ class ArmModel(Model):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> Any:
-        fitted, arm = self.fitted, X[..., 0].round().long()
-        rows = torch.cat([torch.ones_like(X[..., :1]), X[..., 1:]], -1).to(fitted.mean)
-        own, shared = (
-            (rows.unsqueeze(-2) @ part[arm]).squeeze(-2) for part in (fitted.own, fitted.shared)
-        )
-        covariance = own @ own.mT * (arm.unsqueeze(-1) == arm.unsqueeze(-2)) + shared @ shared.mT
+        arm = X[..., 0].round().long()
+        design = torch.cat([torch.ones_like(X[..., :1]), X[..., 1:]], -1).double()
+        covariance = self.linear.covariance(design, arm)
+
+        flat = under_arm(self.fitted, design.flatten(0, -2), arm.flatten())
+        mean, variance = (moment.view(arm.shape) for moment in flat)
+        if not isinstance(self.fitted, LinearBelief):
+            # The summary supplies the correlations, and the model its own variances.
+            scale = (variance / covariance.diagonal(0, -2, -1)).sqrt()
+            covariance = covariance * scale.unsqueeze(-1) * scale.unsqueeze(-2)
         if isinstance(observation_noise, Tensor):
             covariance = covariance + torch.diag_embed(observation_noise.squeeze(-1).expand_as(arm))
         elif observation_noise:
-            covariance = covariance + torch.diag_embed(fitted.noise_variance[arm])
-        mean = (rows * fitted.mean[arm]).sum(-1)
+            covariance = covariance + torch.diag_embed(self.linear.posterior.noise_variance[arm])
         posterior = GPyTorchPosterior(MultivariateNormal(mean, to_linear_operator(covariance)))
         return posterior if posterior_transform is None else posterior_transform(posterior)
+
+
+def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
+    """See `BatchClient.get_model`."""
+    observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
+    if metric is not None and metric not in observed:
+        raise InputError(f"{metric!r} is not one of {observed}.")
+    target = snapshot.goals.objective if metric is None else target_of(metric)
+    beliefs = belief(snapshot, target), linear_belief(snapshot, target)
+    return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)

@@ -1,76 +1,216 @@
-"""How an allocator meets an experiment. The linear model's allocators share one way."""
+"""The experiment's model, fitted to any weighted sum of its metrics."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ax_rho.allocators.base import Situation, Uniform
-from ax_rho.allocators.policy import Plan, uniform_policy
-from ax_rho.core.posterior import Belief
+from ax_rho.cache import Cache
+from ax_rho.core.model import Structure
+from ax_rho.core.statistics import gram_by_arm
+from ax_rho.errors import InputError
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.goals import Target
+from ax_rho.experiment.observations import batch_rows, learned_part, outcome_of, usable
+from ax_rho.experiment.people import PeopleReader
+from ax_rho.experiment.population import mean_context, target_population
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models import linear
-from ax_rho.tables import codec
+from ax_rho.models.base import Belief, LinearBelief, Observations, OutcomeModel, require_small
+from ax_rho.models.linear import LinearModel
+from ax_rho.models.low_rank import LowRankModel
+from ax_rho.models.structure import formula_structure, kernel_structure
+from ax_rho.models.summary import summarised
+from ax_rho.tables import codec, formula
+
+BUILT_IN: dict[str, OutcomeModel] = {"linear": LinearModel(), "low_rank": LowRankModel()}
+DEFAULT_MODEL = "linear"
+
+
+def chosen_model(option: Any, allocator: object) -> OutcomeModel:
+    """What `model=` names; without it, the allocator's `default_model`, or else ours."""
+    model = getattr(allocator, "default_model", DEFAULT_MODEL) if option is None else option
+    return BUILT_IN[model] if isinstance(model, str) else model
+
+
+def model_of(snapshot: Snapshot) -> OutcomeModel:
+    return chosen_model(snapshot.settings.model, snapshot.allocator)
+
+
+def is_gaussian(model: OutcomeModel) -> bool:
+    """Whether the model's own belief is a `LinearBelief` with a covariance for each arm."""
+    return getattr(model, "gaussian", False)
+
+
+def check_size(snapshot: Snapshot) -> None:
+    """Refuse, before any unit is assigned, a problem that the model could not fit afterwards."""
+    if is_gaussian(model_of(snapshot)):
+        require_small(len(snapshot.arms), snapshot.encoding.width)
+
+
+def has_evidence(snapshot: Snapshot, target: Target) -> bool:
+    return bool(batch_rows(snapshot, target))
+
+
+def belief(
+    snapshot: Snapshot, target: Target, before: int | None = None, *, cautious: bool = False
+) -> Belief:
+    """The model's belief of a target, from all trials or those `before` an index."""
+    fitted, scale = _fit(snapshot, target, before, cautious)
+    known = known_coefficients(snapshot, target)
+    if isinstance(fitted, LinearBelief):
+        return fitted.adjusted(scale, known)
+    return _Adjusted(fitted, scale, known)
+
+
+def linear_belief(
+    snapshot: Snapshot, target: Target, before: int | None = None, *, cautious: bool = False
+) -> LinearBelief:
+    """The same belief as plain tensors: itself if it is a `LinearBelief`, or else a summary."""
+    fitted, scale = _fit(snapshot, target, before, cautious, linear=True)
+    assert isinstance(fitted, LinearBelief)
+    return fitted.adjusted(scale, known_coefficients(snapshot, target))
+
+
+def target_context(snapshot: Snapshot, fitted: LinearBelief) -> Tensor:
+    """The mean of the target population in a belief's basis."""
+    mean_row = mean_context(snapshot).to(snapshot.settings.device)
+    if fitted.basis is None:
+        return mean_row
+    people, _ = target_population(snapshot, None)
+    return fitted.context(mean_row, people.design, people.size)
+
+
+def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
+    """Each arm's mean over the target population, and that mean's variance, (n_arms,) each."""
+    fitted = linear_belief(snapshot, target)
+    return fitted.arm_means(target_context(snapshot, fitted))
+
+
+def observations_of(
+    snapshot: Snapshot, learned: Target, before: int | None = None, *, cautious: bool = False
+) -> Observations:
+    """The outcomes of a sum of learned metrics. A stated prior describes the objective's only."""
+    objective, weight = learned_part(snapshot, snapshot.goals.objective), None
+    if learned == objective:
+        weight = 1.0
+    elif len(learned) == len(objective) == 1 and learned[0][0] == objective[0][0]:
+        weight = objective[0][1] / learned[0][1]
+    return Observations(
+        batches=batch_rows(snapshot, learned, before),
+        arms=snapshot.arms,
+        encoding=snapshot.encoding,
+        structure=structure_of(snapshot),
+        prior=None if weight is None else snapshot.settings.prior,
+        weight=weight,
+        cautious=cautious,
+        device=snapshot.settings.device,
+        memory={} if weight is None else snapshot.memory(before),
+        cache=snapshot.cache.get(("model", learned), None, Cache),
+    )
+
+
+def _fit(
+    snapshot: Snapshot, target: Target, before: int | None, cautious: bool, *, linear: bool = False
+) -> tuple[Belief, float]:
+    """The fit to a target's learned part, and the multiple of it that the target holds."""
+    learned, scale = learned_part(snapshot, target), 1.0
+    if len(learned) == 1:  # A metric and its multiples share one fit.
+        ((metric, scale),) = learned
+        learned = ((metric, 1.0),)
+    seen = observations_of(snapshot, learned, before, cautious=cautious)
+    # The warm start is part of the key, so that a reloaded experiment gives the same answer.
+    warm = [b.index for b in snapshot.batches if b.stored["memory"]] if seen.memory else None
+    versions = [(batch.label, batch.version) for batch in seen.batches]
+    key = versions, warm, warm and before, seen.weight, seen.encoding, _structure_key(snapshot)
+    fitted = seen.cache.get(
+        ("belief", cautious),
+        key,
+        lambda: model_of(snapshot).fit(seen, snapshot.generator("belief")),
+    )
+    if linear and not isinstance(fitted, LinearBelief):
+        exact, generator = fitted, snapshot.generator("summary")
+        fitted = seen.cache.get(
+            ("summary", cautious), key, lambda: summarised(exact, seen, generator)
+        )
+    return fitted, scale
+
+
+def _structure_key(snapshot: Snapshot) -> tuple:
+    arms, catalogue = snapshot.arms, snapshot.properties.get("catalogue")
+    columns = snapshot.settings.formula and snapshot.encoding.columns
+    described = repr(arms.space), catalogue, snapshot.known_metrics
+    return snapshot.strategy, arms.parameters, described, columns
+
+
+def structure_of(snapshot: Snapshot) -> Structure:
+    """The model's terms: a kernel over the arms, or the user's formula."""
+
+    def build() -> Structure:
+        if (text := snapshot.settings.formula) is None:
+            return kernel_structure(snapshot.arms, snapshot.known_metrics)
+        return formula_structure(formula.parse(text), snapshot.arms, snapshot.encoding)
+
+    return snapshot.cache.get("structure", _structure_key(snapshot), build)
 
 
 @dataclass(frozen=True)
-class Request:
-    """A batch to plan. `situation` is built only if it is called."""
+class _Adjusted:
+    """Any model's belief of `scale * metric + design @ known.T`."""
 
-    situation: Callable[[], Situation]
-    n_units: float
-    batches_left: int | None  # counting this one
-    generator: torch.Generator
+    fitted: Belief
+    scale: float
+    known: Tensor
 
+    def predict(self, design: Tensor) -> Tensor:
+        return self.scale * self.fitted.predict(design) + design @ self.known.to(design).T
 
-class Method:
-    """The linear model. An allocator with a model of its own registers a subclass."""
+    def variance(self, design: Tensor) -> Tensor:
+        return self.scale**2 * self.fitted.variance(design)
 
-    # Whether a fit is quick enough to note the best arm on every generator run.
-    fits_quickly = True
-
-    def earn(self, allocator: Any) -> float:
-        """The weight on outcomes earned during the run, which lowers the default floor."""
-        return getattr(allocator, "earn", 0.0)
-
-    def belief(self, snapshot: Snapshot, target: Target, before: int | None = None) -> Belief:
-        """The fit to a weighted sum of metrics, from all trials or those `before` an index."""
-        return linear.posterior(snapshot, target, before=before)
-
-    def plan(self, snapshot: Snapshot, request: Request) -> Plan:
-        objective = snapshot.goals.objective
-        linear.check_size(snapshot)
-        informed = snapshot.settings.prior is not None or linear.has_evidence(snapshot, objective)
-        if informed and not isinstance(snapshot.allocator, Uniform):
-            situation = request.situation()
-            offset, best_k = situation.decision.offset, situation.decision.best_k
-            choices = len(snapshot.arms) if offset is None else offset.isfinite().sum(-1).max()
-            # With nothing seen and nothing assumed of single arms, any tilt would be noise.
-            blank = not linear.has_evidence(snapshot, objective) and situation.pending is None
-            if choices > best_k and not (blank and not snapshot.structure.terms):
-                posterior = linear.posterior(snapshot, objective)
-                return snapshot.allocator.plan(posterior, situation, request.generator)
-        like = torch.zeros((), dtype=torch.float64, device=snapshot.settings.device)
-        reason = "no evidence yet" if not linear.has_evidence(snapshot, objective) else "no choice"
-        report: dict[str, Any] = (
-            {} if isinstance(snapshot.allocator, Uniform) else {"stop_reason": reason}
-        )
-        return Plan(uniform_policy(len(snapshot.arms), like), report)
+    def draw(self, design: Tensor, n_draws: int, generator: torch.Generator) -> Tensor:
+        drawn = self.fitted.draw(design, n_draws, generator)
+        return self.scale * drawn + design @ self.known.to(design).T
 
 
-_METHODS: dict[type, Method] = {}
+def known_coefficients(snapshot: Snapshot, target: Target) -> Tensor:
+    """The known metrics' part of a target, as coefficients (n_arms, n_columns) on the design."""
+    reader, encoding = PeopleReader.of(snapshot), snapshot.encoding
+    numbers = {feature.name: feature for feature in encoding.features if feature.is_number}
+    coefficients = torch.zeros(len(snapshot.arms), encoding.width, dtype=torch.float64)
+    for metric, weight in target:
+        if metric not in snapshot.known_metrics:
+            continue
+        coefficients[:, 0] += weight * reader.arm_values[metric]
+        for column, factor in reader.unit_values[metric]:
+            if (column,) not in snapshot.unit_terms:
+                raise InputError(
+                    f"{metric!r} is summed with learned metrics and varies with the column "
+                    f"{column!r}; add that column to `features`."
+                )
+            if (feature := numbers.get(column)) is not None:
+                position = 1 + encoding.columns.index(((column, None),))
+                coefficients[:, 0] += weight * feature.origin * factor
+                coefficients[:, position] += weight * feature.scale * factor
+    return coefficients
 
 
-def register_method(allocator: type, method: Method) -> None:
-    _METHODS[codec.registered("Real")(allocator)] = method
+def pending_gram(snapshot: Snapshot, fitted: LinearBelief) -> Tensor | None:
+    """Gram matrices (n_arms, p, p) of the units in running batches that have no outcome yet."""
+    target = learned_part(snapshot, snapshot.goals.objective)
+    n_arms = len(snapshot.arms)
 
+    def waiting(part: BatchPart) -> Tensor:
+        used = usable(snapshot, running[part.slot[0]], part)
+        rows = torch.from_numpy(np.isnan(outcome_of(part, target)) & used)
+        columns = fitted.columns(part.design(snapshot.encoding)[rows]).cpu()
+        return gram_by_arm(columns, part.arm[rows], n_arms)
 
-def method_of(snapshot: Snapshot) -> Method:
-    return _METHODS.get(type(snapshot.allocator), Method())
-
-
-def belief(snapshot: Snapshot, target: Target, before: int | None = None) -> Belief:
-    """The fit to a target under the experiment's own model."""
-    return method_of(snapshot).belief(snapshot, target, before)
+    running = {r.index: r for r in snapshot.batches if not r.trial.status.is_terminal}
+    layout = snapshot.encoding, n_arms, codec.dumps(fitted.basis) if running else None
+    keys = {index: (batch.version, target, layout) for index, batch in running.items()}
+    parts = [part for batch in running.values() for part in batch.parts]
+    grams = workers.by_part("pending", parts, lambda part: keys[part.slot[0]], waiting)
+    return sum(grams[1:], grams[0]).to(snapshot.settings.device) if grams else None

@@ -1,55 +1,61 @@
-"""An experiment's outcomes as rows for REAL, which has no small sufficient statistics."""
+"""The low-rank model: hundreds of arms and features that share a few factors."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from ax_rho.cache import Cache
-from ax_rho.core.low_rank.rows import Rows
-from ax_rho.experiment.goals import Target
-from ax_rho.experiment.observations import PAST, BatchRows, UnitRows, batch_rows
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.core.low_rank.belief import linear_posterior
+from ax_rho.core.low_rank.estimator import is_small
+from ax_rho.core.low_rank.posterior import LowRankFit, fit_low_rank
+from ax_rho.core.posterior import Posterior
+from ax_rho.models.base import LinearBelief, Observations
+from ax_rho.models.linear import LinearModel
 
-
-def _as_units(part: UnitRows) -> UnitRows:
-    """Rows with weights and no inner variance. A mean becomes four rows with its moments."""
-    weight = torch.ones_like(part.outcome) if part.weight is None else part.weight
-    if part.within_variance is None:
-        return replace(part, weight=weight)
-    sd = (part.within_variance.nan_to_num() * (1 - 1 / weight).clamp_min(0)).sqrt()
-    # Adjacent rows go to different halves of the estimator, so each half gets both signs.
-    signs = sd.new_tensor([1, 1, -1, -1])
-    outcome = (part.outcome[:, None] + sd[:, None] * signs).flatten()
-    design, arm, weight = (t.repeat_interleave(4, dim=0) for t in (part.design, part.arm, weight))
-    return UnitRows(design, arm, outcome, weight / 4)
+CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
 
 
-def _read(source: BatchRows) -> tuple[list[UnitRows], float]:
-    parts = [_as_units(read()) for read in source.parts]
-    return parts, sum(float(part.weight.sum()) for part in parts if part.weight is not None)
+@dataclass(frozen=True)
+class LowRankModel:
+    """With too few arms or columns for low rank to help, this is the linear model."""
+
+    rank: int | None = None
+    noise_variance: float | None = None  # of the objective
+
+    def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
+        noise = None if observations.weight is None else self.noise_variance
+        small = is_small(observations.n_arms, observations.encoding.width, self.rank)
+        if (small and noise is None) or not observations.batches:
+            return LinearModel().fit(observations, generator)
+        # In the objective's own sign and unit, as the sampler that REAL plans with is.
+        rows, weight = observations.rows().without_copies(), observations.weight or 1.0
+        rows = replace(rows, outcome=weight * rows.outcome)
+        if small:
+            posterior = linear_posterior(rows, noise)
+        else:
+            memory = section(observations.memory, CHAIN)
+            fit = fit_low_rank(rows, generator, rank=self.rank, noise_variance=noise, memory=memory)
+            posterior = _gaussian_summary(fit, drifts=len(observations.batches) > 1)
+        return LinearBelief(posterior).adjusted(1 / weight, torch.zeros_like(posterior.mean))
 
 
-class Observed:
-    """All that is known of a target. Each batch is decoded once, and kept."""
+def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    """The entries of a memory whose keys start with "name."."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): t for key, t in memory.items() if key.startswith(prefix)}
 
-    def __init__(self, snapshot: Snapshot, target: Target, before: int | None = None) -> None:
-        self.n_arms = len(snapshot.arms)
-        found = batch_rows(snapshot, target, before)
-        self.versions = [(source.label, source.version) for source in found]
-        kept = snapshot.cache.get(("real rows", target), snapshot.encoding, Cache)
-        read = {s.label: kept.get(s.label, s.version, partial(_read, s)) for s in found}
-        self.parts = [(label, part) for label, (parts, _) in read.items() for part in parts]
-        self.units = {label: units for label, (_, units) in read.items()}
 
-    def rows(self) -> Rows:
-        columns = {
-            name: torch.cat([getattr(part, name) for _, part in self.parts])
-            for name in ("design", "arm", "outcome", "weight")
-        }
-        return Rows(
-            **columns,
-            batch=torch.cat([torch.full_like(part.arm, label) for label, part in self.parts]),
-            n_arms=self.n_arms,
-            past_batches=sum(label <= PAST for label in self.units),
-        ).without_copies()
+def _gaussian_summary(fit: LowRankFit, drifts: bool) -> Posterior:
+    """The draws as shared factors, which give their mean and covariance without a matrix an arm."""
+    mean, deviations = fit.belief.mean, fit.belief.deviations
+    return Posterior(
+        mean=mean,
+        own=mean.new_zeros(*mean.shape, 0),
+        shared=deviations.mT / deviations.shape[1] ** 0.5,
+        noise_variance=torch.full_like(mean[:, 0], fit.noise_variance),
+        batch_variance=fit.chain.batch_variance
+        / fit.chain.noise_variance
+        * fit.noise_variance
+        * drifts,
+    )

@@ -15,7 +15,7 @@ from ax_rho.batch import assign
 from ax_rho.batch.assign import UnitTable
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
-from ax_rho.experiment.batches import Batch, BatchPart, Stored
+from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.id_index import all_parts
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.partitioned.survey import Survey, id_sum, survey
@@ -59,7 +59,7 @@ class PartitionedUnits:
             raise InputError(f"The key {key!r} was used for other units, in trial {trial_index}.")
         return parts
 
-    def drawn(self, snapshot: Snapshot, batch: Batch, key: str | None) -> list[Stored]:
+    def drawn(self, snapshot: Snapshot, batch: Batch, key: str | None) -> list[StoredPart]:
         """Every unit's arm under the record's policy. Workers write the rows."""
         policy, n_rows, keep = (
             assign.stored_policy(snapshot, batch),
@@ -69,7 +69,7 @@ class PartitionedUnits:
         column = snapshot.settings.cluster or UNIT_ID
         n_buckets = count_parts(n_rows, snapshot.encoding.width + len(snapshot.arms))
 
-        def draw(bucket: int, rows: pd.DataFrame) -> Stored | None:
+        def draw(bucket: int, rows: pd.DataFrame) -> StoredPart | None:
             if len(rows) == 0:
                 return None
             # Rows arrive in any order, and sums in another order differ in their last bits.
@@ -120,7 +120,7 @@ class PartitionedUnits:
         empty.insert(0, UNIT_ID, ids.empty[UNIT_ID].array)
         return ids.through_buckets(column, n_buckets, look_up, empty).to_dask()
 
-    def _same_units(self, parts: list[Stored]) -> bool:
+    def _same_units(self, parts: list[StoredPart]) -> bool:
         n_rows = sum(part["n_units"] for part in parts)
         checksum = sum(part["partition"]["id_sum"] for part in parts) % 2**64
         return (n_rows, checksum) == (self.survey.n_rows, self.survey.id_sum)

@@ -4,10 +4,10 @@ from typing import Any
 
 import pandas as pd
 
-from ax_rho.batch import recommend
-from ax_rho.experiment.population import mean_context, target_population
+from ax_rho.batch.recommend import ranked_arms, recommendations, require_evidence
+from ax_rho.experiment.population import target_population
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits import rules
+from ax_rho.limits.guardrails import guardrails_for
 from ax_rho.models.fitting import belief
 from ax_rho.partitioned.survey import survey
 from ax_rho.partitioned.table import Table, count_parts
@@ -16,21 +16,23 @@ from ax_rho.tables.ids import UNIT_ID
 
 def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     """A lazy Dask DataFrame, row for row with `people`."""
+    require_evidence(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
     table = Table.of(people, columns, "The people table", [UNIT_ID])
     found = survey(snapshot, table)
     snapshot = snapshot.covering(found.outline)
     fitted = belief(snapshot, snapshot.goals.objective)
     # Choosing within bounds, or one arm for all, consults summaries that workers must be handed.
-    summaries = bool(snapshot.goals.bounds) or snapshot.settings.goal == "best_arm"
+    summaries = bool(snapshot.goals.constraints) or snapshot.settings.goal == "best_arm"
     if summaries:
-        people_so_far, _ = target_population(snapshot, None)
-        rules.guardrails_for(snapshot, mean_context(snapshot).to(people_so_far.design))
+        guardrails_for(snapshot, *target_population(snapshot, None))
+    if snapshot.settings.goal == "best_arm":
+        ranked_arms(snapshot)
 
     def choose(frame: pd.DataFrame) -> pd.DataFrame:
-        return recommend.recommendations(snapshot, fitted, frame)
+        return recommendations(snapshot, fitted, frame)
 
-    if not snapshot.goals.bounds:
+    if not snapshot.goals.constraints:
         return table.mapped(choose, summaries=summaries).to_dask()
     # Each bucket keeps to the bounds by itself, which costs little if it is a random sample.
     return table.through_buckets(

@@ -133,6 +133,10 @@ def _built(value: Any) -> Any:
         case {"float": text}:
             return float(text)
         case {"class": name, "fields": named}:
+            if name not in _CLASSES:
+                raise InputError(
+                    f"The stored {name!r} is unknown here. Import the module that registers it."
+                )
             cls, field_of = _CLASSES[name]
             return cls(**{field_of.get(key, key): _built(item) for key, item in named.items()})
     return value

@@ -59,8 +59,8 @@ def pandas_twin(client, path):
     """The same experiment with each batch's rows in one ordinary piece."""
     client.save_to_json_file(path / "twin.json")
     twin = BatchClient.load_from_json_file(path / "twin.json")
-    for record in twin._ledger.all_records:
-        pieces = record.pieces
+    for record in twin._snapshot().all_batches:
+        pieces = record.parts
         whole = BatchPart.pack(
             pd.concat([piece.units for piece in pieces]),
             torch.cat([piece.arm for piece in pieces]),
@@ -88,9 +88,9 @@ def test_results_match_the_pandas_path(start, tmp_path, strategy):
     first.loc[first.index[-1], "region"] = "east"
     run(client, first)
     untouched.get_next_batch(first)
-    encoded = [c._ledger.encoding.design(first) for c in (client, untouched)]
+    encoded = [c._snapshot().encoding.design(first) for c in (client, untouched)]
     torch.testing.assert_close(*encoded, atol=1e-12, rtol=0)
-    assert len(client._ledger.record().pieces) == 3
+    assert len(client._snapshot().batch().parts) == 3
 
     client.get_next_batch(spread(people(1, 2000)))  # Stays pending.
     twin, units = pandas_twin(client, tmp_path), people(2, 3000)
@@ -103,7 +103,7 @@ def test_results_match_the_pandas_path(start, tmp_path, strategy):
     assert_close(client.get_best_arms(3), twin.get_best_arms(3))
     for by in (None, "region"):
         assert_close(client.estimate_effects(by=by), twin.estimate_effects(by=by))
-    by_arm = twin._ledger.record(0).pieces[0]
+    by_arm = twin._snapshot().batch(0).parts[0]
     expected = pd.Series(by_arm.outcome("y")).groupby(by_arm.arm.numpy()).agg(["mean", "sem"])
     assert_close(client.experiment.lookup_data().df[["mean", "sem"]], expected)
 

@@ -3,25 +3,28 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.allocators.policy import with_floor
-from ax_rho.allocators.real import Real, Round
+from ax_rho.allocators.base import with_floor
+from ax_rho.allocators.real import Real, RowsSoFar
 from ax_rho.allocators.real_forced import GapFilterPolicy
 from ax_rho.allocators.real_sampling import FactorSamplingPolicy
 from ax_rho.core.low_rank.belief import linear_posterior
 from ax_rho.core.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
+from ax_rho.models.base import LinearBelief
 
 
 def round_after(rows, **details):
     known = rows.design.new_zeros(rows.n_arms, rows.design.shape[1])
     live = torch.ones(rows.n_arms, dtype=torch.bool)
-    return Round(
+    return RowsSoFar(
         rows=lambda: rows, n_units=len(rows), known=known, live=live, batch_size=100, **details
     )
 
 
 def plan(batch, allocator=None):
     generator = seeded(int(batch.n_units))
-    return (allocator or Real()).plan(batch, generator, lambda: linear_posterior(batch.rows()))
+    return (allocator or Real()).plan_on_rows(
+        batch, generator, lambda: LinearBelief(linear_posterior(batch.rows()))
+    )
 
 
 def play(allocator, matrix, n_batches, size=100):

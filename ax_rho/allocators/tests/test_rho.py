@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.stats import norm
 
-from ax_rho.allocators import rho_solver
+from ax_rho.allocators import rho
 from ax_rho.allocators.lookahead import Decision, Lookahead
 from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
 from ax_rho.core.posterior import Posterior
@@ -30,7 +30,7 @@ def independent(means, sds, noise=None):
 
 def shares(posterior, n_units, decision=None, **options):
     decision = decision or Decision(ONE)
-    solution = rho_solver.solve(posterior, ONE, ONE[0] * n_units, decision, seeded(0), **options)
+    solution = rho.solve(posterior, ONE, ONE[0] * n_units, decision, seeded(0), **options)
     return solution.policy.weights.flatten().softmax(0), solution
 
 
@@ -68,14 +68,14 @@ def test_gradient_matches_autograd_through_dense_matrices(n_arms):
 def test_plans_beat_uniform_on_fresh_draws_at_any_size(n_units):
     posterior, design = random_posterior(5, 6), random_design(seeded(6), 100, 2)
     units = torch.full((100,), n_units / 100, dtype=F64)
-    solution = rho_solver.solve(posterior, design, units, Decision(design), seeded(7))
+    solution = rho.solve(posterior, design, units, Decision(design), seeded(7))
     draws = normal(seeded(8), 100, 6, 500)
     planned, uniform = (
         plan_value(posterior, design, units, scores.softmax(1), design, draws)
         for scores in (solution.policy.log_weights(design, None), torch.zeros(100, 6, dtype=F64))
     )
     assert planned > uniform
-    assert rho_solver.STOP_REASONS[solution.stop] == "converged"
+    assert rho.STOP_REASONS[solution.stop] == "converged"
 
 
 def test_problems_solved_together_get_the_plans_that_they_get_alone():
@@ -84,8 +84,8 @@ def test_problems_solved_together_get_the_plans_that_they_get_alone():
     stacked = Posterior(
         *map(torch.stack, zip(*(vars(p).values() for p in posteriors), strict=True))
     )
-    together = rho_solver.solve(stacked, design, units, Decision(design), seeded(1))
-    alone = [rho_solver.solve(p, design, units, Decision(design), seeded(1)) for p in posteriors]
+    together = rho.solve(stacked, design, units, Decision(design), seeded(1))
+    alone = [rho.solve(p, design, units, Decision(design), seeded(1)) for p in posteriors]
     assert len(together.steps.unique()) > 2
     assert together.value.tolist() == pytest.approx([float(s.value) for s in alone], abs=1e-5)
 
@@ -111,7 +111,7 @@ def test_the_best_two_are_found_at_the_edge_between_second_and_third():
 def test_earning_explores_until_the_last_batch():
     posterior = independent([0.0, -0.1], [0.01, 0.5])
     early, last = (
-        shares(posterior, 100, earnings_weight=rho_solver.earnings_weight(100, later, earn=1))[0]
+        shares(posterior, 100, earnings_weight=rho.earnings_weight(100, later, earn=1))[0]
         for later in (1000, 0)
     )
     assert early[1] > 0.1 > 0.01 > last[1]

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from ax_rho import InputError, rho_strategy, top_two_strategy, uniform_strategy
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.estimation.holdout import known_before, steps_of
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.models.fitting import belief
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 
@@ -87,12 +87,12 @@ def test_a_policy_never_sees_the_outcomes_that_score_it():
         client = new_client(uniform_strategy(features=FEATURES))
         outcomes = outcomes_for(units, client.get_next_batch(units), y=by_arm())
         client.attach_outcomes(outcomes)
-        snapshot = Snapshot(client.experiment)
+        snapshot = snapshot_of(client.experiment)
         step = steps_of(snapshot)[2]
         later = step.parts_of(snapshot, snapshot.batches[0].parts[0].keys) >= step.part
         client.attach_outcomes(outcomes.assign(y=outcomes["y"] + spoil * later), correct=True)
-        snapshot = Snapshot(client.experiment)
-        fits.append(belief(known_before(snapshot, step), snapshot.goals.objective).mean)
+        snapshot = snapshot_of(client.experiment)
+        fits.append(belief(known_before(snapshot, step), snapshot.goals.objective).posterior.mean)
     assert 150 < later.sum() < 250
     assert fits[0].any()
     np.testing.assert_array_equal(*fits)

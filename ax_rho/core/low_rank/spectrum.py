@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.core.low_rank.belief import DrawnBelief
 from ax_rho.core.low_rank.rows import normal
 from ax_rho.core.posterior import Posterior
 
@@ -24,19 +23,15 @@ class Spectrum:
     feature_loadings: Tensor  # (n_columns, n_components), orthonormal columns
 
 
-def _deviations(belief: DrawnBelief | Posterior, generator: torch.Generator) -> Tensor:
+def _deviations(belief: Posterior, generator: torch.Generator) -> Tensor:
     """A few draws less the mean, (n_draws, n_arms, n_columns)."""
-    if isinstance(belief, DrawnBelief):
-        return belief.deviations[:, :: belief.deviations.shape[1] // DRAWS].transpose(0, 1)
-    n_arms, n_columns, n_factors = belief.shared.shape
-    draws = normal(generator, belief.mean, n_arms * n_columns + n_factors, DRAWS)
-    own = draws[n_factors:].unflatten(0, (n_arms, n_columns))
+    (n_arms, _, n_own), n_factors = belief.own.shape, belief.shared.shape[-1]
+    draws = normal(generator, belief.mean, n_arms * n_own + n_factors, DRAWS)
+    own = draws[n_factors:].view(n_arms, n_own, DRAWS)
     return belief.deviations(own, draws[:n_factors]).movedim(-1, 0)
 
 
-def spectrum(
-    belief: DrawnBelief | Posterior, arm_weight: Tensor, generator: torch.Generator
-) -> Spectrum:
+def spectrum(belief: Posterior, arm_weight: Tensor, generator: torch.Generator) -> Spectrum:
     """Decompose the posterior mean. What all arms share decides nothing, and is left out."""
     centred = belief.mean - belief.mean.mean(0)
     left, values, right = torch.linalg.svd(centred, full_matrices=False)

@@ -13,6 +13,7 @@ from ax_rho.core.tests.reference import (
 )
 from ax_rho.limits.draw import draw, rounding_slack
 from ax_rho.limits.projection import FeasibleSet, Guardrail, InfeasibleLimits, MeanLimit
+from ax_rho.models.base import LinearBelief
 
 ARMS = torch.eye(3, dtype=F64)
 
@@ -86,7 +87,14 @@ def test_conflicting_limits_are_named_with_the_nearest_bound():
 def test_a_binding_guard_holds_with_its_stated_probability():
     posterior, design = random_posterior(6, 3), random_design(seeded(7), 200, 2)
     guardrail = Guardrail(
-        "floor", posterior, sign=-1, bound=0.05, sigmas=2.326, baseline=1, ratio=1.0
+        "floor",
+        LinearBelief(posterior),
+        design.mean(0),
+        sign=-1,
+        bound=0.05,
+        sigmas=2.326,
+        baseline=1,
+        ratio=1.0,
     )
     found = feasible_set(design, guardrails=[guardrail]).project(torch.zeros(200, 3, dtype=F64))
     root = torch.linalg.cholesky(dense_covariance(posterior))

@@ -1,21 +1,17 @@
-"""Floors, shares and guardrails for one batch: the layer that every strategy obeys."""
+"""Floors and shares for one batch, and the feasible set that they make with the other limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from scipy.stats import norm
 from torch import Tensor
 
-from ax_rho.experiment.goals import Constraint
 from ax_rho.experiment.people import Group, People
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits.projection import FeasibleSet, Guardrail, InfeasibleLimits, MeanLimit
-from ax_rho.models import linear
+from ax_rho.limits.projection import FeasibleSet, Guardrail, MeanLimit
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text
 
-MOST_RISK_SHARES = 10
 THIS_BATCH, ALL_BATCHES, LATER_BATCHES, FIRST_GROUP = range(4)
 
 
@@ -47,7 +43,7 @@ def feasible_set(
     guardrails: Sequence[Guardrail] = (),
     now: Tensor | None = None,
 ) -> FeasibleSet:
-    """`now` (n_rows,) marks this batch's rows where the people also holds later batches'."""
+    """`now` (n_rows,) marks this batch's rows where `people` also holds later batches'."""
     everyone = torch.ones_like(people.size)
     now = everyone if now is None else now
     members = [now]
@@ -83,58 +79,6 @@ def share_limits(snapshot: Snapshot, people: People) -> list[MeanLimit]:
                 if share.most < 1:
                     limits.append(MeanLimit(f"{name} <= {share.most:g}", values, share.most, group))
     return limits
-
-
-def guardrail_for(snapshot: Snapshot, bound: Constraint, context: Tensor) -> Guardrail | None:
-    """The chance constraint for a bound on learned metrics; None until there is evidence."""
-    if not linear.has_evidence(snapshot, bound.target):
-        return None
-    posterior = linear.posterior(snapshot, bound.target, cautious=True)
-    control = snapshot.arms.status_quo or 0
-    # A plan leans on whichever arms had lucky data, so the risk is shared out among them.
-    risk = (1 - snapshot.settings.confidence) / min(max(len(snapshot.arms), 2), MOST_RISK_SHARES)
-    return Guardrail(
-        name=bound.name,
-        posterior=posterior,
-        sign=bound.sign,
-        bound=bound.sign * bound.value,
-        sigmas=float(norm.isf(risk)),
-        baseline=control,
-        ratio=bound.ratio(float(posterior.mean[control] @ context)),
-    )
-
-
-def guardrails_for(snapshot: Snapshot, context: Tensor) -> list[Guardrail | None]:
-    return [
-        guardrail_for(snapshot, bound, context)
-        for bound in snapshot.goals.bounds
-        if not bound.known
-    ]
-
-
-def shown_unsafe(guardrails: Sequence[Guardrail], context: Tensor, n_arms: int) -> Tensor:
-    """Arms (n_arms,) that break some guardrail, as surely as a protected batch keeps it."""
-    unsafe = torch.zeros(n_arms, dtype=torch.bool, device=context.device)
-    for guardrail in guardrails:
-        excess, sd = guardrail.by_arm(context)
-        unsafe |= excess > guardrail.sigmas * sd
-    return unsafe
-
-
-def unreachable(guardrails: Sequence[Guardrail], context: Tensor, live: Tensor) -> InfeasibleLimits:
-    """The error for guardrails that no arm can be trusted to keep, with bounds that one can."""
-    remedies = []
-    for guardrail in guardrails:
-        excess, sd = guardrail.by_arm(context)
-        nearest = guardrail.sign * (
-            guardrail.bound + float((excess + guardrail.sigmas * sd)[live].min())
-        )
-        net = " above that multiple of the baseline" if guardrail.ratio else ""
-        remedies.append(f"{guardrail.name} is {nearest:.4g}{net}")
-    return InfeasibleLimits(
-        f"On the data so far, no arm meets {'; '.join(g.name for g in guardrails)}. "
-        f"The nearest feasible bound for {', and for '.join(remedies)}."
-    )
 
 
 def floored(

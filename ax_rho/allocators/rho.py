@@ -4,20 +4,30 @@ The gradient in a unit's probability of arm a is a quadratic form in its feature
 from uniform keeps the plan a softmax of one: a small policy that applies to any unit.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from ax_rho.allocators.base import (
+    NextBatch,
+    Plan,
+    PlanningSample,
+    SoftmaxPolicy,
+    in_basis,
+    with_floor,
+)
 from ax_rho.allocators.lookahead import Decision, Lookahead
-from ax_rho.allocators.policy import SoftmaxPolicy, with_floor
 from ax_rho.core.linalg import narrowed, quadratic_form, weighted_gram
 from ax_rho.core.posterior import Posterior
+from ax_rho.errors import InputError
+from ax_rho.experiment.population import PLANNING_TARGETS, PLANNING_UNITS
+from ax_rho.experiment.settings import Goal
 from ax_rho.limits.projection import FeasibleSet
+from ax_rho.tables import codec
 
-# Callers plan on at most this many units and targets.
-PLANNING_UNITS, PLANNING_TARGETS = 1024, 256
 STOP_REASONS = ("step limit", "converged", "no better plan than uniform")
 # A step's length is the spread of the change that it makes in the log probabilities.
 FIRST_STEP = 0.8
@@ -35,12 +45,6 @@ class Solution:
     uniform_value: Tensor  # (...,): the same for the most even plan that the limits allow
     steps: Tensor  # (...,): accepted
     stop: Tensor  # (...,): index into STOP_REASONS
-
-
-def sample_sizes(n_arms: int) -> tuple[int, int]:
-    """How many units and targets to plan on: fewer with many arms, to bound time and memory."""
-    units = min(PLANNING_UNITS, max(128, 200_000 // n_arms))
-    return units, min(PLANNING_TARGETS, max(16, 30_000 // n_arms))
 
 
 def earnings_weight(batch_units: float, later_units: float, *, earn: float) -> float:
@@ -326,3 +330,79 @@ def solve(
         steps=climb.steps * ~uniform,
         stop=torch.where(uniform, 2, (~climb.active).long()),
     )
+
+
+def steady_sample(
+    design: Tensor,
+    batches_left: int,
+    *,
+    batch_size: float | None = None,
+    goal: Goal = "policy",
+    floor: float = 0.0,
+) -> PlanningSample:
+    """A batch (..., n_units, n_columns) that later ones, and the target population, resemble.
+
+    `batches_left` counts this one. `batch_size` is given where `design` is only a sample.
+    """
+    sample = design[..., : PLANNING_UNITS if design.shape[-1] > 1 else 1, :]
+    now = torch.full_like(sample[..., 0], (batch_size or design.shape[-2]) / sample.shape[-2])
+    targets = sample[..., :PLANNING_TARGETS, :]
+    if goal == "best_arm":
+        targets = design.mean(-2, keepdim=True)
+    return PlanningSample(sample, now, now * (batches_left - 1), Decision(targets), goal, floor)
+
+
+@codec.registered("Rho")
+@dataclass(frozen=True, kw_only=True)
+class Rho:
+    """Plans all remaining batches; with `myopic`, this one as if it were the last."""
+
+    myopic: bool = False
+    earn: float = 0.0
+    max_steps: int = 40
+    needs_gaussian: ClassVar[bool] = True  # It must update the belief on outcomes yet to come.
+
+    def __post_init__(self) -> None:
+        if self.myopic not in (True, False):
+            raise InputError(f"myopic is {self.myopic!r}; it must be True or False.")
+        if not (isinstance(self.earn, Real) and 0 <= self.earn <= 1):
+            raise InputError(f"earn is {self.earn}; it must lie between 0 and 1.")
+        if self.max_steps < 1:
+            raise InputError(f"max_steps is {self.max_steps}; it must be at least 1.")
+
+    @property
+    def later_share(self) -> float:
+        """The share of the later units whose assignment is planned along with this batch's."""
+        return 0.0 if self.myopic else 1 - self.earn
+
+    def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
+        if (plan := batch.foregone()) is not None:
+            return plan
+        posterior, sample = batch.belief.posterior, batch.sample
+        now, later = sample.units_now, sample.units_later
+        sizes = [float(units.sum(-1).mean()) for units in (now, later)]
+        noise = posterior.noise_variance / follow_up(*sizes, earn=self.earn)
+        solution = solve(
+            replace(posterior, noise_variance=noise),
+            sample.design,
+            now + self.later_share * later,
+            sample.decision,
+            generator,
+            floor=sample.floor,
+            feasible=sample.feasible,
+            pending=sample.pending,
+            earnings_weight=earnings_weight(*sizes, earn=self.earn),
+            max_steps=self.max_steps,
+        )
+        policy = in_basis(solution.policy, batch.belief)
+        if solution.value.dim():
+            return Plan(policy)
+        return Plan(
+            policy,
+            {
+                "value": float(solution.value),
+                "uniform_value": float(solution.uniform_value),
+                "steps": int(solution.steps),
+                "stop_reason": STOP_REASONS[int(solution.stop)],
+            },
+        )

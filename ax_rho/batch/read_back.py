@@ -1,0 +1,48 @@
+"""The stored batches as tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ax_rho.batch.assign import assignment_table
+from ax_rho.experiment.batches import Batch
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.ids import UNIT_ID
+
+
+def _chosen(snapshot: Snapshot, trial_index: int | None) -> Sequence[Batch]:
+    if trial_index is None and snapshot.all_batches:
+        return snapshot.all_batches
+    return [snapshot.batch(trial_index)]
+
+
+def assignments(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
+    parts = (part for batch in _chosen(snapshot, trial_index) for part in batch.parts)
+    return pd.concat([assignment_table(snapshot.arms, part) for part in parts], ignore_index=True)
+
+
+def probabilities(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
+    tables = []
+    for batch in _chosen(snapshot, trial_index):
+        for part in batch.parts:
+            values, ids = part.probabilities().contiguous().numpy(), part.units[UNIT_ID]
+            index = pd.MultiIndex.from_arrays(
+                [np.full(len(ids), batch.index), ids], names=["trial_index", UNIT_ID]
+            )
+            names = list(snapshot.arms.names[: values.shape[1]])
+            tables.append(pd.DataFrame(values, index, names, copy=False))
+    return tables[0] if len(tables) == 1 else pd.concat(tables).fillna(0.0)
+
+
+def plans(snapshot: Snapshot) -> pd.DataFrame:
+    first = {plan.trial.index: plan for plan in reversed(snapshot.plans)}
+    rows = []
+    for batch in snapshot.all_batches:
+        plan = first[batch.index]
+        report = {name: x for name, x in plan.report.items() if not name.startswith("ax_rho")}
+        rows.append(
+            {"trial_index": batch.index, "node": plan.node, "n_units": batch.n_units, **report}
+            | {"unprotected_share": batch.stored["unprotected_share"]}
+        )
+    return pd.DataFrame(rows)

@@ -1,0 +1,224 @@
+"""What an outcome model is given, and the belief that it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from ax_rho.cache import Cache
+from ax_rho.core.linalg import pad_to
+from ax_rho.core.low_rank.rows import Rows
+from ax_rho.core.model import Prior, Structure
+from ax_rho.core.posterior import Posterior
+from ax_rho.errors import InputError
+from ax_rho.experiment.arms import Arms
+from ax_rho.experiment.observations import PAST, BatchRows, UnitRows
+from ax_rho.tables import codec
+from ax_rho.tables.encoding import Encoding
+
+# Arms times columns squared: the size of a covariance matrix for each arm.
+MAX_MODEL_SIZE = 20_000_000
+
+codec.registered("Posterior")(Posterior)
+
+
+@runtime_checkable
+class Belief(Protocol):
+    """What is known of one metric's mean, for any person under every arm.
+
+    A `design` is float64, (n_people, n_columns): the constant 1, then the encoded features.
+    """
+
+    def predict(self, design: Tensor) -> Tensor:
+        """Each person's expected outcome under each arm, (n_people, n_arms)."""
+
+    def variance(self, design: Tensor) -> Tensor:
+        """The uncertainty of `predict`, without the outcomes' noise, (n_people, n_arms)."""
+
+    def draw(self, design: Tensor, n_draws: int, generator: torch.Generator) -> Tensor:
+        """Joint draws of the true means, (n_draws, n_people, n_arms)."""
+
+
+@runtime_checkable
+class OutcomeModel(Protocol):
+    """Fits one metric. Pass one to any strategy as `model=`; docs/architecture.md has a recipe.
+
+    It is a frozen dataclass of settings, marked with `register`, and keeps no state. A model
+    whose `fit` returns a `LinearBelief` that RHO can update says so with `gaussian = True`.
+    """
+
+    def fit(self, observations: "Observations", generator: torch.Generator) -> Belief:
+        """The belief given `observations`. Any random numbers come from `generator`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """All that is known of one metric. Most models need only `rows()`.
+
+    Attributes:
+        batches: The rows by batch, read on demand, for a model that fits sums over them.
+        structure: The terms that the arms' parameters or the user's formula call for.
+        prior: The prior that the user stated for this metric, if any.
+        weight: What this metric is multiplied by in the objective; None if it is another one.
+        cautious: Whether the belief is for a guardrail, and should assume less of untried arms.
+        memory: What the allocator last kept, which may serve as a warm start.
+        cache: For work that later fits of this metric can reuse. It may be emptied at any time.
+    """
+
+    batches: Sequence[BatchRows]
+    arms: Arms
+    encoding: Encoding
+    structure: Structure
+    prior: Prior | None = None
+    weight: float | None = None
+    cautious: bool = False
+    device: str = "cpu"
+    memory: Mapping[str, Tensor] = field(default_factory=dict)
+    cache: Cache = field(default_factory=Cache)
+
+    @property
+    def n_arms(self) -> int:
+        return len(self.arms)
+
+    @property
+    def n_past_batches(self) -> int:
+        """How many of the first batches come from another experiment."""
+        return sum(batch.label <= PAST for batch in self.batches)
+
+    @property
+    def units(self) -> dict[int, float]:
+        """The number of units that each batch counts for, by its label."""
+        return {label: units for label, (_, units) in self._decoded().items()}
+
+    def rows(self) -> Rows:
+        """Every outcome, with its `design`, `arm`, `weight` in units and `batch`, a row each."""
+        parts = [(label, p) for label, (parts, _) in self._decoded().items() for p in parts]
+        columns = {
+            name: torch.cat([getattr(part, name) for _, part in parts])
+            for name in ("design", "arm", "outcome", "weight")
+        }
+        batch = torch.cat([torch.full_like(part.arm, label) for label, part in parts])
+        return Rows(**columns, batch=batch, n_arms=self.n_arms, past_batches=self.n_past_batches)
+
+    def _decoded(self) -> dict[int, tuple[list[UnitRows], float]]:
+        kept = self.cache.get("rows", self.encoding, Cache)
+        return {b.label: kept.get(b.label, b.version, partial(_decode, b)) for b in self.batches}
+
+
+def _decode(batch: BatchRows) -> tuple[list[UnitRows], float]:
+    parts = [_as_units(read()) for read in batch.parts]
+    return parts, sum(float(part.weight.sum()) for part in parts if part.weight is not None)
+
+
+def _as_units(part: UnitRows) -> UnitRows:
+    """Rows with weights and no inner variance. A mean becomes four rows with its moments."""
+    weight = torch.ones_like(part.outcome) if part.weight is None else part.weight
+    if part.within_variance is None:
+        return replace(part, weight=weight)
+    sd = (part.within_variance.nan_to_num() * (1 - 1 / weight).clamp_min(0)).sqrt()
+    # Adjacent rows go to different halves of REAL's estimator, so each half gets both signs.
+    signs = sd.new_tensor([1, 1, -1, -1])
+    outcome = (part.outcome[:, None] + sd[:, None] * signs).flatten()
+    design, arm, weight = (t.repeat_interleave(4, dim=0) for t in (part.design, part.arm, weight))
+    return UnitRows(design, arm, outcome, weight / 4)
+
+
+class Basis(Protocol):
+    """A registered, frozen dataclass of tensors that appends columns to a design."""
+
+    def __call__(self, design: Tensor) -> Tensor:
+        """(..., n_people, n_columns) -> the same columns, then more."""
+
+
+@codec.registered("LinearBelief")
+@dataclass(frozen=True)
+class LinearBelief:
+    """A `Belief` that is Gaussian, and linear in the columns of a basis.
+
+    It is plain tensors, so a policy may hold one. RHO plans on it, as it can be updated exactly.
+    """
+
+    posterior: Posterior
+    basis: Basis | None = None  # None leaves the design as it is
+
+    def columns(self, design: Tensor) -> Tensor:
+        design = design.to(self.posterior.mean)
+        return design if self.basis is None else self.basis(design)
+
+    def predict(self, design: Tensor) -> Tensor:
+        return self.posterior.predict(self.columns(design))
+
+    def variance(self, design: Tensor) -> Tensor:
+        return self.posterior.variance(self.columns(design))
+
+    def draw(self, design: Tensor, n_draws: int, generator: torch.Generator) -> Tensor:
+        fitted = self.posterior
+        shapes = (len(fitted.own), fitted.own.shape[-1]), fitted.shared.shape[-1:]
+        own, shared = (
+            torch.randn(*shape, n_draws, generator=generator, dtype=torch.float64).to(fitted.mean)
+            for shape in shapes
+        )
+        drawn = fitted.mean[..., None] + fitted.deviations(own, shared)
+        return self.columns(design) @ drawn.permute(2, 1, 0)
+
+    def covariance(self, design: Tensor, arm: Tensor) -> Tensor:
+        """Between the means of people (..., n, n_columns) on given arms (..., n): (..., n, n)."""
+        columns = self.columns(design).unsqueeze(-2)
+        own, shared = (
+            (columns @ root[arm]).squeeze(-2)
+            for root in (self.posterior.own, self.posterior.shared)
+        )
+        return own @ own.mT * (arm.unsqueeze(-1) == arm.unsqueeze(-2)) + shared @ shared.mT
+
+    def unshared_sd(self, design: Tensor) -> Tensor:
+        """The part of each arm's uncertainty that can reorder the arms, (n_people, n_arms)."""
+        own, shared = self.posterior.own, self.posterior.shared
+        root = own if own.shape[-1] else shared - shared.mean(0)
+        return (self.columns(design) @ root).square().sum(-1).sqrt().T
+
+    def context(self, mean_row: Tensor, design: Tensor, size: Tensor) -> Tensor:
+        """A population's mean in the basis, from its mean design row and a weighted sample."""
+        mean_row = mean_row.to(self.posterior.mean)
+        if self.basis is None:
+            return mean_row
+        sampled = size.to(mean_row) @ self.columns(design) / float(size.sum())
+        return torch.cat([mean_row, sampled[len(mean_row) :]])
+
+    def arm_means(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Each arm's mean over a population, and its variance, from that population's `context`."""
+        overall = self.posterior.at(context)
+        return overall.mean[:, 0], overall.variance(context.new_ones(1, 1))[0]
+
+    def adjusted(self, scale: float, known: Tensor) -> "LinearBelief":
+        """The belief of `scale * metric + design @ known.T`."""
+        fitted = self.posterior
+        posterior = replace(
+            fitted,
+            mean=scale * fitted.mean + pad_to(known.to(fitted.mean), fitted.mean.shape[-1]),
+            own=scale * fitted.own,
+            shared=scale * fitted.shared,
+            noise_variance=scale**2 * fitted.noise_variance,
+            batch_variance=scale**2 * fitted.batch_variance,
+        )
+        return replace(self, posterior=posterior)
+
+
+def under_arm(fitted: Belief, design: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
+    """`predict` and `variance` under one arm (n_people,) for each person."""
+    if isinstance(fitted, LinearBelief):  # It can spare the other arms' work.
+        columns, posterior = fitted.columns(design), fitted.posterior
+        return (columns * posterior.mean[arm]).sum(-1), posterior.variance_of(columns, arm)
+    mean, variance = fitted.predict(design), fitted.variance(design)
+    return mean.gather(1, arm[:, None])[:, 0], variance.gather(1, arm[:, None])[:, 0]
+
+
+def require_small(n_arms: int, n_columns: int) -> None:
+    """Refuse a problem in which a covariance matrix for each arm would not fit in memory."""
+    if n_arms * n_columns**2 > MAX_MODEL_SIZE:
+        raise InputError(
+            f"{n_arms:,} arms with {n_columns:,} columns are too many for the linear model, whose "
+            f"limit on arms times columns squared is {MAX_MODEL_SIZE:,}. Use real_strategy."
+        )

@@ -1,0 +1,103 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import inspect
+from collections import Counter
+from pathlib import Path
+
+import ax
+import pytest
+
+import ax_rho
+
+PACKAGE = Path(ax_rho.__file__).parent
+MODULES = {
+    path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8"))
+    for path in sorted(PACKAGE.rglob("*.py"))
+    if "tests" not in path.parts[len(PACKAGE.parts) :] and path != PACKAGE / "__init__.py"
+}
+LAYERS = [
+    {"errors", "files", "cache"},
+    {"core", "tables"},
+    {"experiment"},
+    {"models"},
+    {"estimation"},
+    {"limits"},
+    {"allocators"},
+    {"batch"},
+    {"partitioned"},
+    {"ax_bridge"},
+    {"analysis", "persistence", "extension"},
+    {"options", "report", "export"},
+    {"strategies", "client"},
+    {"comparison"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+EXCUSED = ("persistence/", "client.py", "comparison/")
+
+
+def home(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_downwards():
+    upwards = [
+        f"{path} imports {name}"
+        for path, tree in MODULES.items()
+        for name in imported(tree)
+        if name.startswith("ax_rho.")
+        and (other := name.split(".")[1]) != home(path)
+        and LEVEL[other] >= LEVEL[home(path)]
+    ]
+    assert upwards == []
+
+
+def test_the_mathematics_knows_neither_tables_nor_ax():
+    names = {n for path, tree in MODULES.items() if home(path) == "core" for n in imported(tree)}
+    assert not {name.split(".")[0] for name in names} & {"pandas", "ax"}
+
+
+def test_no_folder_is_crowded():
+    counts = Counter(path.parent for path in MODULES if path.name != "__init__.py")
+    assert {str(folder): count for folder, count in counts.items() if count > 13} == {}
+
+
+def private_names(tree):
+    found = set()
+    for node in ast.walk(tree):
+        name = getattr(node, "attr", None) or getattr(node, "name", None)
+        if isinstance(node, ast.Constant):
+            name = node.value
+        if isinstance(name, str) and name[:1] == "_" and name[:2] != "__" and name.isidentifier():
+            found.add(name)
+    return found
+
+
+def test_private_ax_names_stay_in_the_bridge():
+    folders = ["api", "core", "generation_strategy", "orchestration", "adapter"]
+    files = (f for folder in folders for f in Path(ax.__file__).with_name(folder).glob("*.py"))
+    of_ax = set().union(*(private_names(ast.parse(file.read_text("utf-8"))) for file in files))
+    # Ax asks subclasses to use or define these, and the other two are our own words too.
+    of_ax -= {"_", "_create_analysis_card", "_should_stop_optimization", "_values", "_parameter"}
+    strays = {}
+    for path, tree in MODULES.items():
+        defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        if home(path) != "ax_bridge" and not str(path).startswith(EXCUSED):
+            strays[str(path)] = (private_names(tree) - defined) & of_ax
+    assert {path: names for path, names in strays.items() if names} == {}
+
+
+@pytest.mark.parametrize("kind", ["rho", "top_two", "real", "uniform", "make"])
+def test_help_shows_every_option_with_its_default(kind):
+    function = getattr(ax_rho, f"{kind}_strategy")
+    parameters = inspect.signature(function).parameters
+    assert parameters["confidence"].default == 0.99 and "options" not in parameters
+    assert [name for name in parameters if f"    {name}: " not in function.__doc__] == []
