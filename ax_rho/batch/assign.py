@@ -86,7 +86,7 @@ def draw_salt(snapshot: Snapshot, trial_index: int, position: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Draw:
+class Draw:
     """The rows that get an arm each: the units, or their clusters."""
 
     rows: People
@@ -96,7 +96,7 @@ class _Draw:
     folder: str | None  # for the rows, if they are not kept inside the experiment
 
     @classmethod
-    def of(cls, snapshot: Snapshot, units: UnitTable, people: People, *place: int) -> "_Draw":
+    def of(cls, snapshot: Snapshot, units: UnitTable, people: People, *place: int) -> "Draw":
         salt = draw_salt(snapshot, *place)
         folder = snapshot.properties.get("rows") if units.outline is None else None
         if (column := snapshot.settings.cluster) is None:
@@ -112,6 +112,11 @@ class _Draw:
         order = np.argsort(mix(self.keys, self.salt ^ purpose))
         return torch.from_numpy(order).to(self.rows.size.device)
 
+    def arms(self, probabilities: Tensor, balanced: list[Tensor]) -> Tensor:
+        """An arm for each row."""
+        generator = torch.Generator().manual_seed(self.salt)
+        return draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
+
     def pack(
         self,
         frame: pd.DataFrame,
@@ -119,8 +124,7 @@ class _Draw:
         probabilities: Tensor,
         balanced: list[Tensor],
     ) -> StoredPart:
-        generator = torch.Generator().manual_seed(self.salt)
-        arm = draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
+        arm = self.arms(probabilities, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
         if all((table == probabilities[:1]).all() for table in (probabilities[:9], probabilities)):
             probabilities = probabilities[:1]
@@ -156,7 +160,7 @@ def assign_batch(
     """Plan and draw a batch. The snapshot's encoding must cover the units."""
     people = PeopleReader.of(snapshot).read(units.frame)
     index = snapshot.next_index if trial_index is None else trial_index
-    rows = _Draw.of(snapshot, units, people, index, 0)
+    rows = Draw.of(snapshot, units, people, index, 0)
     planned = plan_batch(
         snapshot,
         rows.rows,
@@ -252,7 +256,7 @@ def draw_part(
     live = snapshot.arms.live[: len(policy.offered)].to(people.allowed)
     allowed = policy.allowed(people) & live
     require_an_arm(allowed.expand(len(people), -1), units.frame)
-    rows = _Draw.of(snapshot, units, people.limited_to(allowed), *place)
+    rows = Draw.of(snapshot, units, people.limited_to(allowed), *place)
     hard = budgets.harden(policy.budgets, allowances, rows.rows)
     people = rows.rows.limited_to(hard.allowed)
     if not people.allowed.any(-1).all():

@@ -1,8 +1,7 @@
 """From a batch's people to their probabilities, through an allocator and the shared limits."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ax_rho.batch.policy import BatchPolicy, Prices, fixed_shares
 from ax_rho.batch.recommend import decision_to_improve
 from ax_rho.experiment.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.experiment.people import People, PeopleReader, stack
-from ax_rho.experiment.population import later_units, sample_sizes
+from ax_rho.experiment.population import Enrolled, later_units, sample_sizes
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
@@ -51,20 +50,6 @@ class _Horizon:
     rows: People  # sized for now and later together
     now: Tensor
     is_current: Tensor
-
-
-def _horizon(
-    terms: BatchLimits, order: Tensor, n_units: float, alike: float, coming: People | None
-) -> _Horizon:
-    rows, (n_sampled, _) = terms.rows, sample_sizes(len(terms.even))
-    sample = rows.take(order[:n_sampled] if len(rows) > 1 else torch.arange(1), n_units)
-    everyone = replace(sample, size=sample.size * (1 + alike / n_units))
-    if coming is not None:
-        everyone = stack([everyone, coming])
-    is_current = (torch.arange(len(everyone)) < len(sample)).to(sample.size)
-    return _Horizon(
-        everyone, torch.cat([sample.size, 0 * everyone.size[len(sample) :]]), is_current
-    )
 
 
 def _sample_limits(snapshot: Snapshot, terms: BatchLimits, horizon: _Horizon) -> FeasibleSet:
@@ -104,6 +89,120 @@ def _paced(
     return paced
 
 
+@dataclass(frozen=True)
+class Planning:
+    """All that a batch's plan rests on but the outcomes. `compare` plans many runs on one."""
+
+    snapshot: Snapshot
+    order: Tensor
+    n_units: float
+    batches_left: int | None
+    floor: float
+    alike: float  # later units who resemble this batch's
+    coming: People | None  # the other later units, as forecast
+    budgets: list[Budget]
+    terms: BatchLimits
+
+    @classmethod
+    def of(
+        cls,
+        snapshot: Snapshot,
+        people: People,
+        order: Tensor,
+        batches_left: int | None,
+        *,
+        n_units: float | None = None,
+        floor: float | None = None,
+        rounded: bool = True,
+    ) -> "Planning":
+        """See `plan_batch`. `floor` overrides the strategy's."""
+        n_units = n_units or float(people.size.sum())
+        floor = snapshot.settings.floor if floor is None else floor
+        if floor is None:
+            earn = getattr(snapshot.allocator, "earn", 0.0)
+            floor = default_floor(snapshot.batches_run() + 1, earn)
+        alike, coming = later_units(snapshot, n_units, batches_left)
+        budgets = batch_budgets(
+            snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
+        )
+        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
+        return cls(snapshot, order, n_units, batches_left, floor, alike, coming, budgets, terms)
+
+    @cached_property
+    def horizon(self) -> _Horizon:
+        rows, (n_sampled, _) = self.terms.rows, sample_sizes(len(self.terms.even))
+        chosen = self.order[:n_sampled] if len(rows) > 1 else torch.arange(1)
+        sample = rows.take(chosen, self.n_units)
+        everyone = replace(sample, size=sample.size * (1 + self.alike / self.n_units))
+        if self.coming is not None:
+            everyone = stack([everyone, self.coming])
+        is_current = (torch.arange(len(everyone)) < len(sample)).to(sample.size)
+        return _Horizon(
+            everyone, torch.cat([sample.size, 0 * everyone.size[len(sample) :]]), is_current
+        )
+
+    @cached_property
+    def feasible(self) -> FeasibleSet:
+        """The limits on the rows of `horizon`."""
+        return _sample_limits(self.snapshot, self.terms, self.horizon)
+
+    def sample(
+        self, belief: LinearBelief, feasible: FeasibleSet | None, past: Enrolled | None = None
+    ) -> PlanningSample:
+        """The units to plan on, in the belief's basis. `past` stands in for the snapshot's."""
+        horizon = self.horizon
+        return PlanningSample(
+            design=belief.columns(horizon.rows.design),
+            units_now=horizon.now,
+            units_later=horizon.rows.size - horizon.now,
+            decision=decision_to_improve(self.snapshot, belief, horizon.rows, past),
+            goal=self.snapshot.settings.goal,
+            feasible=feasible,
+            pending=pending_gram(self.snapshot, belief),
+        )
+
+    def next_batch(self) -> NextBatch:
+        """What the allocator is given."""
+        snapshot = self.snapshot
+        check_size(snapshot)
+        settings, objective = snapshot.settings, snapshot.goals.objective
+        informed = has_evidence(snapshot, objective)
+        if settings.prior is not None and not informed:
+            # With nothing seen and nothing assumed of single arms, any tilt would be noise.
+            pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
+            informed = pending or bool(structure_of(snapshot).terms)
+        return NextBatch(
+            live=snapshot.arms.live,
+            n_units=self.n_units,
+            batches_left=self.batches_left,
+            known=known_coefficients(snapshot, objective).to(settings.device),
+            fit=lambda: linear_belief(snapshot, objective),
+            draw_sample=lambda belief: self.sample(belief, self.feasible),
+            read=lambda: observations_of(snapshot, learned_part(snapshot, objective)),
+            informed=informed,
+            model=model_of(snapshot),
+            memory=snapshot.memory(),
+            reports=[
+                (
+                    past.trial.index if isinstance(past.trial, BatchTrial) else ONE_ARM_TRIALS,
+                    past.report,
+                )
+                for past in snapshot.plans
+            ],
+            control=snapshot.arms.status_quo if settings.control_share is None else None,
+        )
+
+    def allocate(self, batch: NextBatch) -> Plan:
+        """The allocator's plan. Its memory is marked with the settings under which it holds."""
+        snapshot = self.snapshot
+        plan = snapshot.allocator.plan(batch, snapshot.generator("plan", snapshot.next_index))
+        if not plan.memory:
+            return plan
+        return replace(
+            plan, memory=plan.memory | {"signature": torch.tensor(snapshot.memory_signature)}
+        )
+
+
 def plan_batch(
     snapshot: Snapshot,
     people: People,
@@ -124,43 +223,20 @@ def plan_batch(
         most_arms: Use no more arms than this, drawn by their planned shares.
         rounded: Whether arms will be drawn for the rows, so that hard limits need slack.
     """
-    settings = snapshot.settings
-    n_units = n_units or float(people.size.sum())
-    floor = settings.floor
-    if floor is None:
-        floor = default_floor(snapshot.batches_run() + 1, getattr(snapshot.allocator, "earn", 0.0))
+    floor = None
     if weights is not None:
         floor, allowed = 0.0, people.allowed & (weights > 0).to(people.allowed)
         people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), people.allowed))
-    alike, coming = later_units(snapshot, n_units, batches_left)
-    budgets = batch_budgets(
-        snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
+    planning = Planning.of(
+        snapshot, people, order, batches_left, n_units=n_units, floor=floor, rounded=rounded
     )
-    terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-
-    @cache
-    def outlook() -> tuple[_Horizon, FeasibleSet]:
-        horizon = _horizon(terms, order, n_units, alike, coming)
-        return horizon, _sample_limits(snapshot, terms, horizon)
-
-    def draw_sample(belief: LinearBelief) -> PlanningSample:
-        horizon, feasible = outlook()
-        return PlanningSample(
-            design=belief.columns(horizon.rows.design),
-            units_now=horizon.now,
-            units_later=horizon.rows.size - horizon.now,
-            decision=decision_to_improve(snapshot, belief, horizon.rows),
-            goal=settings.goal,
-            feasible=feasible,
-            pending=pending_gram(snapshot, belief),
-        )
-
+    floor, budgets, terms = planning.floor, planning.budgets, planning.terms
     if weights is None:
-        plan = _allocated(snapshot, n_units, batches_left, draw_sample)
+        plan = planning.allocate(planning.next_batch())
     else:
         plan = Plan(fixed_shares(weights.to(people.design)))
-    if coming is not None and any(budget.paced for budget in terms.hard.budgets):
-        budgets = _paced(budgets, plan, *outlook())
+    if planning.coming is not None and any(budget.paced for budget in terms.hard.budgets):
+        budgets = _paced(budgets, plan, planning.horizon, planning.feasible)
         terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
     planned = _applied(snapshot, plan, terms, budgets)
 
@@ -175,48 +251,6 @@ def plan_batch(
         terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
         planned = _applied(snapshot, plan, terms, budgets)
     return planned
-
-
-def _allocated(
-    snapshot: Snapshot,
-    n_units: float,
-    batches_left: int | None,
-    draw_sample: Callable[[LinearBelief], PlanningSample],
-) -> Plan:
-    """The allocator's plan. Its memory is marked with the settings under which it holds."""
-    check_size(snapshot)
-    settings, objective = snapshot.settings, snapshot.goals.objective
-    informed = has_evidence(snapshot, objective)
-    if settings.prior is not None and not informed:
-        # With nothing seen and nothing assumed of single arms, any tilt would be noise.
-        pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
-        informed = pending or bool(structure_of(snapshot).terms)
-    batch = NextBatch(
-        live=snapshot.arms.live,
-        n_units=n_units,
-        batches_left=batches_left,
-        known=known_coefficients(snapshot, objective).to(settings.device),
-        fit=lambda: linear_belief(snapshot, objective),
-        draw_sample=draw_sample,
-        read=lambda: observations_of(snapshot, learned_part(snapshot, objective)),
-        informed=informed,
-        model=model_of(snapshot),
-        memory=snapshot.memory(),
-        reports=[
-            (
-                past.trial.index if isinstance(past.trial, BatchTrial) else ONE_ARM_TRIALS,
-                past.report,
-            )
-            for past in snapshot.plans
-        ],
-        control=snapshot.arms.status_quo if settings.control_share is None else None,
-    )
-    plan = snapshot.allocator.plan(batch, snapshot.generator("plan", snapshot.next_index))
-    if not plan.memory:
-        return plan
-    return replace(
-        plan, memory=plan.memory | {"signature": torch.tensor(snapshot.memory_signature)}
-    )
 
 
 def _applied(snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget]) -> Planned:

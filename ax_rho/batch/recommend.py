@@ -14,7 +14,7 @@ from torch import Tensor
 from ax_rho.allocators.lookahead import Decision
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.people import People, PeopleReader
-from ax_rho.experiment.population import mean_context, sample_sizes, target_population
+from ax_rho.experiment.population import Enrolled, mean_context, sample_sizes, target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import constraint_budgets, harden
 from ax_rho.limits.draw import draw
@@ -43,7 +43,8 @@ def _no_reserve(snapshot: Snapshot) -> Floor:
     return Floor(torch.zeros(len(snapshot.arms), dtype=torch.float64))
 
 
-def _affordable(snapshot: Snapshot, people: People) -> Tensor:
+def affordable_arms(snapshot: Snapshot, people: People) -> Tensor:
+    """The arms (n_arms,) that keep the constraints on known metrics if everyone gets them."""
     affordable = torch.atleast_2d(people.allowed).any(0)
     for budget in constraint_budgets(snapshot, people):
         affordable = affordable & (
@@ -58,7 +59,7 @@ def ranked_arms(snapshot: Snapshot) -> Tensor:
     people, _ = target_population(snapshot, None)
     found = guardrails_for(snapshot, people, mean_context(snapshot))
     guardrails = [guardrail for guardrail in found if guardrail is not None]
-    affordable = _affordable(snapshot, people)
+    affordable = affordable_arms(snapshot, people)
     safe = torch.full_like(affordable, len(guardrails) == len(found))
     for guardrail in guardrails:
         excess, sd = guardrail.by_arm()
@@ -165,7 +166,7 @@ def choose_by_value(
         control = snapshot.arms.status_quo
         if not found or control is None or not people.allowed[..., control].all():
             raise
-        if not _affordable(snapshot, people)[control]:
+        if not affordable_arms(snapshot, people)[control]:
             raise
         return torch.full((len(people),), control, device=values.device)
 
@@ -206,14 +207,14 @@ def _best_within(
 
 
 def decision_to_improve(
-    snapshot: Snapshot, fitted: LinearBelief, planned: People | None
+    snapshot: Snapshot, fitted: LinearBelief, planned: People | None, past: Enrolled | None = None
 ) -> Decision:
     """The final decision in the belief's basis, with barred arms left out and limits as prices."""
-    people, mean_row = target_population(snapshot, planned)
+    people, mean_row = target_population(snapshot, planned, past)
     guardrails = [g for g in guardrails_for(snapshot, people, mean_row) if g is not None]
     if snapshot.settings.goal == "best_arm":
         context = fitted.context(mean_row, people.design, people.size)
-        candidates = _affordable(snapshot, people)
+        candidates = affordable_arms(snapshot, people)
         candidates = candidates & ~shown_unsafe(guardrails, candidates)
         offset = None if candidates.all() else candidates.to(context).log()[None]
         return Decision(context[None], offset=offset, best_k=snapshot.settings.best_k)

@@ -1,6 +1,6 @@
 """Who has been enrolled, who is still to come, and for whom the decision is made."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -47,13 +47,26 @@ def _weighted(snapshot: Snapshot, table: pd.DataFrame, what: str) -> People | No
     return replace(people, size=people.size.new_tensor(sizes)).take(shuffled)
 
 
+@dataclass(frozen=True)
+class Enrolled:
+    """The units so far, for a simulated run that keeps them outside its snapshot."""
+
+    total: Tensor  # the sum of their design rows
+    sample: People | None  # as `enrolled` gives it
+
+
+def sampling_keys(snapshot: Snapshot, keys: np.ndarray, trial_index: int) -> np.ndarray:
+    """The units with the smallest of these stand for all that were enrolled."""
+    # Salted by batch, so that the sample does not depend on how the batch was split.
+    return mix(keys, snapshot.salt("enrolled", trial_index))
+
+
 def profiles(snapshot: Snapshot, parts: list[BatchPart]) -> list[tuple[Tensor, pd.DataFrame]]:
     """For each part, the sum of its design rows and a sample of people indexed by random keys."""
 
     def profile(part: BatchPart) -> tuple[Tensor, pd.DataFrame]:
         total = part.design(snapshot.encoding).sum(0)
-        # Salted by batch, so that the sample does not depend on how the batch was split.
-        keys = mix(part.keys, snapshot.salt("enrolled", part.slot[0]))
+        keys = sampling_keys(snapshot, part.keys, part.slot[0])
         rows = smallest(keys, PLANNING_TARGETS)
         return total, part.units.iloc[rows].set_axis(keys[rows])
 
@@ -132,16 +145,19 @@ def later_units(
     return unforecast, coming.resampled(sample_sizes(len(snapshot.arms))[0] // 2)
 
 
-def target_population(snapshot: Snapshot, planned: People | None) -> tuple[People, Tensor]:
+def target_population(
+    snapshot: Snapshot, planned: People | None, past: Enrolled | None = None
+) -> tuple[People, Tensor]:
     """The stated target, or everyone in the run, past and `planned`; and its mean design row."""
     if (target := stated_target(snapshot)) is not None:
         return target.resampled(PLANNING_TARGETS), target.mean(target.design)
-    total = _enrolled_sum(snapshot).to(snapshot.settings.device)
+    total = (past.total if past else _enrolled_sum(snapshot)).to(snapshot.settings.device)
     if planned is not None:
         total = total + planned.size @ planned.design
         if planned.alike:
             return planned.resampled(1), total / total[0]
-    populations = [people for people in (planned, enrolled(snapshot)) if people is not None]
+    earlier = past.sample if past else enrolled(snapshot)
+    populations = [people for people in (planned, earlier) if people is not None]
     if not populations:
         return average_unit(snapshot, 1.0), enrolled_context(snapshot).to(total)
     return replace(stack(populations), groups={}).resampled(PLANNING_TARGETS), total / total[0]
