@@ -225,6 +225,7 @@ def test_a_dropped_client_frees_its_experiment(strategy):
 
 RESUME = """
 import sys
+import examples.gaussian_process, examples.new_allocator
 from ax_rho import BatchClient
 from integration_tests.helpers import by_arm, run
 run(BatchClient.load_from_json_file(sys.argv[1]), [2, 3], y=by_arm(B=0.2)).to_parquet(sys.argv[2])

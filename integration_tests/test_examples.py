@@ -23,9 +23,15 @@ def output_of(monkeypatch, tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", ["orchestrator", "per_arm_loop", "stock_client", "guardrail"])
+@pytest.mark.parametrize(
+    "name", ["orchestrator", "per_arm_loop", "stock_client", "guardrail", "new_allocator"]
+)
 def test_the_simulated_examples_find_the_best_email(output_of, name):
     assert output_of(name).endswith("Best single arm: B\n")
+
+
+def test_the_gaussian_process_finds_the_middle_aged(output_of):
+    assert output_of("gaussian_process").endswith("none, coupon, none\n")
 
 
 def test_the_weekly_cycle_finds_the_weekend(output_of):

@@ -366,7 +366,7 @@ class Rho:
         if self.myopic not in (True, False):
             raise InputError(f"myopic is {self.myopic!r}; it must be True or False.")
         if not (isinstance(self.earn, Real) and 0 <= self.earn <= 1):
-            raise InputError(f"earn is {self.earn}; it must lie between 0 and 1.")
+            raise InputError(f"earn is {self.earn!r}; it must lie between 0 and 1.")
         if self.max_steps < 1:
             raise InputError(f"max_steps is {self.max_steps}; it must be at least 1.")
 

@@ -69,7 +69,7 @@ def pandas_twin(client, path):
         )
         results = pd.concat([piece.outcomes for piece in pieces], ignore_index=True)
         if len(results.columns):
-            whole = BatchPart(whole, record.memo, (record.index, 0)).with_outcomes(results)
+            whole = BatchPart(whole, record.cache, (record.index, 0)).with_outcomes(results)
         record.updated(pieces=[whole])
     return twin
 
