@@ -9,7 +9,7 @@ from ax_rho.batch.policy import BatchPolicy
 from ax_rho.client import BatchClient
 from ax_rho.comparison import compare, size_experiment
 from ax_rho.core.model import Prior
-from ax_rho.errors import ConflictError, DamagedStateError, InputError, NewerFormatError
+from ax_rho.errors import ConflictError, DamagedStateError, FetchError, InputError, NewerFormatError
 from ax_rho.experiment.settings import Share
 from ax_rho.extension import register
 from ax_rho.limits.projection import InfeasibleLimits
@@ -34,6 +34,7 @@ __all__ = [
     "BoTorchModel",
     "ConflictError",
     "DamagedStateError",
+    "FetchError",
     "InfeasibleLimits",
     "InputError",
     "KnownMetric",

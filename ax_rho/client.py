@@ -1,17 +1,20 @@
 """`BatchClient`: Ax's `Client` with verbs for batches of people."""
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import pandas as pd
 from ax.analysis.analysis import Analysis
+from ax.api.client import Client
+from ax.api.configs import StorageConfig
 from ax.api.types import TOutcome, TParameterization
 from ax.core.analysis_card import AnalysisCardBase
 from ax.core.experiment import Experiment
 from ax.exceptions.core import UnsupportedError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
-from ax.orchestration.orchestrator_options import TrialType
 
 from ax_rho.analysis.cards import default_analyses
 from ax_rho.analysis.effects import effects_table, winner_row
@@ -20,9 +23,10 @@ from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.ax_bridge import catalogue
-from ax_rho.ax_bridge.node import BatchNode, arms_after, start_batch
+from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
+from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
 from ax_rho.ax_bridge.private import experiment_of, own_properties, snapshot_of, strategy_of
-from ax_rho.ax_bridge.runner import UnitRunner, known_metrics_for
+from ax_rho.ax_bridge.runner import as_delivered
 from ax_rho.batch import assign, read_back
 from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
@@ -40,20 +44,22 @@ from ax_rho.models.as_botorch import ArmModel, arm_model
 from ax_rho.partitioned import outcomes as partitioned_outcomes
 from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.partitioned.recommend import recommend_lazily
-from ax_rho.persistence.client import StoredClient
+from ax_rho.persistence.store import Store, atomic, one_call_at_a_time
 from ax_rho.tables import parquet
 
 
-class BatchClient(StoredClient):
+@one_call_at_a_time(except_for="run_trials")
+class BatchClient(Client):
     """Runs an experiment in batches of units. A call that fails changes nothing.
 
-    It is Ax's `Client`, so Ax's verbs work too. In the examples of its methods, `client` has run
-    three batches of `people` over the e-mails "none" (the status quo), "short" and "long", where
-    "long" does best on the metric "visit".
+    It is Ax's `Client`, so Ax's verbs work too, and threads may share it. In the examples of its
+    methods, `client` has run three batches of `people` over the e-mails "none" (the status quo),
+    "short" and "long", where "long" does best on the metric "visit".
 
     Args:
-        storage_config: A database, which is then written on every call.
-        random_seed: Fixes every draw. It is kept with the experiment.
+        storage_config: A SQLite or PostgreSQL database. A call then returns only once its change
+            is committed, and raises `ConflictError` if another client wrote first.
+        random_seed: Fixes every draw. By default a fresh one. It is kept with the experiment.
 
     Example:
         >>> fresh = BatchClient(random_seed=0)
@@ -64,23 +70,44 @@ class BatchClient(StoredClient):
         600
     """
 
+    def __init__(
+        self, storage_config: StorageConfig | None = None, random_seed: int | None = None
+    ) -> None:
+        # Ax is not told of the database, which turns its own piecemeal saves off.
+        super().__init__(random_seed=None if random_seed is None else operator.index(random_seed))
+        self._store = Store(self, storage_config)
+
     @property
     def experiment(self) -> Experiment:
         """The Ax experiment, which is the whole state."""
-        return self._experiment
+        if (experiment := experiment_of(self)) is None:
+            raise InputError("There is no experiment yet; call configure_experiment first.")
+        return experiment
 
     def _snapshot(self) -> Snapshot:
         return snapshot_of(self.experiment)
 
-    def _check_loaded(self) -> None:
-        for batch in batches_of(self.experiment):
-            batch.verify()
+    def _transaction(self) -> AbstractContextManager[None]:
+        return self._store.transaction()
 
-    def _prepare_run(self) -> TrialType:
-        if not isinstance(self.experiment.runner, UnitRunner):
-            return TrialType.TRIAL
-        self.configure_metrics(known_metrics_for(self.experiment))  # type: ignore[arg-type]
-        return TrialType.BATCH_TRIAL
+    # Ax's own verbs, made whole or not at all
+
+    configure_experiment = atomic(Client.configure_experiment)
+    configure_optimization = atomic(Client.configure_optimization)
+    configure_generation_strategy = atomic(Client.configure_generation_strategy)
+    configure_runner = atomic(Client.configure_runner)
+    configure_metrics = atomic(Client.configure_metrics)
+    configure_tracking_metrics = atomic(Client.configure_tracking_metrics)
+    set_experiment = atomic(Client.set_experiment)
+    set_optimization_config = atomic(Client.set_optimization_config)
+    get_next_trials = atomic(Client.get_next_trials)
+    complete_trial = atomic(Client.complete_trial)
+    attach_data = atomic(Client.attach_data)
+    attach_trial = atomic(Client.attach_trial)
+    attach_baseline = atomic(Client.attach_baseline)
+    mark_trial_failed = atomic(Client.mark_trial_failed)
+    mark_trial_abandoned = atomic(Client.mark_trial_abandoned)
+    mark_trial_early_stopped = atomic(Client.mark_trial_early_stopped)
 
     # Setting up
 
@@ -138,9 +165,7 @@ class BatchClient(StoredClient):
         """
         with self._transaction():
             super().set_generation_strategy(generation_strategy)
-            nodes = [generation_strategy.current_node, *generation_strategy.nodes_by_name.values()]
-            if (ours := next((n for n in nodes if isinstance(n, BatchNode)), None)) is not None:
-                own_properties(self.experiment)["strategy"] = ours.strategy
+            if (ours := note_strategy(self.experiment, generation_strategy)) is not None:
                 new = Goals.metrics_in(ours.settings.constraints) - set(self.experiment.metrics)
                 if new and self.experiment.optimization_config:
                     self.configure_tracking_metrics(sorted(new))
@@ -282,9 +307,8 @@ class BatchClient(StoredClient):
         table, batch = UnitTable.of(snapshot, units, keep), snapshot.batch()
         if (earlier := assign.retried(snapshot, key, table)) is not None:
             return earlier
-        with self._transaction() as changed:
+        with self._transaction():
             batch = assign.keyed(assign.add_part(snapshot, batch, table), key)
-            changed.add(batch.index)
         return assign.as_handed_over(snapshot.arms, batch.parts[-1], table)
 
     def attach_outcomes(self, outcomes: pd.DataFrame, *, correct: bool = False) -> None:
@@ -302,13 +326,12 @@ class BatchClient(StoredClient):
             >>> batch = client.get_next_batch(new_people)
             >>> client.attach_outcomes(batch.assign(visit=batch["email"] == "long"))
         """
-        with self._transaction() as changed:
+        with self._transaction():
             snapshot = self._snapshot()
             spread = is_dask(outcomes) or any(batch.partitioned for batch in snapshot.all_batches)
             merge = (partitioned_outcomes if spread else outcome_steps).merge_outcomes
             for batch in merge(snapshot, outcomes, correct=correct):
-                outcome_steps.publish(snapshot, batch)
-                changed.add(batch.index)
+                outcome_steps.publish(snapshot, as_delivered(batch))
 
     def close_batch(
         self,
@@ -331,9 +354,123 @@ class BatchClient(StoredClient):
             >>> client.attach_outcomes(batch[:40].assign(visit=1))
             >>> client.close_batch(missing="zero")
         """
-        with self._transaction() as changed:
+        with self._transaction():
             snapshot = self._snapshot()
-            changed.add(outcome_steps.close(snapshot, snapshot.batch(trial_index), missing).index)
+            outcome_steps.close(snapshot, as_delivered(snapshot.batch(trial_index)), missing)
+
+    def run_trials(
+        self,
+        max_trials: int,
+        parallelism: int = 1,
+        tolerated_trial_failure_rate: float = 0.5,
+        initial_seconds_between_polls: int = 1,
+    ) -> None:
+        """Run batches through the `UnitRunner`, and fetch their outcomes from each `UnitMetric`.
+
+        Each assignment is stored before it is delivered. After an error or a crash, call this
+        again: it goes on where it stopped, and gives nobody a second arm.
+
+        Args:
+            max_trials: The most batches to run. It stops earlier at the strategy's horizon.
+            parallelism: The most that may be running at once.
+            tolerated_trial_failure_rate: The share of trials that the runner may report as failed.
+            initial_seconds_between_polls: The first wait for a batch to finish; later ones grow.
+
+        Raises:
+            InputError: If nothing can fetch one of the metrics.
+            FetchError: If outcomes could not be fetched. Their batch stays running.
+
+        Example:
+            >>> class Mailer(UnitRunner):
+            ...     def get_units(self, batch_number):
+            ...         return new_people
+            ...     def deliver(self, trial, assignment):
+            ...         print(f"Sent {len(assignment)} e-mails.")
+            >>> class Visits(UnitMetric):
+            ...     def get_outcomes(self, trial, assignment):
+            ...         return assignment.assign(visit=assignment["email"] == "long")
+            >>> client.configure_runner(Mailer())
+            >>> client.configure_metrics([Visits("visit")])
+            >>> client.run_trials(1, initial_seconds_between_polls=0)
+            Sent 600 e-mails.
+        """
+        options = parallelism, tolerated_trial_failure_rate, initial_seconds_between_polls
+        RecordingOrchestrator(self, self._store.transaction, *options).run_n_trials(max_trials)
+
+    # Saving and loading
+
+    def save_to_json_file(
+        self, filepath: str | os.PathLike[str] = "ax_client_snapshot.json"
+    ) -> None:
+        """Save everything to one file. If that fails, a file already there stays as it was.
+
+        Args:
+            filepath: Where to write.
+
+        Raises:
+            ConflictError: If the file has changed since this client loaded or saved it.
+
+        Example:
+            >>> client.save_to_json_file("spring.json")
+        """
+        self._store.save_file(filepath)
+
+    @classmethod
+    def load_from_json_file(
+        cls,
+        filepath: str | os.PathLike[str] = "ax_client_snapshot.json",
+        storage_config: StorageConfig | None = None,
+    ) -> Self:
+        """Resume from a file.
+
+        Args:
+            filepath: What `save_to_json_file` wrote.
+            storage_config: A database to copy the experiment to, and to write from then on.
+
+        Returns:
+            A client that goes on exactly as the saved one would have.
+
+        Raises:
+            DamagedStateError: If the file or its rows cannot be read in full.
+            NewerFormatError: If a later release wrote it.
+
+        Example:
+            >>> client.save_to_json_file("spring.json")
+            >>> len(BatchClient.load_from_json_file("spring.json").get_plans())
+            3
+        """
+        client = cls(storage_config=storage_config)
+        client._store.load_file(filepath)
+        return client
+
+    @classmethod
+    def load_from_database(
+        cls, experiment_name: str, storage_config: StorageConfig | None = None
+    ) -> Self:
+        """Resume from a database. Loading writes nothing, so it never disturbs a running job.
+
+        Args:
+            experiment_name: The `name` that the experiment was configured with.
+            storage_config: The database.
+
+        Returns:
+            A client that goes on exactly as the last one to write would have.
+
+        Raises:
+            ExperimentNotFoundError: If there is no such database or experiment.
+            DamagedStateError: If it cannot be read in full.
+            NewerFormatError: If a later release wrote it.
+
+        Example:
+            >>> from ax.api.configs import StorageConfig
+            >>> storage = StorageConfig(url="sqlite:///experiments.db")
+            >>> BatchClient(storage).configure_experiment(parameters=[email], name="spring")
+            >>> BatchClient.load_from_database("spring", storage).experiment.name
+            'spring'
+        """
+        client = cls(storage_config=storage_config)
+        client._store.load_database(experiment_name)
+        return client
 
     # Reading back
 

@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -76,8 +77,8 @@ def job(home: Home, first_day: int, report: Callable[[tuple[int, int]], None]) -
             home.save(client)
 
 
-def run_until_killed(home: Home, first_day: int, seconds: float) -> tuple[list, str]:
-    """The job's reports, and how it ended."""
+def run_until_killed(home: Home, task: Callable, seconds: float) -> tuple[list, str]:
+    """What `task` reported to the function that it is given, and how it ended."""
     reports, writing = _FORK.SimpleQueue(), _FORK.RawValue("b", 0)
 
     def watched_job() -> None:
@@ -86,7 +87,7 @@ def run_until_killed(home: Home, first_day: int, seconds: float) -> tuple[list, 
 
         sa.event.listen(sa.Engine, "before_cursor_execute", note)
         sa.event.listen(sa.Pool, "checkin", lambda *_: setattr(writing, "value", 0))
-        job(home, first_day, reports.put)
+        task(reports.put)
 
     process = _FORK.Process(target=watched_job)
     process.start()
@@ -139,7 +140,9 @@ def study(n_kills: int, folder: Path, url: str | None, parquet: bool, seed: int 
         while ending != "finished":
             seconds = rng.uniform(0, patience * seconds_a_batch)
             reports, ending = run_until_killed(
-                home, max(sent, default=0), seconds if tally["kills"] < n_kills else 600
+                home,
+                partial(job, home, max(sent, default=0)),
+                seconds if tally["kills"] < n_kills else 600,
             )
             # On a machine that has become busy, the job must still get somewhere.
             patience = 3.0 if len(dict(reports).keys() - sent.keys()) else 1.1 * patience

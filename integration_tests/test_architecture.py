@@ -33,7 +33,7 @@ LAYERS = [
     {"comparison"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-EXCUSED = ("persistence/", "client.py", "comparison/")
+EXCUSED = ("comparison/",)
 
 
 def home(path):

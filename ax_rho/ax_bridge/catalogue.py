@@ -7,7 +7,12 @@ import pandas as pd
 from ax.api.types import TParameterization
 from ax.core.arm import Arm
 from ax.core.experiment import Experiment
-from ax.core.parameter import ChoiceParameter, FixedParameter, ParameterType
+from ax.core.parameter import (
+    MAX_VALUES_CHOICE_PARAM,
+    ChoiceParameter,
+    FixedParameter,
+    ParameterType,
+)
 from ax.core.search_space import SearchSpace
 
 from ax_rho.ax_bridge.private import own_properties, snapshot_of
@@ -21,8 +26,9 @@ ID_NAMES = ("arm", "arm_id", "id", "name")
 
 
 def _choice(name: str, kind: ParameterType, values: list[Any], ordered: bool) -> ChoiceParameter:
+    many = len(values) > MAX_VALUES_CHOICE_PARAM  # Then only our own stores can save it.
     return ChoiceParameter(
-        name, kind, values, ordered, sort_values=kind.is_numeric, bypass_cardinality_check=True
+        name, kind, values, ordered, sort_values=kind.is_numeric, bypass_cardinality_check=many
     )
 
 

@@ -24,6 +24,7 @@ from ax.utils.common.random import with_rng_seed
 from torch import Tensor
 
 from ax_rho.ax_bridge.adapter import BatchAdapter
+from ax_rho.ax_bridge.carried import SETTINGS, settings_entry
 from ax_rho.ax_bridge.private import (
     add_generator_run,
     experiment_of,
@@ -36,8 +37,9 @@ from ax_rho.batch.assign import Assignment, UnitTable, adopt, assign_batch, assi
 from ax_rho.batch.recommend import predictions, ranked_arms
 from ax_rho.batch.without_units import draw_one_arm, plan_weights
 from ax_rho.cache import Cache
+from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms, key_of
-from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
+from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, KEY, SEED, Batch, counts
 from ax_rho.experiment.settings import Settings
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
@@ -106,9 +108,10 @@ class BatchNode(GenerationNode):
         batches = snapshot.settings.batches
         return None if batches is None else batches - snapshot.batches_run(self.name)
 
-    def _single_trials(self, snapshot: Snapshot) -> list[BaseTrial]:
-        own = (t for t in snapshot.trials if counts(t) and t.index in self.trials_from_node)
-        return [t for t in own if BATCH_LABEL in (t.generator_runs[0].gen_metadata or {})]
+    def _single_labels(self, snapshot: Snapshot) -> list[int]:
+        """The batch of each of this node's one-arm trials."""
+        own = (plan for plan in snapshot.plans if plan.node == self.name and counts(plan.trial))
+        return [plan.report[BATCH_LABEL] for plan in own if BATCH_LABEL in plan.report]
 
     def new_trial_limit(self, raise_generation_errors: bool = False) -> int:
         snapshot = snapshot_of(self.experiment, self.strategy)
@@ -117,7 +120,7 @@ class BatchNode(GenerationNode):
             return 1  # Each batch must be on the experiment before the next is planned.
         if settings.batches is None or settings.batch_size is None:
             return -1
-        return max(1, settings.batches * settings.batch_size - len(self._single_trials(snapshot)))
+        return max(1, settings.batches * settings.batch_size - len(self._single_labels(snapshot)))
 
     def _gen(  # type: ignore[override]
         self,
@@ -129,6 +132,7 @@ class BatchNode(GenerationNode):
     ) -> GeneratorRun:
         started, call = time.monotonic(), hand_over(experiment)
         snapshot, runner = snapshot_of(experiment, self.strategy, data=data), experiment.runner
+        _require_seed(snapshot, self.name)
         metadata: dict[str, Any] = {}
         if n == 1:
             metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(call.arms_drawn))
@@ -151,11 +155,13 @@ class BatchNode(GenerationNode):
         else:
             planned = plan_weights(fixed, batches_left, most_arms=n)
             shares, report = planned.shares, planned.report
+        # A batch of units carries the settings in its run_metadata instead.
+        carried = settings_entry(experiment, copy=not call.arms_drawn) if units is None else None
         call.arms_drawn.append(int(shares.argmax()))
         # A slow model is not refitted for every batch of units just to note the best arm.
         best = _best_arm(snapshot) if units is None or is_gaussian(model_of(snapshot)) else None
         report = report | metadata | {"batches_left": batches_left}
-        return self._run(snapshot, shares, report, started, best, whole_batch=n != 1)
+        return self._run(snapshot, shares, report, started, best, carried, whole_batch=n != 1)
 
     def assign(self, snapshot: Snapshot, units: UnitTable) -> tuple[GeneratorRun, Assignment]:
         """Plan and draw a batch for units that are at hand, which Ax's `gen` has no place for."""
@@ -176,6 +182,7 @@ class BatchNode(GenerationNode):
         report: dict[str, Any],
         started: float,
         best: Any = None,
+        carried: dict[str, Any] | None = None,
         *,
         whole_batch: bool = True,
     ) -> GeneratorRun:
@@ -185,20 +192,26 @@ class BatchNode(GenerationNode):
             shares = shares / shares[control].clamp_min(NO_SHARE)
             shares[control] = 1.0
         positions = shares.nonzero()[:, 0].tolist()
+        arms = [snapshot.arms.ax_arm(position, snapshot.experiment) for position in positions]
+        report = report | {SEED: snapshot.seed}
+        note = {key: report[key] for key in (SEED, BATCH_LABEL) if key in report}
         return GeneratorRun(
-            arms=[snapshot.arms.ax_arm(position, snapshot.experiment) for position in positions],
+            arms=arms,
             weights=shares[positions].tolist(),
             best_arm_predictions=best,
             gen_time=time.monotonic() - started,
             generator_key=self.name,
-            gen_metadata=report | {SEED: snapshot.seed},
+            gen_metadata=report,
+            candidate_metadata_by_arm_signature={
+                arms[0].signature: {KEY: note | {SETTINGS: carried}}
+            },
             generation_node_name=self.name,
         )
 
     def _place_single(self, snapshot: Snapshot, n_in_call: int) -> tuple[int, int | None]:
         """The batch of a one-arm trial, and the batches left counting that one."""
-        settings, earlier = snapshot.settings, self._single_trials(snapshot)
-        labels = {(t.generator_runs[0].gen_metadata or {})[BATCH_LABEL] for t in earlier}
+        settings, earlier = snapshot.settings, self._single_labels(snapshot)
+        labels = set(earlier)
         number, label = len(labels), max(labels, default=-1) + 1
         if settings.batch_size is not None:
             number = label = (len(earlier) + n_in_call) // settings.batch_size
@@ -220,6 +233,23 @@ CORE_ENCODER_REGISTRY[BatchNode] = lambda node: {
     **BatchNode.serialize_init_args(node),
 }
 CORE_DECODER_REGISTRY["AxRhoBatchNode"] = BatchNode
+
+
+def note_strategy(experiment: Experiment, strategy: GenerationStrategy | None) -> BatchNode | None:
+    """Make a strategy's settings the experiment's, and return the node that holds them.
+
+    That is the current node; or else the one last used; or else the first of ours.
+    """
+    if strategy is None:
+        return None
+    nodes = [strategy.current_node, *strategy.nodes_by_name.values()]
+    if not (ours := [node for node in nodes if isinstance(node, BatchNode)]):
+        return None
+    own = own_properties(experiment)
+    used = (node for node in ours if node is nodes[0] or node.strategy == own.get("strategy"))
+    node = next(used, ours[0])
+    own["strategy"] = node.strategy
+    return node
 
 
 def start_batch(strategy: GenerationStrategy, snapshot: Snapshot, units: UnitTable) -> Batch:
@@ -271,6 +301,14 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
+
+
+def _require_seed(snapshot: Snapshot, node: str) -> None:
+    """Runs of format 1 have their seed and their batch in `gen_metadata` only."""
+    if "seed" in snapshot.properties or snapshot.settings.seed is not None:
+        return
+    if any(plan.node == node and SEED not in plan.report for plan in snapshot.plans):
+        raise InputError("Ax has dropped this run's seed. Load it with reduced_state=False.")
 
 
 def _require_batches_left(snapshot: Snapshot, batches_left: int | None) -> None:

@@ -1,14 +1,19 @@
 """What we need of Ax that it has no public name for. Check each of these when Ax is upgraded."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ax.api.client import Client
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 from ax.core.generator_run import GeneratorRun
+from ax.core.parameter import MAX_VALUES_CHOICE_PARAM, ChoiceParameter
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
-from ax_rho.experiment.batches import KEY
+from ax_rho.ax_bridge.carried import recover, report_of
+from ax_rho.errors import InputError
+from ax_rho.experiment.batches import KEY, SEED
 from ax_rho.experiment.search_space import Parameters
 from ax_rho.experiment.snapshot import PastPlan, Properties, Snapshot
 
@@ -28,11 +33,17 @@ def snapshot_of(
         extra_arms: Points to model besides the experiment's arms.
     """
     plans = [
-        PastPlan(trial, run._generation_node_name, run.gen_metadata or {})
+        PastPlan(trial, run._generation_node_name, report_of(run))
         for _, trial in sorted(experiment.trials.items())
         for run in trial.generator_runs
     ]
     properties = stored_properties(experiment)
+    if not (strategy or "strategy" in properties) and any(SEED in plan.report for plan in plans):
+        raise InputError(
+            "Ax has dropped this experiment's ax-rho settings, such as its features and limits. "
+            "Load it with BatchClient.load_from_database, or clone it with "
+            "properties_to_keep=['ax_rho'], or call set_generation_strategy with its strategy."
+        )
     return Snapshot.take(
         experiment, properties, plans, strategy=strategy, data=data, extra_arms=extra_arms
     )
@@ -40,11 +51,13 @@ def snapshot_of(
 
 def stored_properties(experiment: Experiment) -> Properties:
     """What ax-rho keeps on the experiment, to read."""
+    recover(experiment)
     return experiment._properties.get(KEY, {})
 
 
 def own_properties(experiment: Experiment) -> Properties:
     """What ax-rho keeps on the experiment, to change."""
+    recover(experiment)
     return experiment._properties.setdefault(KEY, {})
 
 
@@ -59,3 +72,41 @@ def strategy_of(client: Client) -> GenerationStrategy | None:
 def add_generator_run(strategy: GenerationStrategy, run: GeneratorRun) -> None:
     """Note a run that the current node made outside `gen`, which cannot carry units."""
     strategy._generator_runs.append(run)
+
+
+def give(client: Client, experiment: Experiment, strategy: GenerationStrategy | None) -> None:
+    """Hand a client what was loaded, past the checks and saves of its verbs."""
+    client._maybe_experiment, client._maybe_generation_strategy = experiment, strategy
+
+
+def without_results(experiment: Experiment) -> Experiment:
+    """A shallow copy with no trials or data, to encode."""
+    shell = copy.copy(experiment)
+    shell._trials, shell.data, shell._trials_have_ttl = {}, Data(), False
+    return shell
+
+
+def with_runs_from(strategy: GenerationStrategy, first: int) -> GenerationStrategy:
+    """A shallow copy with its later generator runs only, to encode."""
+    shell = copy.copy(strategy)
+    shell._generator_runs = strategy._generator_runs[first:]
+    return shell
+
+
+def order_metrics(experiment: Experiment, names: Iterable[str]) -> None:
+    metrics = experiment._metrics
+    experiment._metrics = {name: metrics[name] for name in names if name in metrics} | metrics
+
+
+def passing_as_small(parameter: ChoiceParameter) -> ChoiceParameter:
+    """A shallow copy without the mark of having over 1,000 values, which Ax's encoders refuse."""
+    shell = copy.copy(parameter)
+    shell._bypass_cardinality_check = False
+    return shell
+
+
+def with_values(parameter: ChoiceParameter, values: list[Any]) -> ChoiceParameter:
+    """Give all its values to a parameter that was decoded with as many as Ax allows."""
+    if len(values) > MAX_VALUES_CHOICE_PARAM:
+        parameter.set_values(values)._bypass_cardinality_check = True
+    return parameter

@@ -23,7 +23,7 @@ from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.ids import UNIT_ID, keys_of
 
 KEY = "ax_rho"
-FORMAT = 1
+FORMAT = 2  # Of experiments, batches and exported policies alike.
 # Keys in a generator run's metadata.
 ASSIGNED, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
 

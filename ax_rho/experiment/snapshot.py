@@ -39,6 +39,7 @@ class Properties(TypedDict, total=False):
     catalogue: str
     retired: str
     rows: str
+    sums: list[str]
 
 
 @dataclass(frozen=True)

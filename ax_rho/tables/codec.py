@@ -14,7 +14,7 @@ import pybase64
 import torch
 from torch import Tensor
 
-from ax_rho.errors import DamagedStateError, InputError
+from ax_rho.errors import DamagedStateError, InputError, UnknownClassError
 from ax_rho.tables.frames import plain_columns
 
 Blob = dict[str, Any]
@@ -134,9 +134,7 @@ def _built(value: Any) -> Any:
             return float(text)
         case {"class": name, "fields": named}:
             if name not in _CLASSES:
-                raise InputError(
-                    f"The stored {name!r} is unknown here. Import the module that registers it."
-                )
+                raise UnknownClassError.named(name)
             cls, field_of = _CLASSES[name]
             return cls(**{field_of.get(key, key): _built(item) for key, item in named.items()})
     return value

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from ax.storage.sqa_store.db import session_context
+from ax.storage.sqa_store.load import load_experiment
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, ConflictError, DamagedStateError, InputError, NewerFormatError
@@ -74,7 +76,7 @@ def test_a_batch_that_cannot_be_stored_is_not_returned(storage):
     [
         ("'{}'", DamagedStateError),
         ("""replace(run_metadata, '"base64": "', '"base64": "AAAA')""", DamagedStateError),
-        ("""replace(run_metadata, '"format": 1', '"format": 2')""", NewerFormatError),
+        ("""replace(run_metadata, '"format": 2', '"format": 3')""", NewerFormatError),
     ],
 )
 def test_spoiled_rows_do_not_load(storage, edit, error):
@@ -94,6 +96,15 @@ def kill_study(*options):
 
 def test_kills_with_a_database(storage):
     assert kill_study(f"--url={storage.url}") == ["0"] * 4
+
+
+def test_kills_during_run_trials():
+    command = [sys.executable, "-m", "benchmarks.delivery_kills", "--kills=10"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    tally = dict(line.split(": ") for line in output.splitlines())
+    assert int(tally["kills"]) == 10 < int(tally["people"])
+    assert tally["delivered but not in the database"] == tally["people delivered two arms"] == "0"
+    assert tally["stored but never delivered"] == tally["batches not completed"] == "0"
 
 
 def test_kills_with_a_json_file_and_parquet():
@@ -163,3 +174,46 @@ def test_a_place_that_cannot_keep_rows_is_refused(tmp_path):
     with pytest.raises(OSError):
         run(client, 0)
     assert not client.experiment.trials
+
+
+def fed_one_by_one(client, count):
+    units = people(0)
+    client.get_next_batch(units[:1], expected_units=len(units))
+    for row in range(1, count):
+        client.add_units(units[row : row + 1], key=f"unit {row}")
+    return client
+
+
+def test_adding_a_unit_sends_no_more_after_many(storage):
+    client, unbroken, costs = fed_one_by_one(start(storage), 12), fed_one_by_one(start(), 30), []
+    for row in range(12, 30):
+        sent, client = [], load(storage) if row == 20 else client
+        with before_each_statement(lambda *call, sent=sent: sent.append(len(repr(call)))):
+            client.add_units(people(0)[row : row + 1], key=f"unit {row}")
+        costs.append(sum(sent))
+    assert costs[-1] < 1.05 * costs[0]
+    results = workload.outcomes(people(0)[:30], client.get_assignments())
+    for each in (client, unbroken):
+        each.attach_outcomes(results[3:6])
+    assert_frame_equal(load(storage).get_log(), unbroken.get_log(), check_exact=True)
+
+
+def test_ax_reads_a_batch_of_many_parts_once_it_has_ended(storage):
+    def through_ax():
+        with session_context(url=storage.url):
+            reader = BatchClient()
+            reader.set_experiment(load_experiment(workload.NAME))
+        return reader.get_assignments()
+
+    client = fed_one_by_one(start(storage), 12)
+    with pytest.raises(InputError, match="load_from_database"):
+        through_ax()
+    client.close_batch(missing="unknown")
+    assert_frame_equal(through_ax(), client.get_assignments())
+
+
+def test_a_lost_part_is_damage(storage):
+    fed_one_by_one(start(storage), 12)
+    execute(storage, "DELETE FROM ax_rho_part WHERE position = 11")
+    with pytest.raises(DamagedStateError, match="11 of its 12 parts"):
+        load(storage)

@@ -17,7 +17,6 @@ from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
 from ax_rho.experiment.batches import FORMAT
-from ax_rho.persistence.client import FORMAT_VERSION
 from integration_tests.helpers import by_arm, choice, outcomes_for, people, run
 
 FOLDER = Path(__file__).with_name("formats")
@@ -76,7 +75,7 @@ def from_sqlite(folder, name, scratch):
 
 @pytest.mark.parametrize("load", [from_json, from_sqlite])
 @pytest.mark.parametrize("name", STRATEGIES)
-@pytest.mark.parametrize("version", range(1, max(FORMAT, FORMAT_VERSION) + 1))
+@pytest.mark.parametrize("version", sorted(int(folder.name) for folder in FOLDER.iterdir()))
 def test_a_saved_experiment_loads_and_goes_on(version, name, load, tmp_path):
     folder = FOLDER / str(version)
     client = load(folder, name, tmp_path)

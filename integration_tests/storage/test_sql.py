@@ -1,4 +1,4 @@
-"""`StoredClient` on experiments made of stock Ax parts, on SQLite and PostgreSQL."""
+"""`BatchClient` on experiments made of stock Ax parts, on SQLite and PostgreSQL."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +17,13 @@ from ax.storage.registry_bundle import RegistryBundle
 from ax.storage.sqa_store.db import create_all_tables, get_engine, session_context
 from ax.storage.sqa_store.delete import delete_experiment
 
+from ax_rho import BatchClient
 from ax_rho.errors import ConflictError, DamagedStateError, NewerFormatError
-from ax_rho.persistence.client import StoredClient
 from ax_rho.persistence.tests.experiments import add_batch, describe, finish_batch, new_client
 
 
 def load(storage):
-    return StoredClient.load_from_database("trial", storage)
+    return BatchClient.load_from_database("trial", storage)
 
 
 def execute(storage, *statements):
@@ -208,10 +208,10 @@ def test_a_file_moves_into_a_database_but_not_over_one(storage, tmp_path):
     client = new_client()
     finish_batch(client, add_batch(client))
     client.save_to_json_file(tmp_path / "run.json")
-    StoredClient.load_from_json_file(tmp_path / "run.json", storage)
+    BatchClient.load_from_json_file(tmp_path / "run.json", storage)
     assert describe(load(storage)) == describe(client)
     with pytest.raises(ConflictError, match="already holds"):
-        StoredClient.load_from_json_file(tmp_path / "run.json", storage)
+        BatchClient.load_from_json_file(tmp_path / "run.json", storage)
 
 
 def test_missing_names_are_errors(storage):

@@ -5,8 +5,8 @@ save functions are not used: they commit several times a change, rewrite every t
 all clients of a process to the first database it opened.
 """
 
+from ax_rho.persistence.sql.database import Database
 from ax_rho.persistence.sql.load import load
-from ax_rho.persistence.sql.save import save
-from ax_rho.persistence.sql.stored import Stored
+from ax_rho.persistence.sql.save import Stored, save
 
-__all__ = ["Stored", "load", "save"]
+__all__ = ["Database", "Stored", "load", "save"]

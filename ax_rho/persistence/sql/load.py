@@ -1,33 +1,44 @@
 """Read an experiment and its strategy from one state of the database, whole or not at all."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from ax.api.configs import StorageConfig
-from ax.api.utils.storage import db_settings_from_storage_config
 from ax.core.experiment import Experiment
 from ax.exceptions.core import ExperimentNotFoundError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.storage.sqa_store.decoder import Decoder
 from ax.storage.sqa_store.json import JSONEncodedObject
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session, lazyload
+from sqlalchemy.orm.attributes import set_committed_value
 
-from ax_rho.errors import DamagedStateError, decoding
-from ax_rho.persistence.sql.database import REVISIONS, has_table, transaction
-from ax_rho.persistence.sql.stored import Contents, Stored, owned_rows
+from ax_rho.ax_bridge.carried import check_format
+from ax_rho.ax_bridge.private import order_metrics
+from ax_rho.errors import DamagedStateError, UnknownClassError, decoding
+from ax_rho.persistence.sql import parts
+from ax_rho.persistence.sql.database import REVISIONS, Database, has_table
+from ax_rho.persistence.sql.rows import decoder_for, owned_rows
+from ax_rho.persistence.sql.save import NOTES, Stored
 
-PropertiesCheck = Callable[[dict[str, Any]], None]
 _ORDER = {"parameters": "id", "metrics": "id", "generator_runs": "id", "trials": "index"}
 
 
-def load(config: StorageConfig, name: str, check_properties: PropertiesCheck) -> Stored:
-    """The named experiment and its strategy, in `contents`. Writes nothing."""
+class Loaded(NamedTuple):
+    experiment: Experiment
+    strategy: GenerationStrategy | None
+    keys: Stored
+    saved_in: str | None  # the folder of a SQLite file when it was written
+
+
+def load(database: Database, name: str) -> Loaded:
+    """The named experiment and its strategy. Writes nothing."""
+    if database.is_absent:
+        raise ExperimentNotFoundError(f"There is no database {database.file} to hold {name!r}.")
     try:
-        with transaction(config, write=False) as session:
-            return _read(session, db_settings_from_storage_config(config), name, check_properties)
+        with database.transaction(write=False) as session:
+            return _read(session, decoder_for(database.config), name)
     except DatabaseError as error:
         # SQLite reports a corrupt file by the base class; subclasses mean locks, rights and so on.
         if type(error) is not DatabaseError:
@@ -35,8 +46,34 @@ def load(config: StorageConfig, name: str, check_properties: PropertiesCheck) ->
         raise DamagedStateError(f"Cannot read experiment {name!r}: {error.orig}.") from error
 
 
-def _read(session: Session, settings: Any, name: str, check_properties: PropertiesCheck) -> Stored:
-    tables = settings.decoder.config.class_to_sqa_class
+def _read(session: Session, decoder: Decoder, name: str) -> Loaded:
+    row, strategy_row, revision = _whole_rows(session, decoder.config.class_to_sqa_class, name)
+    strategy = None
+    with decoding(f"experiment {name!r} from the database"):
+        check_format(row.properties)
+        properties = dict(row.properties)
+        notes = properties.pop(NOTES, {})
+        set_committed_value(row, "properties", properties)
+        _require_classes(row, notes, decoder)
+        apart = parts.rejoin(session.connection(), row.trials)
+        experiment = decoder.experiment_from_sqa(row)
+        order_metrics(experiment, notes.get("metrics", ()))
+        if strategy_row is not None:
+            strategy = decoder.generation_strategy_from_sqa(strategy_row, experiment)
+    # Without this key, Ax's own save functions refuse to write past the revision check.
+    experiment.db_id = None  # type: ignore[assignment]
+    keys = Stored(
+        revision=None if revision is None else revision.revision,
+        experiment_id=row.id,
+        strategy_id=None if strategy_row is None else strategy_row.id,
+        trial_ids={trial.index: trial.id for trial in row.trials},
+        apart=apart,
+    )
+    return Loaded(experiment, strategy, keys, notes.get("folder"))
+
+
+def _whole_rows(session: Session, tables: dict[type, Any], name: str) -> tuple[Any, Any, Any]:
+    """The rows of the experiment, of its strategy and of its revision, checked and in order."""
     experiments, strategies = tables[Experiment], tables[GenerationStrategy]
     query = sa.select(experiments).filter_by(name=name)
     row = None
@@ -59,21 +96,17 @@ def _read(session: Session, settings: Any, name: str, check_properties: Properti
         )
     for part in rows:
         _sort_children(part)
-    strategy = None
-    with decoding(f"experiment {name!r} from the database"):
-        check_properties(row.properties)
-        experiment = settings.decoder.experiment_from_sqa(row)
-        if strategy_row is not None:
-            strategy = settings.decoder.generation_strategy_from_sqa(strategy_row, experiment)
-    # Without this key, Ax's own save functions refuse to write past the revision check.
-    experiment._db_id = None
-    return Stored(
-        contents=Contents.of(experiment, strategy, settings.encoder),
-        revision=None if revision is None else revision.revision,
-        experiment_id=row.id,
-        strategy_id=None if strategy_row is None else strategy_row.id,
-        trial_ids={trial.index: trial.id for trial in row.trials},
-    )
+    return row, strategy_row, revision
+
+
+def _require_classes(row: Any, notes: dict[str, Any], decoder: Decoder) -> None:
+    config = decoder.config
+    if any(runner.runner_type not in config.reverse_runner_registry for runner in row.runners):
+        raise UnknownClassError.named(notes.get("runner"), "its runner")
+    for part in (part for metric in row.metrics for part in owned_rows(metric)):
+        if part.metric_type not in config.reverse_metric_registry:
+            name = notes.get("metrics", {}).get(part.name)
+            raise UnknownClassError.named(name, f"the metric {part.name!r}")
 
 
 def _missing(row: Any, strategy_row: Any, revision: Any) -> list[str]:

@@ -1,92 +1,118 @@
 """Write what changed, in one transaction, unless someone else wrote first."""
 
 import secrets
-from collections.abc import Set
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
-from ax.api.configs import StorageConfig
-from ax.api.utils.storage import db_settings_from_storage_config
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 from ax.core.trial import Trial
-from ax.exceptions.core import UserInputError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
-from ax.storage.sqa_store.encoder import Encoder
 from sqlalchemy.orm import Session, defer, lazyload
 
-from ax_rho.errors import ConflictError
+from ax_rho.ax_bridge.checkpoint import Checkpoint
+from ax_rho.ax_bridge.private import with_runs_from, without_results
+from ax_rho.errors import ConflictError, InputError, encoding
+from ax_rho.experiment.batches import KEY
 from ax_rho.persistence.json_file import frame_to_json
-from ax_rho.persistence.sql.database import REVISIONS, create_tables, transaction
-from ax_rho.persistence.sql.stored import (
-    Contents,
-    Stored,
-    settings_row,
-    strategy_row,
-    unkeyed,
-    without,
-)
+from ax_rho.persistence.sql import parts
+from ax_rho.persistence.sql.database import REVISIONS, Database, create_tables, has_table
+from ax_rho.persistence.sql.rows import as_text, encoder_for, unkeyed, without
+
+NOTES = "ax_rho_notes"  # In the properties of the experiment's row: what its loader has to know.
 
 
-def save(
-    config: StorageConfig,
-    experiment: Experiment,
-    strategy: GenerationStrategy | None,
-    stored: Stored | None,
-    changed: Set[int],
-) -> Stored:
-    """Bring the database from `stored` to the given state, and return what it then holds.
+@dataclass(frozen=True)
+class Stored:
+    """The last state read or written, and its rows' keys."""
 
-    Changes are found by comparison. `changed` names trials to write regardless, which is needed
-    only when a value inside their metadata was edited in place.
+    state: Checkpoint = field(default_factory=Checkpoint.empty)
+    revision: str | None = None
+    experiment_id: int | None = None
+    strategy_id: int | None = None
+    trial_ids: dict[int, int] = field(default_factory=dict)
+    apart: frozenset[int] = frozenset()  # trials whose parts have rows of their own
+    setup_text: str = ""  # the experiment's row and the strategy's, as this client last wrote them
+    nodes_text: str = ""
+
+
+def save(database: Database, state: Checkpoint, stored: Stored, *, claim: bool = False) -> Stored:
+    """Bring the database from `stored` to `state`, and return what it then holds.
+
+    With `claim`, the revision is checked and taken even if nothing has changed.
     """
-    if not experiment.has_name:
-        raise UserInputError(
+    assert state.experiment is not None
+    if not state.experiment.has_name:
+        raise InputError(
             "An experiment in a database needs a name: pass `name=` to `configure_experiment`."
         )
-    if stored is None or stored.contents.experiment is not experiment:
+    if stored.state.experiment is not state.experiment:
         stored = Stored()
-    encoder = db_settings_from_storage_config(config).encoder
-    contents = Contents.of(experiment, strategy, encoder)
-    if not changed and contents == stored.contents and strategy is stored.contents.strategy:
-        return stored
-    with transaction(config, write=True) as session:
-        return _Writer(session, encoder, experiment, stored, contents).write(changed)
+    with encoding():
+        writer = _Writer(database, state.experiment, state, stored)
+        if not claim and not writer.has_changes:
+            return replace(stored, state=state)
+        with database.transaction(write=True, create=stored.experiment_id is None) as session:
+            return writer.write(session)
 
 
 class _Writer:
-    def __init__(
-        self,
-        session: Session,
-        encoder: Encoder,
-        experiment: Experiment,
-        stored: Stored,
-        contents: Contents,
-    ) -> None:
-        self.session, self.encoder, self.experiment = session, encoder, experiment
-        self.stored, self.old, self.new = stored, stored.contents, contents
-        self.tables: dict[type, Any] = encoder.config.class_to_sqa_class
+    session: Session
 
-    def write(self, changed: Set[int]) -> Stored:
-        revision = secrets.token_hex(16)
+    def __init__(
+        self, database: Database, experiment: Experiment, state: Checkpoint, stored: Stored
+    ) -> None:
+        self.experiment, self.state, self.stored = experiment, state, stored
+        self.encoder = encoder_for(database.config)
+        self.tables: dict[type, Any] = self.encoder.config.class_to_sqa_class
+        self.trials = state.changed_trials(stored.state)
+        self.data = state.changed_data(stored.state)
+        self.setup_text, self.nodes_text = stored.setup_text, stored.nodes_text
+        self.trial_ids, self.apart = dict(stored.trial_ids), set(stored.apart)
+        self.strategy_changed = not state.same_strategy(stored.state)
+        if not state.same_setup(stored.state):
+            self.setup_row = self._setup_row(database)
+            self.setup_text = as_text(self.setup_row)
+
+    @property
+    def has_changes(self) -> bool:
+        setup_changed = self.setup_text != self.stored.setup_text
+        return bool(setup_changed or self.trials or self.data or self.strategy_changed)
+
+    def write(self, session: Session) -> Stored:
+        self.session, revision = session, secrets.token_hex(16)
         experiment_id = self._claim(revision)
-        trial_ids = dict(self.stored.trial_ids)
-        for index, state in self.new.trials.items():
-            if index in changed or state != self.old.trials.get(index):
-                trial_ids[index] = self._write_trial(experiment_id, index, force=index in changed)
-        for index in sorted(self.old.data.keys() | self.new.data.keys()):
-            if self.old.data.get(index) != self.new.data.get(index):
-                self._write_data(experiment_id, index)
-        strategy_id = self._write_strategy(experiment_id)
-        return Stored(self.new, revision, experiment_id, strategy_id, trial_ids)
+        for index, changes in self.trials.items():
+            self._write_trial(experiment_id, index, changes)
+        for index, data in self.data.items():
+            self._write_data(experiment_id, index, data)
+        strategy_id = self.stored.strategy_id
+        if self.strategy_changed:
+            strategy_id = self._write_strategy(experiment_id)
+        keys = experiment_id, strategy_id, self.trial_ids, frozenset(self.apart)
+        return Stored(self.state, revision, *keys, self.setup_text, self.nodes_text)
+
+    def _setup_row(self, database: Database) -> Any:
+        """The experiment's row with its search space, metrics and runner, but no trials or data."""
+        row = unkeyed(self.encoder.experiment_to_sqa(without_results(self.experiment)))
+        runner, metrics = self.experiment.runner, self.experiment.metrics
+        notes = {
+            "folder": database.folder and str(database.folder),
+            # Ax stores a number for a class, and loses the order of the metrics.
+            "runner": runner and type(runner).__name__,
+            "metrics": {name: type(metric).__name__ for name, metric in metrics.items()},
+        }
+        row.properties = {**row.properties, NOTES: notes}
+        return without(row, "trials", "data")
 
     def _claim(self, revision: str) -> int:
         """Take the experiment's next revision, which locks out other writers; write its row."""
-        experiment_id = self.stored.experiment_id
+        experiment_id, connection = self.stored.experiment_id, self.session.connection()
         values = {
             "revision": revision,
-            "n_trials": len(self.new.trials),
-            "has_strategy": self.new.strategy is not None,
+            "n_trials": len(self.state.trials),
+            "has_strategy": self.state.strategy is not None,
         }
         if self.stored.revision is None:
             create_tables(self.session)
@@ -94,23 +120,21 @@ class _Writer:
             return self._create(values)
         ours = REVISIONS.c.experiment_id == experiment_id
         if self.stored.revision is not None:
-            current = REVISIONS.c.revision == self.stored.revision
-            update = REVISIONS.update().where(ours, current).values(values)
-            claimed = self.session.connection().execute(update).rowcount == 1
+            update = REVISIONS.update().where(ours, REVISIONS.c.revision == self.stored.revision)
+            claimed = connection.execute(update, values).rowcount == 1
         elif claimed := self._count(REVISIONS, ours) == 0:  # So far only Ax itself has saved it.
-            self.session.execute(REVISIONS.insert().values(experiment_id=experiment_id, **values))
+            connection.execute(REVISIONS.insert().values(experiment_id=experiment_id, **values))
         # Ax's own save functions leave the revision alone, but their new trials show.
-        trials = self.tables[Trial]
-        if not claimed or self._count(trials, trials.experiment_id == experiment_id) != len(
-            self.stored.trial_ids
-        ):
+        trials = self.tables[Trial].__table__
+        n_trials = self._count(trials, trials.c.experiment_id == experiment_id)
+        if not claimed or n_trials != len(self.stored.trial_ids):
             raise ConflictError(
                 f"Experiment {self.experiment.name!r} was changed in the database after this "
                 "client last read or wrote it. Nothing was saved. Call `load_from_database` and "
                 "repeat the call on the new client."
             )
-        if self.new.settings != self.old.settings:
-            self._put(settings_row(self.experiment, self.encoder), experiment_id)
+        if self.setup_text != self.stored.setup_text:
+            self._put(self.setup_row, experiment_id)
         return experiment_id
 
     def _create(self, revision_values: dict[str, Any]) -> int:
@@ -120,40 +144,53 @@ class _Writer:
                 f"The database already holds an experiment named {self.experiment.name!r}. "
                 "Nothing was saved. Resume it with `load_from_database`, or choose another name."
             )
-        experiment_id = self._put(settings_row(self.experiment, self.encoder), None)
-        # SQLite reuses the key of an experiment that was deleted.
+        experiment_id = self._put(self.setup_row, None)
+        # Ax's `delete_experiment` leaves our rows behind, and SQLite reuses their keys.
         self.session.execute(REVISIONS.delete().where(REVISIONS.c.experiment_id == experiment_id))
+        if has_table(self.session, parts.PARTS):
+            orphaned = parts.PARTS.c.trial_id.not_in(sa.select(self.tables[Trial].id))
+            self.session.execute(parts.PARTS.delete().where(orphaned))
         self.session.execute(
             REVISIONS.insert().values(experiment_id=experiment_id, **revision_values)
         )
         return experiment_id
 
-    def _write_trial(self, experiment_id: int, index: int, *, force: bool) -> int:
-        trial = self.experiment.trials[index]
-        row = unkeyed(self.encoder.trial_to_sqa(trial, experiment_metrics=self.experiment.metrics))
-        row.experiment_id = experiment_id
-        if (old := self.old.trials.get(index)) is not None:
-            new = self.new.trials[index]
-            if all(old.get(key) == new.get(key) for key in ("_generator_run", "_generator_runs")):
+    def _write_trial(self, experiment_id: int, index: int, changes: set[str]) -> None:
+        trial, key = self.experiment.trials[index], self.trial_ids.get(index)
+        apart, was_apart = parts.kept_apart(trial), index in self.apart
+        metadata = parts.outline(trial.run_metadata) if apart else trial.run_metadata
+        if changes == {"metadata"}:
+            table = self.tables[Trial].__table__
+            update = table.update().where(table.c.id == key)
+            self.session.connection().execute(update, {"run_metadata": metadata})
+        else:
+            row = self.encoder.trial_to_sqa(trial, experiment_metrics=self.experiment.metrics)
+            row.experiment_id, row.run_metadata = experiment_id, metadata
+            unkeyed(row)
+            if "runs" not in changes:
                 without(row, "generator_runs")
-            if not force and old["_run_metadata"] == new["_run_metadata"]:
+            if "metadata" not in changes and apart == was_apart:
                 without(row, "run_metadata")
-        return self._put(row, self.stored.trial_ids.get(index), defer(type(row).run_metadata))
+            self.trial_ids[index] = self._put(row, key, defer(type(row).run_metadata))
+        if apart or was_apart:
+            new = trial.run_metadata[KEY]["pieces"] if apart else []
+            old = self.stored.state.run_metadata(index)[KEY]["pieces"] if was_apart else []
+            parts.write(self.session.connection(), self.trial_ids[index], new, old)
+            (self.apart.add if apart else self.apart.remove)(index)
 
-    def _write_data(self, experiment_id: int, index: int) -> None:
+    def _write_data(self, experiment_id: int, index: int, data: Data) -> None:
         self.session.execute(
             sa.delete(self.tables[Data]).filter_by(experiment_id=experiment_id, trial_index=index)
         )
-        if index in self.new.data:
-            data = Data(data_rows=self.new.data[index])
+        if not data.empty:
             row = self.encoder.data_to_sqa(data, trial_index=index, timestamp=0)
             row.experiment_id, row.data_json = experiment_id, frame_to_json(data.full_df)
             self._put(row, None)
 
     def _write_strategy(self, experiment_id: int) -> int | None:
-        strategy, strategy_id = self.new.strategy, self.stored.strategy_id
-        n_stored_runs = self.old.n_generator_runs
-        if strategy is not self.old.strategy:
+        strategy, strategy_id = self.state.strategy, self.stored.strategy_id
+        n_stored_runs = self.stored.state.n_runs
+        if strategy is not self.stored.state.strategy:
             # Keep the earlier strategy's rows, since a trial may share its generator runs.
             earlier = sa.update(self.tables[GenerationStrategy])
             self.session.execute(
@@ -162,10 +199,12 @@ class _Writer:
             strategy_id, n_stored_runs = None, 0
         if strategy is None:
             return None
-        row = strategy_row(strategy, self.encoder, first_run=n_stored_runs)
-        row.experiment_id, new_runs = experiment_id, list(row.generator_runs)
-        if strategy_id is None or self.new.nodes != self.old.nodes:
-            strategy_id = self._put(without(row, "generator_runs"), strategy_id)
+        recent = with_runs_from(strategy, n_stored_runs)
+        row = unkeyed(self.encoder.generation_strategy_to_sqa(recent, experiment_id=experiment_id))
+        new_runs = list(row.generator_runs)
+        self.nodes_text = as_text(without(row, "generator_runs"))
+        if strategy_id is None or self.nodes_text != self.stored.nodes_text:
+            strategy_id = self._put(row, strategy_id)
         for run in new_runs:
             run.generation_strategy_id = strategy_id
             self._put(run, None)
@@ -180,4 +219,4 @@ class _Writer:
 
     def _count(self, table: Any, condition: Any) -> int:
         query = sa.select(sa.func.count()).select_from(table).where(condition)
-        return self.session.scalars(query).one()
+        return self.session.connection().scalars(query).one()

@@ -4,10 +4,10 @@ import pandas as pd
 from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
 from ax.core.data import Data
 
-from ax_rho.persistence.client import StoredClient
+from ax_rho import BatchClient
 
 
-def new_client(storage_config=None, random_seed=None, name="trial", cls=StoredClient):
+def new_client(storage_config=None, random_seed=None, name="trial", cls=BatchClient):
     client = cls(storage_config=storage_config, random_seed=random_seed)
     client.configure_experiment(
         name=name,
@@ -24,26 +24,24 @@ def new_client(storage_config=None, random_seed=None, name="trial", cls=StoredCl
 
 
 def add_batch(client, rows="rows"):
-    with client._transaction() as changed:
+    with client._transaction():
         experiment = client._experiment
         runs = client._generation_strategy.gen(experiment, n=3)[0]
         trial = experiment.new_batch_trial(generator_runs=runs)
-        trial.update_run_metadata({"ax_rho": {"rows": rows}})
+        trial.update_run_metadata({"ours": {"rows": rows}})
         trial.mark_running(no_runner_required=True)
-        changed.add(trial.index)
     return trial.index
 
 
 def finish_batch(client, index, mean=0.5):
-    with client._transaction() as changed:
+    with client._transaction():
         trial = client._experiment.trials[index]
         frame = pd.DataFrame({"arm_name": list(trial.arms_by_name)}).assign(
             trial_index=index, metric_name="visit", metric_signature="visit", mean=mean, sem=0.25
         )
         client._experiment.attach_data(Data(df=frame))
-        trial.update_run_metadata({"ax_rho": {**trial.run_metadata["ax_rho"], "outcomes": mean}})
+        trial.update_run_metadata({"ours": {**trial.run_metadata["ours"], "outcomes": mean}})
         trial.mark_completed()
-        changed.add(index)
 
 
 def describe(client):

@@ -6,8 +6,8 @@ import pytest
 from ax.api.client import Client
 from ax.exceptions.core import UserInputError
 
+from ax_rho import BatchClient
 from ax_rho.errors import DamagedStateError, NewerFormatError
-from ax_rho.persistence.client import StoredClient
 from ax_rho.persistence.tests.experiments import add_batch, describe, finish_batch, new_client
 
 
@@ -26,7 +26,7 @@ def path(client, tmp_path):
 
 
 def test_a_file_restores_everything_and_holds_the_rows_once(client, path):
-    loaded = StoredClient.load_from_json_file(path)
+    loaded = BatchClient.load_from_json_file(path)
     assert describe(loaded) == describe(client)
     assert path.read_text().count("first rows") == 1
     assert loaded.get_next_trials(1) == client.get_next_trials(1)
@@ -38,7 +38,7 @@ def test_stock_ax_reads_the_file(client, path):
 
 def test_a_file_saved_by_stock_ax_gets_a_seed(tmp_path):
     new_client(cls=Client).save_to_json_file(tmp_path / "stock.json")
-    loaded = StoredClient.load_from_json_file(tmp_path / "stock.json")
+    loaded = BatchClient.load_from_json_file(tmp_path / "stock.json")
     assert loaded._experiment._properties["ax_rho"]["seed"] == loaded._random_seed is not None
 
 
@@ -48,7 +48,7 @@ def test_seeds_are_fresh_unless_given():
 
 
 def test_a_second_seed_is_refused():
-    other = StoredClient(random_seed=2)
+    other = BatchClient(random_seed=2)
     with pytest.raises(UserInputError, match="already has the seed 1"):
         other.set_experiment(new_client(random_seed=1)._experiment)
     assert other._maybe_experiment is None
@@ -71,7 +71,7 @@ def test_saving_keeps_permissions_and_links(client, path):
     client.save_to_json_file(link)
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o600
-    assert len(StoredClient.load_from_json_file(path)._experiment.trials) == 3
+    assert len(BatchClient.load_from_json_file(path)._experiment.trials) == 3
 
 
 def test_saving_copies_one_batch_at_most(tmp_path):
@@ -98,7 +98,7 @@ def test_saving_copies_one_batch_at_most(tmp_path):
 def test_a_damaged_file_is_an_error_that_names_it(path, damage):
     path.write_text(damage(path.read_text()))
     with pytest.raises(DamagedStateError, match=r"run\.json"):
-        StoredClient.load_from_json_file(path)
+        BatchClient.load_from_json_file(path)
 
 
 def test_a_newer_format_is_refused(path):
@@ -106,7 +106,7 @@ def test_a_newer_format_is_refused(path):
     snapshot["experiment"]["properties"]["ax_rho"]["format"] += 1
     path.write_text(json.dumps(snapshot))
     with pytest.raises(NewerFormatError, match="Upgrade"):
-        StoredClient.load_from_json_file(path)
+        BatchClient.load_from_json_file(path)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -150,4 +150,4 @@ def test_every_ax_verb_that_saves_is_overridden():
         if name[0] != "_" and any(word in inspect.getsource(verb) for word in ("_db_", "._set_"))
     }
     assert len(saving) > 10
-    assert saving <= set(vars(StoredClient))
+    assert saving <= set(vars(BatchClient))

@@ -1,0 +1,80 @@
+"""Whether a call costs more after many earlier ones.
+
+    python -m benchmarks.long_runs units                 # add_units, one at a time, on SQLite
+    python -m benchmarks.long_runs batches [--sqlite]    # rounds of 100 units
+
+Each figure is the median of the calls around the one named, in wall-clock and in CPU time.
+"""
+
+import argparse
+import tempfile
+
+import numpy as np
+from ax.api.configs import StorageConfig
+
+from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
+from benchmarks import workload
+from benchmarks.storage_scale import clocks
+
+N_ARMS, N_FEATURES = 5, 4
+STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
+
+
+def new_client(strategy: str, folder: str | None) -> BatchClient:
+    storage = None if folder is None else StorageConfig(url=f"sqlite:///{folder}/ax.db")
+    client = BatchClient(storage_config=storage, random_seed=0)
+    workload.configure(client, batches=1000, n_arms=N_ARMS, n_features=N_FEATURES)
+    features = workload.feature_names(N_FEATURES)
+    client.set_generation_strategy(STRATEGIES[strategy](batches=1000, features=features))
+    return client
+
+
+def one_round(client: BatchClient, number: int) -> np.ndarray:
+    people = workload.units(number, 100, N_FEATURES)
+    start = clocks()
+    batch = client.get_next_batch(people)
+    spent = clocks() - start
+    results = workload.outcomes(people, batch)
+    start = clocks()
+    client.attach_outcomes(results)
+    return spent + clocks() - start
+
+
+def single_units(client: BatchClient, count: int) -> list[np.ndarray]:
+    one_round(client, 0)  # With evidence, each unit has its own probabilities.
+    people, spent = workload.units(1, 10_000, N_FEATURES), []
+    client.get_next_batch(people[-100:], expected_units=len(people))
+    for row in range(count):
+        unit, start = people[row : row + 1], clocks()
+        client.add_units(unit, key=f"unit {row}")
+        spent.append(clocks() - start)
+    return spent
+
+
+def report(spent: list[np.ndarray], early: int, late: int) -> None:
+    first, last = (np.median(spent[max(at - 5, 0) : at + 5], axis=0) for at in (early, late))
+    print(f"clock | ms for call {early} | for call {late} | ratio")
+    for clock, before, after in zip(("wall", "CPU"), first, last, strict=True):
+        print(f"{clock} | {1e3 * before:.1f} | {1e3 * after:.1f} | {after / before:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("study", choices=["units", "batches"])
+    parser.add_argument("--strategy", choices=STRATEGIES, default="rho")
+    parser.add_argument("--calls", type=int, help="by default 800 units, or 500 batches")
+    parser.add_argument("--sqlite", action="store_true", help="keep the batches in a database")
+    arguments = parser.parse_args()
+    workload.quiet()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.study == "units":
+            late = arguments.calls or 800
+            report(single_units(new_client(arguments.strategy, folder), late + 5), 1, late)
+        else:
+            late = arguments.calls or 500
+            client = new_client(arguments.strategy, folder if arguments.sqlite else None)
+            report([one_round(client, number) for number in range(late + 5)], 10, late)
+
+
+if __name__ == "__main__":
+    main()
