@@ -17,7 +17,8 @@ MODULES = {
     if "tests" not in path.parts[len(PACKAGE.parts) :] and path != PACKAGE / "__init__.py"
 }
 LAYERS = [
-    {"errors", "files", "cache"},
+    {"errors"},
+    {"files", "cache"},
     {"core", "tables"},
     {"experiment"},
     {"models"},

@@ -157,5 +157,5 @@ def _restore_sum(experiment: Experiment, expression: str) -> None:
                 if name not in experiment.metrics:
                     experiment.add_metric(MapMetric(name))
             constraints[position] = whole
-            config.outcome_constraints = constraints
+            config.outcome_constraints = constraints  # type: ignore[misc]
             return

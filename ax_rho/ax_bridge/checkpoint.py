@@ -110,7 +110,9 @@ _KINDS = {"_generator_run": "runs", "_generator_runs": "runs", "_run_metadata": 
 
 def _copied(attributes: Attributes) -> Attributes:
     """Containers are copied one level deep, and their contents shared."""
-    copied = {n: v.copy() if isinstance(v, _CONTAINERS) else v for n, v in attributes.items()}
+    copied: Attributes = {
+        n: v.copy() if isinstance(v, _CONTAINERS) else v for n, v in attributes.items()
+    }
     if (by_status := copied.get("_trial_indices_by_status")) is not None:  # An experiment's.
         by_status.update({status: indices.copy() for status, indices in by_status.items()})
         copied["_properties"] = copy.deepcopy(copied["_properties"])

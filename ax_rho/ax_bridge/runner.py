@@ -233,8 +233,9 @@ class UnitMetric(KnownMetric):
 
 
 def _retried(trial: BaseTrial, what: str, ask: Callable[[], Any]) -> Any:
+    retrying: Any = retry_on_exception(retries=_TRIES)
     try:
-        return retry_on_exception(retries=_TRIES)(ask)()
+        return retrying(ask)()
     except Exception as error:
         raise FetchError(
             f"Could not fetch {what} for trial {trial.index}: {type(error).__name__}: {error} "

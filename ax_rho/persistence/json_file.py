@@ -74,7 +74,7 @@ def snapshot(
     encoders, class_encoders = CORE_ENCODER_REGISTRY, CORE_CLASS_ENCODER_REGISTRY
     if (custom := _custom_registries(config)) is not None:
         encoders, class_encoders = custom.json_encoder_registry, custom.json_class_encoder_registry
-    state = {"_type": "BatchClient", "experiment": experiment, "generation_strategy": strategy}
+    state = {"experiment": experiment, "generation_strategy": strategy}
     with encoding():
         return object_to_json(state, encoders | _ENCODERS, class_encoders)
 

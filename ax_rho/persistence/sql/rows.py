@@ -69,12 +69,12 @@ def _mended(ours: type, theirs: type) -> type:
 
 
 def encoder_for(config: StorageConfig) -> Encoder:
-    theirs = config.registry_bundle.encoder if config.registry_bundle else Encoder(SQAConfig())
+    theirs: Any = config.registry_bundle.encoder if config.registry_bundle else Encoder(SQAConfig())
     return _mended(_WholeEncoder, type(theirs))(theirs.config)
 
 
 def decoder_for(config: StorageConfig) -> Decoder:
-    theirs = config.registry_bundle.decoder if config.registry_bundle else Decoder(SQAConfig())
+    theirs: Any = config.registry_bundle.decoder if config.registry_bundle else Decoder(SQAConfig())
     return _mended(_WholeDecoder, type(theirs))(theirs.config)
 
 
