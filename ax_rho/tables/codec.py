@@ -14,7 +14,8 @@ import pybase64
 import torch
 from torch import Tensor
 
-from ax_rho.errors import DamagedStateError, InputError, UnknownClassError
+from ax_rho.errors import DamagedStateError, UnknownClassError
+from ax_rho.tables import arrow
 from ax_rho.tables.frames import plain_columns
 
 Blob = dict[str, Any]
@@ -72,20 +73,11 @@ def _unpack(blob: Blob) -> Any:
 
 
 def pack_table(frame: pd.DataFrame) -> Blob:
-    if frame.columns.has_duplicates:
-        twice = frame.columns[frame.columns.duplicated()][0]
-        raise InputError(f"A table has more than one column named {twice!r}.")
-    plain, names = plain_columns(frame), frame.columns.tolist()
-    columns = [pa.array(plain[name] if name in plain else frame[name]) for name in names]
-    table = pa.table(columns, names=list(map(str, names)))
-    sink = pa.BufferOutputStream(pa.system_memory_pool())  # Arrow's own pool keeps freed pages.
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return _pack(sink.getvalue())
+    return _pack(arrow.to_stream(arrow.to_arrow(frame, plain_columns(frame))))
 
 
 def unpack_table(blob: Blob) -> pd.DataFrame:
-    return pa.ipc.open_stream(_unpack(blob)).read_all().to_pandas()
+    return arrow.to_pandas(arrow.from_stream(_unpack(blob)))
 
 
 def pack_tensor(tensor: Tensor) -> Blob:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ax_rho.errors import InputError
 from ax_rho.tables import codec
-from ax_rho.tables.frames import levels, meant_as_numbers, numbers, plain_columns
+from ax_rho.tables.frames import kind_of, levels, numbers, plain_columns
 
 MAX_CATEGORIES = 500
 MAX_COLUMNS = 2_000
@@ -93,7 +93,11 @@ class Encoding:
             if column.isna().all():
                 return untyped
             feature = None
-        if not (meant_as_numbers(column) if feature is None else feature.is_number):
+        if not (
+            kind_of(column) == "number" or column.dtype.kind == "M"
+            if feature is None
+            else feature.is_number
+        ):
             _, labels = levels(column, MAX_CATEGORIES, fold=True)
             if feature is None and len(labels) > max(_LIKELY_ID, 0.95 * len(column)):
                 levels(column, _LIKELY_ID)

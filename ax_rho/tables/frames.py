@@ -1,36 +1,72 @@
 """Checks and conversions for columns of users' tables."""
 
 import itertools
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
+from decimal import Decimal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api import types
 
 from ax_rho.errors import InputError
+from ax_rho.tables.arrow import require_storable
 
 UNIT_ID = "unit_id"
 _NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
-_FIGURE = re.compile(r"[-+$€£]?\d[\d.,' ]*%?")
-_MANY_FIGURES = 10
 # Up to this many rows, copying a column costs less than making a pandas Series of it.
 _SHORT_TABLE = 10_000
-_TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+
+_FIGURE = r"[-+$€£]?[\d.][\d.,' ]*%?"
+_DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]\d+)?"
+_ISO_DATE = r"\d{4}-\d\d-\d\d(?:[t ]\d.*)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_OTHER_DATE = (
+    r"(?:\d\d?[/-]\d\d?[/-](?:\d\d){1,2}|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d"
+    rf"|(?:19|20)\d\d[/.-]\d\d?[/.-]\d\d?|\d\d?(?:st|nd|rd|th|\.)?[ -]{_MONTH},?[ -](?:\d\d){{1,2}}"
+    rf"|(?:[a-z]+, )?{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:,? .*)?"
+)
+# With fewer different figures than this, "10%" and "$5" are taken for labels.
+_MANY_FIGURES = 10
+# Text that is mostly of one kind is of that kind, and the odd cell is an error.
+_MOSTLY = 0.7
+
+Kind = Literal["number", "date", "category"]
 
 
 def _folded(name: object) -> str:
     return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
+def is_table(value: object) -> bool:
+    return isinstance(value, pd.DataFrame) or (
+        hasattr(value, "__arrow_c_stream__") and hasattr(value, "schema")
+    )
+
+
+def as_pandas(table: Any, what: str) -> pd.DataFrame:
+    """A pandas table as it is, and any that speaks Arrow, such as Polars', converted."""
+    if isinstance(table, pd.DataFrame):
+        return table
+    if not is_table(table):
+        raise InputError(
+            f"{what} must be a pandas, Polars or Arrow table, not {type(table).__name__}."
+        )
+    try:
+        # As floats, long integers beside a null would lose digits.
+        return pa.table(table).to_pandas(integer_object_nulls=True)
+    except (pa.ArrowException, ValueError) as error:
+        raise InputError(f"{what} has a column that pandas cannot hold: {error}") from error
+
+
 def select(
-    frame: pd.DataFrame, required: Sequence[str], what: str, optional: Iterable[str] = ()
+    frame: Any, required: Sequence[str], what: str, optional: Iterable[str] = ()
 ) -> pd.DataFrame:
     """The named columns, found whatever their case or padding, without wholly empty rows."""
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"{what} must be a pandas DataFrame, not {type(frame).__name__}.")
+    frame = as_pandas(frame, what)
     labels = frame.columns.tolist()
     names = dict.fromkeys([*required, *optional])
     exact: dict[Any, list[int]] = {}
@@ -70,40 +106,107 @@ def first_row(column: pd.Series, flagged: Any) -> str:
     return f"Column {column.name!r} has {value!r} in row {column.index[position]}"
 
 
+def ordinary(column: pd.Series) -> pd.Series:
+    """An Arrow-backed or sparse column of anything but numbers or text, in pandas' usual types."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.SparseDtype):
+        return column.sparse.to_dense()
+    if not isinstance(dtype, pd.ArrowDtype) or dtype.kind in "biufU":
+        return column
+    converted = pa.array(column).to_pandas(date_as_object=False)
+    return converted.set_axis(column.index).rename(column.name)
+
+
 def holds_numbers(column: pd.Series) -> bool:
+    """Whether a column's type is a number, a truth value, a time or a duration."""
+    column = ordinary(column)
     if types.is_object_dtype(column):
         return types.infer_dtype(column, skipna=True) in _NUMBER_LIKE
     return column.dtype.kind in "biufMm"
 
 
-def meant_as_numbers(column: pd.Series) -> bool:
-    """Whether a column holds numbers, or is text only because a file spelled some of them oddly.
+def _text(column: pd.Series) -> pd.Series:
+    """A column as bare lower-case text, in which a blank is missing."""
+    text = column.astype("string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    return text.mask(text == "")
 
-    Text that is all plain digits is taken for codes, and a pandas category at its word.
+
+def kind_of(column: pd.Series) -> Kind:
+    """How a feature is meant. Plain digits in text are codes, and a pandas category is one.
+
+    Raises:
+        InputError: For dates in any spelling but ISO's, where day and month cannot be told apart.
     """
+    column = ordinary(column)
+    if types.is_object_dtype(column):
+        column = column.infer_objects()
+    if column.dtype.kind == "M":
+        return "date"
     if holds_numbers(column) or isinstance(column.dtype, pd.CategoricalDtype):
-        return holds_numbers(column)
-    labels = {_folded(value) for value in column.iloc[:10_000].dropna().unique()} - {""}
-    figures = sum(bool(_FIGURE.fullmatch(label)) for label in labels)
-    mostly_figures = figures >= max(_MANY_FIGURES, 0.8 * len(labels))
-    truths = bool(labels) and labels <= {"true", "false"}
-    return truths or (mostly_figures and not all(label.isdigit() for label in labels))
+        return "number" if holds_numbers(column) else "category"
+    labels = _text(pd.Series(_factorized(column)[1])).dropna().drop_duplicates()
+    if len(labels) and labels.isin(["true", "false"]).all():
+        return "number"
+    if labels.str.isdigit().all() or not labels.str.contains(r"\d").any():
+        return "category"
+    iso, dated = labels.str.fullmatch(_ISO_DATE), labels.str.fullmatch(_OTHER_DATE)
+    if (iso | dated).mean() >= _MOSTLY:
+        if (dated & ~iso).any():
+            _days(column)  # It refuses them.
+        return "date"
+    decimal = labels.str.fullmatch(_DECIMAL)
+    figures = decimal | labels.str.fullmatch(_FIGURE)
+    fractional = (decimal & ~labels.str.isdigit()) | labels.str.fullmatch(r"-?[\d.]+,[\d.,]+")
+    if figures.mean() >= _MOSTLY and (figures.sum() >= _MANY_FIGURES or fractional.any()):
+        return "number"
+    return "category"
 
 
-def numbers(column: pd.Series, *, complete: bool = False) -> np.ndarray:
-    """A column as finite float64, with NaN for a missing value unless it must be `complete`."""
-    if column.dtype.kind in "Mm":
-        origin = pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else pd.Timedelta(0)
-        values = ((column - origin) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+def _days(column: pd.Series, strict: bool = True) -> np.ndarray:
+    """Times as days since 1970, in UTC where they have a zone. Text must be in ISO 8601."""
+    times = column
+    if column.dtype.kind != "M":
+        text = _text(column).str.upper()
+        times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+        # pandas also reads a bare year, and slashes.
+        times = times.where(text.str.fullmatch(_ISO_DATE, case=False).fillna(False))
+        if strict and (unreadable := (times.isna() & text.notna()).to_numpy()).any():
+            raise InputError(
+                f"{first_row(column, unreadable)}, where a date such as 2024-03-01 is needed. "
+                "Convert the column with pd.to_datetime(column, format=...), or make it a pandas "
+                "category."
+            )
+    moments = (times if times.dt.tz is None else times.dt.tz_convert(None)).to_numpy()
+    return (moments - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+
+
+def numbers(
+    column: pd.Series, *, complete: bool = False, dates: bool = False, strict: bool = True
+) -> np.ndarray:
+    """A column as finite float64, with NaN for a missing value unless it must be `complete`.
+
+    Times and durations count in days. With `dates`, text is read as times. Unless `strict`,
+    nothing is refused, and what cannot be read is NaN.
+    """
+    column = ordinary(column)
+    if types.is_object_dtype(column) and types.infer_dtype(column).startswith("timedelta"):
+        column = pd.to_timedelta(column)
+    if column.dtype.kind == "M" or dates:
+        values = _days(column, strict)
+    elif column.dtype.kind == "m":
+        values = column.to_numpy() / np.timedelta64(1, "D")
     elif column.dtype.kind in "biuf":
         values = column.to_numpy(float, na_value=np.nan)
     else:
-        text = column.astype("str").str.normalize("NFKC").str.strip().str.lower().replace("", None)
-        parsed = pd.to_numeric(text, errors="coerce").fillna(text.map(_TRUTH))
+        text = _text(column)
+        parsed = pd.to_numeric(text.replace(_TRUTH), errors="coerce")
         values = parsed.to_numpy(float, na_value=np.nan)
-        if (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
-            raise InputError(f"{first_row(column, unreadable)}, where a number is needed.")
-    if (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
+        if strict and (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
+            raise InputError(
+                f"{first_row(column, unreadable)}, where a number such as 1234.5 is needed. See "
+                "read_csv's decimal, thousands and na_values; labels must be a pandas category."
+            )
+    if strict and (bad := ~np.isfinite(values) if complete else np.isinf(values)).any():
         raise InputError(f"{first_row(column, bad)}, where a finite number is needed.")
     return np.ascontiguousarray(values)
 
@@ -134,7 +237,17 @@ def as_text(value: object) -> str:
     """One spelling for a label, whether a file gave it as 2, 2.0 or " 2"."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
+    if isinstance(value, Decimal):
+        digits = format(value, "f")
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
     return str(value).strip()
+
+
+def _factorized(column: pd.Series) -> tuple[np.ndarray, Any]:
+    try:
+        return pd.factorize(ordinary(column))
+    except TypeError as error:
+        raise InputError(f"Column {column.name!r} needs one value in each row: {error}.") from error
 
 
 def levels(column: pd.Series, most: int, *, fold: bool = False) -> tuple[np.ndarray, list[str]]:
@@ -142,7 +255,7 @@ def levels(column: pd.Series, most: int, *, fold: bool = False) -> tuple[np.ndar
 
     With `fold`, labels that differ only in letter case or Unicode form are one.
     """
-    codes, values = pd.factorize(column)
+    codes, values = _factorized(column)
     if len(values) > most:
         raise InputError(
             f"Column {column.name!r} has {len(values):,} different values, such as "
@@ -155,14 +268,6 @@ def levels(column: pd.Series, most: int, *, fold: bool = False) -> tuple[np.ndar
 
 
 def storable(frame: pd.DataFrame) -> pd.DataFrame:
-    """The frame with columns of arbitrary objects turned into numbers or text."""
-    changed = {}
-    for name, dtype in frame.dtypes.items():
-        if dtype.kind in "biuf":
-            continue
-        if types.is_object_dtype(dtype):
-            column = frame[name]
-            changed[name] = numbers(column) if holds_numbers(column) else column.astype("str")
-        elif isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind not in "biuf":
-            changed[name] = frame[name].cat.rename_categories(str)
-    return frame.assign(**changed) if changed else frame
+    """The frame, once it is known that every store gives its columns' types back."""
+    require_storable(frame)
+    return frame

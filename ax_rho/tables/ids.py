@@ -1,11 +1,15 @@
 """Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
 
+from contextlib import suppress
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from ax_rho.errors import InputError
 from ax_rho.tables.frames import UNIT_ID as UNIT_ID
-from ax_rho.tables.frames import first_row, holds_numbers
+from ax_rho.tables.frames import as_text, first_row, ordinary
 
 _WHOLE_NUMBER = r"-?(?:0|[1-9]\d{0,17})(?:\.0+)?"
 _LONGEST_WHOLE_NUMBER = 10**18
@@ -16,14 +20,31 @@ def mix(keys: np.ndarray, salt: int) -> np.ndarray:
     return pd.util.hash_array(keys ^ np.uint64(salt))
 
 
+def _spelled(value: object) -> str:
+    """An id as the text that a file would hold, with every digit of a long number."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        with suppress(UnicodeDecodeError):
+            text = bytes(value).decode()
+            if text.strip() and (text.isprintable() or text == text.strip()):
+                return text
+        return f"\\x{value.hex()}"
+    # `str` refuses an integer of thousands of digits.
+    return as_text(Decimal(value) if type(value) is int else value)
+
+
 def keys_of(column: pd.Series) -> np.ndarray:
     """One uint64 key for each id."""
+    column = ordinary(column)
     if column.hasnans:
         raise InputError(f"{first_row(column, column.isna())}; every row needs one.")
     if isinstance(column.dtype, pd.CategoricalDtype):
-        column = column.astype(column.cat.categories.dtype)
-    if column.dtype.kind == "O" and holds_numbers(column):
-        column = column.infer_objects()
+        column = ordinary(column.astype(column.cat.categories.dtype))
+    if types.is_object_dtype(column):
+        kind = types.infer_dtype(column)
+        if kind == "floating" or (kind == "integer" and column.abs().max() < 2**63):
+            column = column.infer_objects()
+        elif kind != "string":
+            column = pd.Series(list(map(_spelled, column)), column.index, object, column.name)
     if column.dtype.kind == "f":
         values = column.to_numpy()
         if (rounded := np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
@@ -35,10 +56,10 @@ def keys_of(column: pd.Series) -> np.ndarray:
             column = column.astype("int64")
     if column.dtype.kind in "iu" and (column.abs() < _LONGEST_WHOLE_NUMBER).all():
         return column.to_numpy("int64").view("uint64")
-    text = column.astype("str").str.strip()
-    if (blank := (text == "").to_numpy()).any():
+    text = column.astype("str").astype("string[pyarrow]").str.strip()
+    if (blank := (text == "").to_numpy(bool)).any():
         raise InputError(f"{first_row(column, blank)}; every row needs one.")
-    whole = text.str.fullmatch(_WHOLE_NUMBER).to_numpy()
+    whole = text.str.fullmatch(_WHOLE_NUMBER).to_numpy(bool)
     keys = np.empty(len(text), "uint64")
     digits = text[whole].str.replace(r"\.0+$", "", regex=True)
     keys[whole] = digits.astype("int64[pyarrow]").to_numpy("int64").view("uint64")

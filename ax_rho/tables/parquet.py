@@ -8,16 +8,16 @@ import os
 import secrets
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import fsspec
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
 from ax_rho.errors import DamagedStateError, InputError
 from ax_rho.files import flush_to_disk
+from ax_rho.tables import arrow
 
 Reference = dict[str, Any]
 
@@ -31,17 +31,18 @@ def folder_url(location: str | os.PathLike[str]) -> str:
 
 
 def write(frame: pd.DataFrame, folder: str, name: str) -> Reference:
-    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1).replace_schema_metadata()
-    sink = pa.BufferOutputStream()
-    # Dictionaries of floats are slow to build and seldom pay.
-    repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-    pq.write_table(table, sink, use_dictionary=repetitive, write_statistics=False)
-    data = memoryview(sink.getvalue())
+    table = arrow.to_arrow(frame)
+    data = memoryview(arrow.to_parquet(table))
     url = f"{folder}/{name}-{secrets.token_hex(8)}.parquet"
     system, path = fsspec.url_to_fs(url)
-    system.makedirs(os.path.dirname(path), exist_ok=True)
-    with system.open(path, "wb") as file:
-        file.write(data)
+    # A path with no root starts with a bucket, which needs no folders and `makedirs` would create.
+    if system.root_marker or path.startswith("/"):
+        system.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with system.open(path, "wb") as file:
+            file.write(data)
+    except FileNotFoundError as error:
+        raise InputError(f"Cannot write to {folder}: check that its bucket exists.") from error
     if isinstance(system, LocalFileSystem):
         flush_to_disk(path)
         flush_to_disk(os.path.dirname(path))
@@ -60,17 +61,15 @@ def read(reference: Reference, columns: Sequence[str] | None = None) -> pd.DataF
     data = system.cat_file(path)
     if zlib.crc32(data) != reference["crc32"]:
         raise DamagedStateError(f"{reference['parquet']} does not match its checksum.")
-    file = pq.ParquetFile(pa.BufferReader(data))
-    wanted = [name for name in file.schema_arrow.names if columns is None or name in columns]
-    return file.read(wanted, use_threads=False).select(wanted).to_pandas()
+    return arrow.to_pandas(arrow.from_parquet(data, columns))
 
 
 def require_present(reference: Reference) -> None:
     """The check that needs no reading: the file is there, at its full size."""
     system, path = fsspec.url_to_fs(reference["parquet"])
-    try:
-        if system.size(path) == reference["size"]:
-            return
-    except FileNotFoundError:
-        pass
+    for _ in range(2):
+        with suppress(FileNotFoundError):
+            if system.size(path) == reference["size"]:
+                return
+        system.invalidate_cache()  # fsspec's listing may be older than another process's file.
     raise DamagedStateError(f"The unit rows in {reference['parquet']} are missing or cut short.")
