@@ -180,7 +180,7 @@ def _table(
                 zip(["difference", "difference_low", "difference_high"], differences, strict=True)
             ),
             "n_units": sums.matched.sum(0).long().numpy(),
-            "effective_units": estimates.effective_units.numpy(),
+            "effective_units": estimates.effective_units[: len(status)].numpy(),
             "status": status.astype(str),
             "note": notes(snapshot, estimates, target),
         }

@@ -228,7 +228,7 @@ def _table(
     overlap = {
         "n_scored": (sums.units * sums.expected_square.isfinite()).sum(0).long().numpy(),
         "n_matched": sums.matched.sum(0).long().numpy(),
-        "effective_units": estimates.effective_units.numpy(),
+        "effective_units": estimates.effective_units[: len(names)].numpy(),
         "status": statuses(estimates),
     }
     return pd.DataFrame({"policy": [titles[name] for name in names], **columns, **overlap})

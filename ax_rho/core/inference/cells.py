@@ -1,7 +1,7 @@
 """Each rule's estimate within each batch, and the weights that combine them across batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -14,10 +14,18 @@ from ax_rho.core.inference.two_way import TwoWayFit, fit_two_way, ratio
 NORMAL_UNITS = 10.0
 # A batch that has fewer even over all rules still counts if it keeps this share of its units.
 OVERLAP = 0.05
-# A false alarm costs only width, so the test for changing effects need not be strict.
-CHANGE_SIGNIFICANCE = 0.05
+# Intervals allow for a change that is not seen, so the test for one can be strict.
+CHANGE_SIGNIFICANCE = 0.01
 # Relative error of a mean. Without it, rounding in noise-free outcomes would count as change.
 ROUNDING = 1e-12
+# An estimate speaks for the whole run only if its rule could be given to all but this share of it.
+MOST_ABSENT = 0.05
+# Counting all units alike multiplies a rule's variance. Up to the first factor, it makes no
+# difference; up to the second, the rule was given about evenly; past the third, an interval that
+# covered that average would throw away most of what is known.
+SAME_WEIGHTS, EVEN_ENOUGH, TOO_UNEVEN = 1.01, 1.5, 10.0
+# An average that leans on a few heavily weighted units needs this many in all to be about normal.
+UNEVEN_UNITS = 25.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,10 @@ class Cells:
         level_gap: (..., 1) how much higher means would be if the batches left out for want of
             overlap were counted on the working model's word. It may be drift or the model's error.
         fit: the two-way fit of `prediction` plus the weighted mean of the residuals.
+        whole_run: (..., n_rules) whether the rule was given enough throughout to tell its average
+            over the run, even if its effect changed unseen.
+        uneven: (..., n_rules) whether the weights differ from those of that average.
+        even: the same with all units counted alike; None if no rule is `uneven`.
     """
 
     sums: ScoreSums
@@ -40,6 +52,9 @@ class Cells:
     changing: Tensor
     level_gap: Tensor
     fit: TwoWayFit
+    whole_run: Tensor
+    uneven: Tensor
+    even: "Cells | None" = None
 
 
 def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None) -> Cells:
@@ -51,7 +66,7 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
     Zhan, Wager and Athey 2021; Zhan, Hadad, Hirshberg and Athey 2021). We add the batch levels:
     rules lean on different batches, so drift would otherwise pass for an effect. If the effects
     themselves are seen to change, only equal weights aim at the average over all units, so those
-    are used.
+    are used. A change can also go unseen, so intervals consult `Cells.even` in any case.
 
     Args:
         batches: each batch's totals.
@@ -70,34 +85,66 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
         knee = torch.minimum(NORMAL_UNITS / sums.units, uniform_rate)
         return ratio(rate, torch.maximum(rate, knee).sqrt())
 
-    if paced_by is None:
-        # Where no rule reached all kinds of unit, the gain from targeting would be read as drift.
-        needed = torch.minimum(NORMAL_UNITS / sums.units, OVERLAP * uniform_rate * rate.shape[-1])
-        batch_weight = (rate.sum(-1, keepdim=True) >= needed).to(rate)
-        reached = batch_weight * (rate > 0)
-        changing = _effects_change(sums, prediction, value, reached * rate)
-        unit_weight = torch.where(changing[..., None, None], 1.0, stabilising(rate)) * reached
-    else:
-        pace = ratio(sums.units, sums.expected_square[..., :paced_by].mean(-1, keepdim=True))
-        batch_weight = stabilising(pace)
-        changing = torch.zeros_like(rate[..., 0, 0], dtype=torch.bool)
-        unit_weight = batch_weight * (rate > 0)
+    def weighted(unit_weight: Tensor, batch_weight: Tensor) -> Cells:
+        return _weighted(sums, prediction, value, rate, unit_weight, batch_weight)
 
+    if paced_by is not None:
+        pace = ratio(sums.units, sums.expected_square[..., :paced_by].mean(-1, keepdim=True))
+        cells = weighted(stabilising(pace) * (rate > 0), stabilising(pace))
+        return replace(cells, level_gap=torch.zeros_like(cells.level_gap))
+
+    # Where no rule reached all kinds of unit, the gain from targeting would be read as drift.
+    needed = torch.minimum(NORMAL_UNITS / sums.units, OVERLAP * uniform_rate * rate.shape[-1])
+    overlaps = (rate.sum(-1, keepdim=True) >= needed).to(rate)
+    reached = overlaps * (rate > 0)
+    changing = _effects_change(sums, prediction, value, reached * rate)
+    stable = stabilising(rate) * reached
+    cells = weighted(torch.where(changing[..., None, None], reached, stable), overlaps)
+
+    even_units = _expected_units(sums, rate, reached)
+    cost = ratio(_expected_units(sums, rate, stable), even_units)
+    affordable = (even_units >= UNEVEN_UNITS) & (changing.unsqueeze(-1) | (cost <= TOO_UNEVEN))
+    present = (reached * sums.units).sum(-2) >= (1 - MOST_ABSENT) * sums.units.sum(-2)
+    uneven = (cost > SAME_WEIGHTS) & ~changing.unsqueeze(-1)
+    return replace(
+        cells,
+        changing=changing,
+        whole_run=present & ((cost <= EVEN_ENOUGH) | affordable),
+        uneven=uneven,
+        even=weighted(reached, overlaps) if uneven.any() else None,
+    )
+
+
+def _expected_units(sums: ScoreSums, rate: Tensor, unit_weight: Tensor) -> Tensor:
+    """(..., n_rules) `(sum of weights) ** 2 / sum of (weight ** 2 / rate)` over units."""
+    total = unit_weight * sums.units
+    return ratio(total.sum(-2).square(), ratio(total * unit_weight, rate).sum(-2))
+
+
+def _weighted(
+    sums: ScoreSums,
+    prediction: Tensor,
+    value: Tensor,
+    rate: Tensor,
+    unit_weight: Tensor,
+    batch_weight: Tensor,
+) -> Cells:
+    """The fit in which a unit counts `unit_weight` for a rule, and `batch_weight` for the level."""
     weight = unit_weight * sums.weight
     batch_weight = batch_weight * sums.units * (weight.sum(-1, keepdim=True) > 0)
     batch_share = ratio(batch_weight, batch_weight.sum(-2, keepdim=True))
     left_out = ratio(sums.units, sums.units.sum(-2, keepdim=True)) - batch_share
     model_level = prediction.mean(-1, keepdim=True) + ratio(sums.residual, sums.units)
-    expected = unit_weight * sums.units
+    no = torch.zeros_like(rate[..., 0, :], dtype=torch.bool)
     return Cells(
         sums=sums,
         prediction=prediction,
-        expected_units=ratio(
-            expected.sum(-2).square(), ratio(expected * unit_weight, rate).sum(-2)
-        ),
-        changing=changing,
-        level_gap=(left_out * model_level).sum(-2) * (paced_by is None),
+        expected_units=_expected_units(sums, rate, unit_weight),
+        changing=no[..., 0],
+        level_gap=(left_out * model_level).sum(-2),
         fit=fit_two_way(value, weight, batch_share),
+        whole_run=~no,
+        uneven=no,
     )
 
 

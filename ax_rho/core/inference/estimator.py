@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,25 @@ MIN_EFFECTIVE_UNITS = 10.0
 
 
 @dataclass(frozen=True)
+class Sides:
+    """Each target as what is added less what is subtracted. Shapes are (..., n_targets, 2).
+
+    Attributes:
+        value: each side's estimate. A mean subtracts 0.
+        variance: each side's.
+        covariance: (..., n_targets) between the two.
+        rare_step: how far one more rare outcome would move the side; 0 for symmetric outcomes.
+        level_gap: a shift that intervals must also cover; see `Cells`.
+    """
+
+    value: Tensor
+    variance: Tensor
+    covariance: Tensor
+    rare_step: Tensor
+    level_gap: Tensor
+
+
+@dataclass(frozen=True)
 class Estimates:
     """Estimates of the *targets*: each rule's mean, then each contrast asked for.
 
@@ -27,20 +46,23 @@ class Estimates:
         value: (..., n_targets), NaN where the log cannot tell.
         covariance: (..., n_targets, n_targets).
         degrees_of_freedom: (..., n_targets) of the variance (Satterthwaite).
-        rare_step: (..., n_targets, 2) how far one more rare outcome would move the estimate, on
-            the side that is added and on the side that is subtracted. 0 for symmetric outcomes.
-        level_gap: (..., n_targets) a shift that intervals must also cover; see `Cells`.
+        sides: what intervals are made from.
+        even_sides: the same with all units counted alike, where that differs and can be trusted.
         trusted: (..., n_targets) whether there is enough data for an interval.
-        effective_units: (..., n_rules) size of a plain sample that would be as informative.
+        whole_run: (..., n_targets) whether the interval holds for the average over the run even
+            if effects change. If not, it is mostly about the batches in which the rule was given.
+        effective_units: (..., n_targets) size of a plain sample that would be as informative as
+            the added side. The first `n_rules` are the rules' own.
         cells: the per-batch totals and weights behind all this.
     """
 
     value: Tensor
     covariance: Tensor
     degrees_of_freedom: Tensor
-    rare_step: Tensor
-    level_gap: Tensor
+    sides: Sides
+    even_sides: Sides | None
     trusted: Tensor
+    whole_run: Tensor
     effective_units: Tensor
     cells: Cells
 
@@ -61,7 +83,8 @@ def estimate(
     Args:
         read: yields `(key, batch, scores)` for each piece, and is called twice. Each key (a metric,
             a group) gets its own estimates. Pieces may come in any order and are not kept.
-        contrasts: (n_contrasts, n_rules), each row with one +1 and one -1, or all zero.
+        contrasts: (n_contrasts, n_rules) weights on the rules' means, such as +1 and -1 for a
+            difference, or equal shares for the mean of several.
         paced_by: see `combine_batches`.
     """
     return estimate_in_parts(lambda total: [total(read())], contrasts, paced_by=paced_by)
@@ -95,19 +118,24 @@ def estimate_in_parts(
     }
     targets = torch.cat([torch.eye(contrasts.shape[-1]).to(contrasts), contrasts])
 
-    def sum_influence(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[Key, InfluenceSums]:
-        totals: dict[Key, InfluenceTotals] = {}
-        for key, batch, scores in pieces:
-            if key not in totals:
-                totals[key] = InfluenceTotals(cells[key], targets)
-            totals[key].add(position[key][batch], scores)
-        return {key: total.total() for key, total in totals.items()}
+    fits = {(key, False): found for key, found in cells.items()}
+    fits |= {(key, True): found.even for key, found in cells.items() if found.even is not None}
 
-    influence: dict[Key, Any] = defaultdict(int)
+    def sum_influence(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[Any, InfluenceSums]:
+        totals: dict[Any, InfluenceTotals] = {}
+        for key, batch, scores in pieces:
+            for fit in ((key, even) for even in (False, True) if (key, even) in fits):
+                if fit not in totals:
+                    totals[fit] = InfluenceTotals(fits[fit], targets)
+                totals[fit].add(position[key][batch], scores)
+        return {fit: total.total() for fit, total in totals.items()}
+
+    influence: dict[Any, Any] = defaultdict(int)
     for part in each_part(sum_influence):
-        for key, total in part.items():
-            influence[key] += total
-    return {key: _summarize(cells[key], influence[key], targets) for key in cells}
+        for fit, total in part.items():
+            influence[fit] += total
+    found = {fit: _summarize(fits[fit], influence[fit], targets) for fit in fits}
+    return {key: _with_even(found[key, False], found.get((key, True)), targets) for key in cells}
 
 
 def differences_from(reference: int, n_rules: int) -> Tensor:
@@ -116,37 +144,63 @@ def differences_from(reference: int, n_rules: int) -> Tensor:
     return identity - identity[reference]
 
 
+def _for_targets(holds: Tensor, targets: Tensor) -> Tensor:
+    """(..., n_targets) whether `holds` (..., n_rules) is true of every rule in the target."""
+    return (~holds).to(targets) @ targets.abs().mT == 0
+
+
 def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estimates:
     mean = cells.fit.mean
+    weights = torch.stack([targets.clamp(min=0), (-targets).clamp(min=0)], -1)
+    total = weights.sum(-2)
+
+    def by_side(values: Tensor, power: int = 1) -> Tensor:
+        return torch.einsum("...r,trs->...ts", values, weights**power)
+
     square, cube = influence.residuals.unbind(-1)
     # Third over second moment: the size of a typical rare outcome. For 0/1 outcomes the rate
     # gives it, even in an arm that has had no success.
     binary = cells.sums.not_binary.sum(-2) == 0
     rare_size = torch.where(binary, 1 - 2 * mean.clamp(0, 1), ratio(cube, square).unsqueeze(-1))
-    is_contrast = (targets < 0).any(-1)
-    added = rare_size @ targets.clamp(min=0).mT
-    subtracted = torch.where(is_contrast, rare_size @ (-targets).clamp(min=0).mT, added)
     part2, signed2, part4 = influence.parts.unbind(-2)
-    sides = torch.stack([added * (part2 + signed2), -subtracted * (part2 - signed2)], -1) / 2
-
-    n_rules = mean.shape[-1]
-    effective = torch.minimum(
-        ratio(torch.ones_like(mean), part2[..., :n_rules]), cells.expected_units
+    side_parts = torch.stack([part2 + signed2, part2 - signed2], -1) / 2
+    pulled = torch.einsum("...rq,tqs->...trs", influence.covariance, weights)
+    sides = Sides(
+        value=by_side(mean),
+        variance=(weights * pulled).sum(-2),
+        covariance=(weights[..., 0] * pulled[..., 1]).sum(-1),
+        rare_step=ratio(by_side(rare_size) * side_parts, total.square()),
+        level_gap=cells.level_gap.unsqueeze(-1) * total,
     )
-    effective = effective * cells.fit.identified
+
+    units = ratio(torch.ones_like(mean), part2[..., : mean.shape[-1]])
+    units = torch.minimum(units, cells.expected_units) * cells.fit.identified
+    effective = ratio(total.square(), by_side(ratio(torch.ones_like(units), units), 2))
     # Rounded, so that exactly enough units are not lost to the last bit.
-    enough = (effective.round(decimals=6) >= MIN_EFFECTIVE_UNITS) & (cells.sums.nonzero.sum(-2) > 0)
-
-    def for_targets(holds: Tensor) -> Tensor:
-        return (~holds).to(mean) @ targets.abs().mT == 0
-
+    enough = ((effective.round(decimals=6) >= MIN_EFFECTIVE_UNITS) | (total == 0)).all(-1)
+    seen = _for_targets(units > 0, targets)
+    is_contrast = (targets < 0).any(-1).to(mean)
     return Estimates(
-        value=torch.where(for_targets(cells.fit.identified), mean @ targets.mT, torch.nan),
+        value=(mean @ targets.mT).where(_for_targets(cells.fit.identified, targets), torch.nan),
         covariance=targets @ influence.covariance @ targets.mT,
-        degrees_of_freedom=(ratio(part2.square(), part4) - 1 - is_contrast.to(mean)).clamp(min=1),
-        rare_step=sides,
-        level_gap=cells.level_gap * targets.sum(-1),
-        trusted=for_targets(enough),
-        effective_units=effective,
+        degrees_of_freedom=(ratio(part2.square(), part4) - 1 - is_contrast).clamp(min=1),
+        sides=sides,
+        even_sides=None,
+        trusted=enough & seen & (cells.sums.nonzero.sum(-2) > 0),
+        whole_run=_for_targets(cells.whole_run, targets),
+        effective_units=effective[..., 0] * seen,
         cells=cells,
     )
+
+
+def _with_even(found: Estimates, even: Estimates | None, targets: Tensor) -> Estimates:
+    if even is None:
+        return found
+    differs = ~_for_targets(~found.cells.uneven, targets)
+    used = differs & found.whole_run & even.value.isfinite()
+
+    def pick(name: str) -> Tensor:
+        ours, theirs = getattr(found.sides, name), getattr(even.sides, name)
+        return theirs.where(used if ours.shape == used.shape else used.unsqueeze(-1), ours)
+
+    return replace(found, even_sides=Sides(*(pick(field.name) for field in fields(Sides))))

@@ -50,7 +50,7 @@ class InfluenceTotals:
             grouped = cluster >= 0
             self._add_to_clusters(cluster[grouped], torch.stack([influence, part])[..., grouped, :])
             influence, part = influence[..., ~grouped, :], part[..., ~grouped, :]
-        self._sums = [sum(self._sums, self._sum(influence, part, residuals))]
+        self._sums = [sum(self._sums, self._sum(influence, part, residuals, scores.logged.count))]
 
     def total(self) -> InfluenceSums:
         """The totals of everything added."""
@@ -68,11 +68,17 @@ class InfluenceTotals:
             self._clusters = torch.nn.functional.pad(self._clusters, (0, 0, 0, extra))
         self._clusters.index_add_(-2, cluster, values)
 
-    def _sum(self, influence: Tensor, part: Tensor, residuals: Tensor) -> InfluenceSums:
+    def _sum(
+        self, influence: Tensor, part: Tensor, residuals: Tensor, count: Tensor | None = None
+    ) -> InfluenceSums:
+        def counted(values: Tensor) -> Tensor:
+            return values if count is None else values * count.unsqueeze(-1)
+
         part = part @ self._targets.mT
         square = part.square()
-        parts = [square.sum(-2), square.copysign(part).sum(-2), square.square_().sum(-2)]
-        return InfluenceSums(influence.mT @ influence, torch.stack(parts, -2), residuals)
+        parts = [counted(square).sum(-2), counted(square.copysign(part)).sum(-2)]
+        parts.append(counted(square.square_()).sum(-2))
+        return InfluenceSums(counted(influence).mT @ influence, torch.stack(parts, -2), residuals)
 
 
 def _unit_influence(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,5 +99,7 @@ def _unit_influence(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, T
 
     coefficients = fit.coefficients(batch)
     square = residual.square()
+    if scores.logged.count is not None:
+        square *= scores.logged.count.unsqueeze(-1)
     moments = [square.sum((-2, -1)), (square * residual).sum((-2, -1))]
     return error @ coefficients, share @ coefficients, torch.stack(moments, -1)

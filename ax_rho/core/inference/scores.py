@@ -21,6 +21,10 @@ class Logged:
         cluster: (n_units,) a code from 0, the same in every batch, for units whose outcomes may
             be related; -1 for a unit that stands alone. None if all do.
         overfit: factor that undoes the shrinking of residuals by a model that did see them.
+        propensity: (..., n_units) the probability of the arm given, for a log that has no others.
+            `probabilities` then says only which arms were in use.
+        count: (..., n_units) how many independent units each row stands for; by default one.
+            Not with `cluster`.
     """
 
     arm: Tensor
@@ -29,6 +33,8 @@ class Logged:
     prediction: Tensor
     cluster: Tensor | None = None
     overfit: Tensor | float = 1.0
+    propensity: Tensor | None = None
+    count: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -64,24 +70,31 @@ def score_arms(logged: Logged) -> Scores:
     """Score the rules "everyone gets arm a", one for each arm."""
     arm = logged.arm.unsqueeze(-1)
     weight = torch.zeros_like(logged.probabilities).scatter_(-1, arm, _inverse_propensity(logged))
-    return Scores(logged, weight, logged.probabilities.reciprocal(), logged.prediction)
+    squares = _expected_square(logged, weight, logged.probabilities.reciprocal())
+    return Scores(logged, weight, squares, logged.prediction)
 
 
 def score_rules(logged: Logged, rules: Tensor) -> Scores:
     """Score `rules`, (..., n_units, n_rules, n_arms): each one's probabilities for each unit."""
     arm = logged.arm[..., None, None].expand(*rules.shape[:-1], 1)
     squares = torch.where(rules > 0, rules.square() / logged.probabilities.unsqueeze(-2), 0.0)
-    return Scores(
-        logged,
-        weight=rules.gather(-1, arm).squeeze(-1) * _inverse_propensity(logged),
-        # A rule that picks no arm is not defined in this batch.
-        expected_square=torch.where(rules.sum(-1) > 0, squares.sum(-1), torch.inf),
-        prediction=(rules * logged.prediction.unsqueeze(-2)).sum(-1),
-    )
+    # A rule that picks no arm is not defined in this batch.
+    squares = torch.where(rules.sum(-1) > 0, squares.sum(-1), torch.inf)
+    weight = rules.gather(-1, arm).squeeze(-1) * _inverse_propensity(logged)
+    prediction = (rules * logged.prediction.unsqueeze(-2)).sum(-1)
+    return Scores(logged, weight, _expected_square(logged, weight, squares), prediction)
+
+
+def _expected_square(logged: Logged, weight: Tensor, exact: Tensor) -> Tensor:
+    """Without the other arms' probabilities, the square that was drawn stands for its mean."""
+    return exact if logged.propensity is None else exact.where(exact.isinf(), weight.square())
 
 
 def _inverse_propensity(logged: Logged) -> Tensor:
-    propensity = logged.probabilities.gather(-1, logged.arm.unsqueeze(-1))
+    if logged.propensity is None:
+        propensity = logged.probabilities.gather(-1, logged.arm.unsqueeze(-1))
+    else:
+        propensity = logged.propensity.unsqueeze(-1)
     return torch.where(logged.outcome.isnan().unsqueeze(-1), 0.0, propensity.reciprocal())
 
 
@@ -92,6 +105,7 @@ class ScoreSums(Sums):
     units: Tensor
     nonzero: Tensor
     not_binary: Tensor
+    negative: Tensor
     uniform_share: Tensor
     residual: Tensor
     matched: Tensor
@@ -106,24 +120,30 @@ class ScoreSums(Sums):
 
 def sum_scores(scores: Scores) -> ScoreSums:
     """Reduce a piece of a batch to its totals."""
-    known = scores.known.unsqueeze(-1)
-    outcome = scores.logged.outcome.nan_to_num(0.0).unsqueeze(-1)
-    prediction = scores.prediction * known
-    units = known.sum(-2).to(outcome)
-    residual = scores.residual
-    first, second = (torch.stack([residual, residual.square()], -2) @ scores.weight).unbind(-2)
+    logged, residual = scores.logged, scores.residual
+    count = scores.known.to(residual) * (1 if logged.count is None else logged.count)
+    outcome = logged.outcome.nan_to_num(0.0).unsqueeze(-1)
+
+    def total(values: Tensor) -> Tensor:
+        return (count.unsqueeze(-2) @ values.to(count)).squeeze(-2)
+
+    units = count.sum(-1, keepdim=True)
+    powers = torch.stack([count, count * residual, count * residual.square()], -2)
+    weight, first, second = (powers @ scores.weight).unbind(-2)
+    advantage = scores.prediction - scores.prediction.mean(-1, keepdim=True)
     return ScoreSums(
         units=units,
-        nonzero=(outcome != 0).sum(-2),
-        not_binary=((outcome != 0) & (outcome != 1)).sum(-2),
-        uniform_share=units / scores.logged.probabilities.shape[-1],
-        residual=residual.sum(-1, keepdim=True),
-        matched=scores.weight.sign().sum(-2),
-        weight=scores.weight.sum(-2),
-        weight_square=scores.weight.square().sum(-2),
+        nonzero=total(outcome != 0),
+        not_binary=total((outcome != 0) & (outcome != 1)),
+        negative=total(outcome < 0),
+        uniform_share=units / logged.probabilities.shape[-1],
+        residual=total(residual.unsqueeze(-1)),
+        matched=total(scores.weight.sign()),
+        weight=weight,
+        weight_square=total(scores.weight.square()),
         weighted_residual=first,
         weighted_square=second,
-        expected_square=torch.where(known, scores.expected_square, 0.0).sum(-2),
-        prediction=prediction.sum(-2),
-        advantage_square=(prediction - prediction.mean(-1, keepdim=True)).square().sum(-2),
+        expected_square=total(scores.expected_square.where(count.unsqueeze(-1) > 0, 0.0)),
+        prediction=total(scores.prediction),
+        advantage_square=total(advantage.square_()),
     )

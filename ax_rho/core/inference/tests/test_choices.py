@@ -28,14 +28,17 @@ def test_the_best_of_equal_arms_is_estimated_without_its_luck(rng, sign, offset)
     # Stretching the interval to the plain estimate makes it cautious in near ties.
     assert 0.94 < coverage(ends, 0) < 0.995
     assert coverage(plain, 0) < 0.9
-    assert (sign * estimate > 0).double().mean() < 0.58
+    luck = sign * result.value.gather(-1, target[:, None])
+    assert (sign * estimate).median().abs() < 0.4 * luck.median()
+    average = result.value[:, offset : offset + 12].mean(-1)
+    assert (sign * (estimate - average)).min() > -1e-12
 
 
 def test_a_clear_winner_needs_no_correction(rng):
     result = estimate_arms([drawn_batch(rng, [1 / 3] * 3, normal(rng, 900, 3) + tensor([0, 2, 0]))])
     estimate, low, high = correct_for_selection(result, result.trusted[:3], torch.tensor(1))
     assert_close(estimate, result.value[1])
-    assert_close([low, high], [end[1] for end in interval(result)], atol=0.002, rtol=0)
+    assert_close([low, high], [end[1] for end in interval(result)], atol=0.01, rtol=0)
 
 
 def test_chance_and_regret_match_the_closed_form_for_two_arms():

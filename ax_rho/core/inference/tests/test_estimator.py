@@ -57,7 +57,7 @@ def test_one_batch_without_features_gives_plain_means_and_welch_errors(rng):
     assert_close(result.value[:2], tensor([group.mean() for group in groups]), rtol=0, atol=1e-8)
     assert_close(result.variance[:2].sqrt(), tensor([stats.sem(group) for group in groups]))
     assert result.value[3] / result.variance[3].sqrt() == pytest.approx(welch.statistic)
-    assert_close(result.effective_units, tensor([60, 140]))
+    assert_close(result.effective_units[:2], tensor([60, 140]))
 
 
 def test_a_uniform_batch_matches_analysis_of_covariance(rng):
