@@ -17,11 +17,12 @@ from ax.exceptions.core import UnsupportedError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards import default_analyses
-from ax_rho.analysis.effects import effects_table, winner_row
+from ax_rho.analysis.effects import effects_table
 from ax_rho.analysis.log import log_parts, write_log
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
+from ax_rho.analysis.winner import winner_row
 from ax_rho.ax_bridge import catalogue
 from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
@@ -34,6 +35,7 @@ from ax_rho.batch.outcomes import Missing
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.errors import InputError
+from ax_rho.estimation.layouts import PoolsOption
 from ax_rho.experiment.batches import Batch, batches_of
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.settings import ArmSelector
@@ -589,7 +591,9 @@ class BatchClient(Client):
     def get_best_parameterization(
         self, use_model_predictions: bool = True
     ) -> tuple[TParameterization, TOutcome, int, str]:
-        """The best single arm on all data so far.
+        """The arm that is expected to be best from now on, even if its lead is small.
+
+        `get_stopping_summary().verdict` says whether it stands out.
 
         Args:
             use_model_predictions: Ax's argument. It must stay true.
@@ -637,7 +641,10 @@ class BatchClient(Client):
         *,
         metrics: Sequence[str] | None = None,
         reference: ArmSelector | None = None,
-        by: str | None = None,
+        by: str | Sequence[str] | None = None,
+        factors: str | Sequence[str] | None = None,
+        pools: PoolsOption | None = None,
+        cost: str | None = None,
         level: float = 0.95,
         always_valid: bool = False,
     ) -> pd.DataFrame:
@@ -648,13 +655,16 @@ class BatchClient(Client):
         Args:
             metrics: By default the objective and every metric with unit outcomes.
             reference: By default the status quo, or else the first arm.
-            by: A feature, or a column stored with `keep=`; each value gets its own rows.
+            by: Features, or columns stored with `keep=`; each group of units gets its own rows.
+            factors: Parameters whose levels get a row each, in place of the arms.
+            pools: Sets of arms that get a row each, such as `{"any": ["short", "long"]}`.
+            cost: The metric to price extra outcomes in; by default one that is known in advance.
             level: The share of intervals that hold.
             always_valid: Widen the intervals so that they hold when read after every batch.
 
         Returns:
-            A row for each arm and metric; docs/results.md has the columns. Where there is too
-            little data for an interval, its ends are NaN and `status` says why.
+            A row for each arm and metric, with its mean, difference, lift and p-values;
+            docs/results.md has the columns. Where `status` is not "ok", it says what is amiss.
 
         Raises:
             InputError: If no outcome counts yet, or a name is unknown.
@@ -669,6 +679,9 @@ class BatchClient(Client):
             metrics=metrics,
             reference=reference,
             by=by,
+            factors=factors,
+            pools=pools,
+            cost=cost,
             level=level,
             always_valid=always_valid,
         )
@@ -676,14 +689,15 @@ class BatchClient(Client):
     def estimate_winner(
         self, *, reference: ArmSelector | None = None, level: float = 0.95
     ) -> pd.Series:
-        """The effect of the best arm, less the luck that made it the best.
+        """The effect of `get_best_parameterization`'s arm, less the luck that made it the best.
 
         Args:
             reference: By default the status quo, or else the first arm.
-            level: The share of intervals that hold.
+            level: The share of intervals that hold, and the chance at which an arm stands out.
 
         Returns:
-            A row as in `estimate_effects`. Only arms that keep the constraints compete.
+            A row as in `estimate_effects`, with `probability_best`, `stands_out`,
+            `run_leader_arm_name`, and a `verdict` in words.
 
         Raises:
             InputError: If no arm has enough data for an interval.

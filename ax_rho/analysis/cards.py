@@ -16,11 +16,12 @@ from ax.core.experiment import Experiment
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis import figures, health
-from ax_rho.analysis.effects import effects_table, objective_as_stated, winner_row
+from ax_rho.analysis.effects import effects_table, objective_as_stated
 from ax_rho.analysis.low_rank_tables import low_rank_tables
 from ax_rho.analysis.policy_value import NothingToScore, policy_value
-from ax_rho.analysis.stopping import chance_history, recommendable, stopping_summary
+from ax_rho.analysis.stopping import chance_history, stopping_summary
 from ax_rho.analysis.summaries import limits_table, segments_table, shares_table
+from ax_rho.analysis.winner import recommendable, winner_row
 from ax_rho.analysis.wording import arm_labels, format_number, with_interval
 from ax_rho.ax_bridge.private import snapshot_of, stored_properties
 from ax_rho.errors import InputError
@@ -90,10 +91,6 @@ class ExperimentAnalysis(Analysis):
         return AnalysisCardGroup(type(self).__name__, title, "", cards)
 
 
-def _within_bounds(snapshot: Snapshot) -> str:
-    return " among those that keep the bounds" if snapshot.goals.constraints else ""
-
-
 class EffectsCard(ExperimentAnalysis):
     """For each metric, the table of `estimate_effects`, best arm first."""
 
@@ -122,8 +119,7 @@ class EffectsCard(ExperimentAnalysis):
         if metric == objective and known.any() and not self.always_valid:
             best = winner_row(snapshot)
             size = with_interval(best["mean"], best["ci_low"], best["ci_high"])
-            finding += f" Arm {labels[best['arm_name']]} leads{_within_bounds(snapshot)}."
-            finding += f" Allowing for its luck, its mean is {size}."
+            finding += f" {best['verdict']} Allowing for its luck, its mean is {size}."
         if len(table) > figures.MAX_ROWS:
             finding += f" The plot shows the best {figures.MAX_ROWS} of {len(table)} arms."
         panels = {
@@ -175,11 +171,8 @@ class ProbabilityBestCard(ExperimentAnalysis):
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         table = chance_history(snapshot)
-        latest = table[table["trial_index"] == table["trial_index"].max()]
-        leader = latest.loc[latest["probability_best"].idxmax()]
-        chance = f"{leader.probability_best:.0%}" if leader.probability_best < 0.99 else "over 99%"
-        finding = f"By the model, {leader.arm} is the best single arm{_within_bounds(snapshot)}"
-        finding += f" with probability {chance}. {stopping_summary(snapshot)}"
+        summary = stopping_summary(snapshot)
+        finding = f"{summary.verdict} {summary}"
         return self._card("Probability of being best", finding, table, figures.chance_figure(table))
 
 

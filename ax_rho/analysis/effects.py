@@ -1,29 +1,56 @@
 """Each arm's mean and its difference from a reference arm, as tables."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
+from ax.exceptions.core import DataRequiredError
+from torch import Tensor
 
-from ax_rho.analysis.stopping import recommendable
-from ax_rho.analysis.wording import OK, arm_columns, notes, statuses
-from ax_rho.core.inference.estimator import Estimates, differences_from, estimate_in_parts
-from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.scores import Scores, score_arms
-from ax_rho.core.inference.winner import correct_for_selection, pick_winner
+from ax_rho.analysis.wording import OK, notes, statuses
+from ax_rho.core.inference.cells import ROUNDING
+from ax_rho.core.inference.intervals import holm, interval, lift, p_value
 from ax_rho.errors import InputError
-from ax_rho.estimation.logged import LoggedUnits, map_blocks, observed_metrics
+from ax_rho.estimation.layouts import Layout, PoolsOption, layouts_for
+from ax_rho.estimation.logged import observed_metrics
+from ax_rho.estimation.measures import KnownMean, Mean, Measure
+from ax_rho.estimation.pools import Effects, estimate_pools
 from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.goals import Target, target_of
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.tables.frames import levels, select
 
-MAX_GROUPS = 100
-NO_OUTCOMES = "No batch of units has an outcome yet, so there is nothing to estimate."
+ALL_UNITS = "all units"
+MEAN = ["mean", "ci_low", "ci_high"]
+DIFFERENCE = ["difference", "difference_low", "difference_high"]
+LIFT = ["lift", "lift_low", "lift_high"]
+EXTRA = ["extra_outcomes", "extra_outcomes_low", "extra_outcomes_high"]
+COST_PER_EXTRA = ["cost_per_extra", "cost_per_extra_low", "cost_per_extra_high"]
+_N_DESCRIBED = "_n_described"
 
-Key = tuple[str, str | None]  # a metric and a group
+
+class NoOutcomes(InputError, DataRequiredError):
+    """It is too early to estimate anything."""
+
+    @classmethod
+    def in_(cls, snapshot: Snapshot) -> "NoOutcomes":
+        return cls("No batch of units has an outcome yet, so there is nothing to estimate.")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How sure intervals are to be, and whether they will be read after every batch."""
+
+    level: float = 0.95
+    always_valid: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0.5 <= self.level < 1:
+            raise InputError(
+                f"level is {self.level}; it must be at least 0.5 and below 1, such as 0.95."
+            )
 
 
 def objective_as_stated(snapshot: Snapshot) -> tuple[str, Target, float]:
@@ -42,147 +69,179 @@ def effects_table(
     *,
     metrics: Sequence[str] | None = None,
     reference: ArmSelector | None = None,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
+    factors: str | Sequence[str] | None = None,
+    pools: PoolsOption | None = None,
+    cost: str | None = None,
     level: float = 0.95,
     always_valid: bool = False,
 ) -> pd.DataFrame:
     """See `BatchClient.estimate_effects`."""
-    require_level(level)
-    targets = _targets(snapshot, metrics)
-    baseline = _reference(snapshot, reference)
-    found = _estimate(snapshot, targets, baseline, by)
-    tables = []
-    for name, group in sorted(found, key=lambda key: (list(targets).index(key[0]), key[1] or "")):
-        estimates = found[name, group]
-        columns = torch.stack(
-            [estimates.value, *interval(estimates, level, always_valid=always_valid)]
-        )
-        table = _table(snapshot, estimates, name, targets[name], baseline, columns.numpy())
-        if by is not None:
-            column = f"{by}_group" if by in table else by
-            table.insert(table.columns.get_loc("metric_name"), column, group or None)
-        tables.append(table[snapshot.arms.live.numpy() | (table["n_units"] > 0)])
-    return pd.concat(tables, ignore_index=True)
+    reading, by = Reading(level, always_valid), _names(by)
+    targets, cost = _targets(snapshot, metrics), cost_metric(snapshot, cost)
+    measures = {name: measure_of(snapshot, target) for name, target in targets.items()}
+    if cost is not None and cost not in measures:
+        measures[cost] = cost_measure(snapshot, cost, next(iter(targets.values())))
+    tables: dict[str, list[pd.DataFrame]] = {name: [] for name in targets}
+    for layout in layouts_for(snapshot, reference, _names(factors), pools):
+        found = estimate_pools(snapshot, measures, layout.pools, by)
+        results = {key: results_of(parts, reading) for key, parts in found.items()}
+        for name, group in sorted(key for key in found if key[0] in targets):
+            table = results[name, group]
+            if cost is not None:
+                table = with_costs(snapshot, table, name, results.get((cost, group)), cost)
+            note = notes(snapshot, found[name, group][0].estimates, targets[name])
+            values = dict(zip(by, group, strict=True))
+            tables[name].append(labelled(table, layout, name, note, values))
+    if not (by_metric := [pd.concat(found) for found in tables.values() if found]):
+        raise NoOutcomes.in_(snapshot)
+    for table in by_metric:
+        table["p_adjusted"] = holm(torch.tensor(table["p_value"].to_numpy())).numpy()
+    return pd.concat(by_metric, ignore_index=True)
 
 
-def winner_row(
-    snapshot: Snapshot, *, reference: ArmSelector | None = None, level: float = 0.95
-) -> pd.Series:
-    """See `BatchClient.estimate_winner`."""
-    require_level(level)
-    name, target, sign = objective_as_stated(snapshot)
-    baseline, n_arms = _reference(snapshot, reference), len(snapshot.arms)
-    estimates = _estimate(snapshot, {name: target}, baseline, None)[name, None]
-    candidates = estimates.trusted[:n_arms] & recommendable(snapshot)
-    if not candidates.any():
-        raise InputError("No arm has enough data for an interval yet, so there is no winner.")
-    winner = pick_winner(estimates, candidates, sign)
-    columns = torch.full((3, 2 * n_arms), torch.nan, dtype=torch.float64)
-    for position in (winner, winner + n_arms):
-        if estimates.trusted[position]:
-            corrected = correct_for_selection(estimates, candidates, position, level, sign)
-            columns[:, position] = torch.stack(corrected)
-    return _table(snapshot, estimates, name, target, baseline, columns.numpy()).iloc[int(winner)]
-
-
-def require_level(level: float) -> None:
-    if not 0.5 <= level < 1:
-        raise InputError(f"level is {level}; it must be at least 0.5 and below 1, such as 0.95.")
+def _names(option: str | Sequence[str] | None) -> list[str]:
+    return [option] if isinstance(option, str) else list(dict.fromkeys(option or ()))
 
 
 def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Target]:
     name, objective, _ = objective_as_stated(snapshot)
     observed = {metric: target_of(metric) for metric in observed_metrics(snapshot)}
     if not observed:
-        raise InputError(NO_OUTCOMES)
+        raise NoOutcomes.in_(snapshot)
     available = {name: objective} | observed
-    wanted = [metrics] if isinstance(metrics, str) else metrics or list(available)
+    wanted = _names(metrics) or list(available)
     if unknown := [metric for metric in wanted if metric not in available]:
         raise InputError(f"{unknown[0]!r} has no unit outcomes; these have: {list(observed)}.")
     return {metric: available[metric] for metric in wanted}
 
 
-def one_arm(snapshot: Snapshot, selector: ArmSelector) -> int:
-    matches = snapshot.arms.select(selector).nonzero()[:, 0]
-    if len(matches) > 1:
-        raise InputError(f"{selector!r} matches {len(matches)} arms; name one.")
-    return int(matches)
+def measure_of(snapshot: Snapshot, target: Target) -> Measure:
+    return Mean(WorkingModel(snapshot, target))
 
 
-def _reference(snapshot: Snapshot, reference: ArmSelector | None) -> int:
-    return (snapshot.arms.status_quo or 0) if reference is None else one_arm(snapshot, reference)
+def cost_metric(snapshot: Snapshot, cost: str | None) -> str | None:
+    """The metric named; by default the one whose values are known in advance, if only one is."""
+    known = snapshot.known_metrics
+    if cost is None:
+        return known[0] if len(known) == 1 else None
+    if cost not in (choices := [*known, *observed_metrics(snapshot)]):
+        raise InputError(f"cost is {cost!r}, which is not one of the metrics {choices}.")
+    return cost
 
 
-def _estimate(
-    snapshot: Snapshot,
-    targets: dict[str, Target],
-    reference: int,
-    by: str | None,
-) -> dict[Key, Estimates]:
-    models = {name: WorkingModel(snapshot, target) for name, target in targets.items()}
-    groups: set[str | None] = set()
-
-    def scored(blocks: Iterator[LoggedUnits]) -> Iterator[tuple[Key, int, Scores]]:
-        for block in blocks:
-            for group, rows in _split(block, by):
-                groups.add(group)
-                if len(groups) > MAX_GROUPS:
-                    raise InputError(f"{by!r} has over {MAX_GROUPS} values; group them first.")
-                for name, model in models.items():
-                    if model.covers(rows):
-                        yield (name, group), rows.trial_index, score_arms(model.logged(rows))
-
-    def each_part(total: Callable) -> list:
-        return map_blocks(snapshot, list(targets.values()), lambda blocks: total(scored(blocks)))
-
-    if not (found := estimate_in_parts(each_part, differences_from(reference, len(snapshot.arms)))):
-        raise InputError(NO_OUTCOMES)
-    return found
+def cost_measure(snapshot: Snapshot, cost: str, outcome: Target) -> Measure:
+    if cost in snapshot.known_metrics:
+        return KnownMean(target_of(cost), outcome)
+    return measure_of(snapshot, target_of(cost))
 
 
-def _split(block: LoggedUnits, by: str | None) -> Iterator[tuple[str | None, LoggedUnits]]:
-    if by is None:
-        yield None, block
-        return
-    column = select(block.units, [], "units", [by])
-    if by not in column:
-        raise InputError(
-            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {by!r}. "
-            "Columns are stored with get_next_batch(units, keep=[...])."
-        )
-    codes, labels = levels(column[by].reindex(block.units.index), MAX_GROUPS)
-    for code, label in enumerate(labels):
-        yield label, block.take(np.flatnonzero(codes == code))
+def results_of(parts: Sequence[Effects], reading: Reading) -> pd.DataFrame:
+    """A row of numbers for each pool, indexed by its position."""
+    tables = [_results(part, reading)[part.wanted.numpy()] for part in parts]
+    return tables[0] if len(tables) == 1 else pd.concat(tables).sort_index()
 
 
-def _table(
-    snapshot: Snapshot,
-    estimates: Estimates,
-    name: str,
-    target: Target,
-    reference: int,
-    columns: np.ndarray,
-) -> pd.DataFrame:
-    """`columns` is (3, n_targets): the values and their intervals' ends."""
-    means, differences = np.split(columns, 2, axis=1)
-    sums = estimates.cells.sums
-    if not sums.not_binary.any():
-        means, differences = means.clip(0, 1), differences.clip(-1, 1)
-    status = np.array(statuses(estimates), dtype=object)
-    if status[reference] != OK:
-        status[status == OK] = f"no difference: the reference arm was {status[reference]}"
-    results = pd.DataFrame(
+def _results(part: Effects, reading: Reading) -> pd.DataFrame:
+    estimates, pools, always_valid = part.estimates, part.pools, reading.always_valid
+    ends = interval(estimates, reading.level, always_valid=always_valid)
+    values = torch.stack([estimates.value, *ends])
+    lifts = torch.stack(lift(estimates, reading.level, always_valid=always_valid))
+    lifts = lifts.where(estimates.value.isfinite(), torch.nan)[:, pools.differences]
+    chance = p_value(estimates, always_valid=always_valid)[pools.differences]
+    lifts[:, pools.reference], chance[pools.reference] = 0.0, torch.nan
+    columns = within_range(part, values[:, pools.means], values[:, pools.differences], lifts)
+    matched = (pools.weights > 0).double() @ estimates.cells.sums.matched.sum(0)
+    population = f"the {part.n_units:,} of {part.n_all_units:,} units to whom it was open"
+    return pd.DataFrame(
         {
-            "metric_name": name,
-            **dict(zip(["mean", "ci_low", "ci_high"], means, strict=True)),
-            "reference_arm_name": snapshot.arms.names[reference],
-            **dict(
-                zip(["difference", "difference_low", "difference_high"], differences, strict=True)
-            ),
-            "n_units": sums.matched.sum(0).long().numpy(),
-            "effective_units": estimates.effective_units[: len(status)].numpy(),
-            "status": status.astype(str),
-            "note": notes(snapshot, estimates, target),
-        }
+            **columns,
+            "p_value": chance.numpy(),
+            "p_adjusted": np.nan,
+            "n_units": matched.long().numpy(),
+            "effective_units": estimates.effective_units[pools.means].numpy(),
+            "population": ALL_UNITS if part.n_units == part.n_all_units else population,
+            "status": _statuses(part),
+            _N_DESCRIBED: part.n_units,
+        },
+        index=part.positions.numpy(),
     )
-    return pd.concat([arm_columns(snapshot, results.columns), results], axis=1)
+
+
+def within_range(
+    part: Effects, means: Tensor, differences: Tensor, lifts: Tensor
+) -> dict[str, np.ndarray]:
+    """Columns from three (3, n_pools) tensors, held to what outcomes of this kind allow."""
+    sums = part.estimates.cells.sums
+    if not sums.negative.any():
+        means, lifts = means.clamp(min=0), lifts.clamp(min=-1)
+    if not sums.not_binary.any():
+        means, differences = means.clamp(max=1), differences.clamp(-1, 1)
+    values = torch.cat([means, differences, lifts]).numpy()
+    return dict(zip([*MEAN, *DIFFERENCE, *LIFT], values, strict=True))
+
+
+def _statuses(part: Effects) -> list[str]:
+    pools = part.pools
+    found = statuses(part.estimates, pools.weights > 0, pools.means)
+    if (theirs := found[pools.reference]) == OK:
+        return found
+    has_interval = part.estimates.trusted[pools.means][pools.reference]
+    words = f"{'' if has_interval else 'no difference: '}the reference arm was {theirs}"
+    return [words if status == OK else status for status in found]
+
+
+def with_costs(
+    snapshot: Snapshot, table: pd.DataFrame, name: str, costs: pd.DataFrame | None, cost: str
+) -> pd.DataFrame:
+    """`table` with the totals had all the units it describes got the arm, and the cost of each."""
+    if name == cost or costs is None:
+        return table
+    objective, _, sign = objective_as_stated(snapshot)
+    gains, spent = table[DIFFERENCE].to_numpy().T, costs[DIFFERENCE].to_numpy().T
+    if cost in snapshot.known_metrics:
+        exact = np.where(
+            abs(spent[0]) > ROUNDING * costs["mean"].abs().max(), spent[0], 0 * spent[0]
+        )
+        spent = np.stack([exact] * 3)
+    n_units = table[_N_DESCRIBED].to_numpy()
+    each = _cost_of_each(spent, -gains[[0, 2, 1]] if name == objective and sign < 0 else gains)
+    columns = {
+        **dict(zip(EXTRA, gains * n_units, strict=True)),
+        "extra_cost": spent[0] * n_units,
+        **dict(zip(COST_PER_EXTRA, each, strict=True)),
+    }
+    at = table.columns.get_loc("n_units")
+    added = pd.DataFrame(columns, table.index)
+    return pd.concat([table.iloc[:, :at], added, table.iloc[:, at:]], axis=1)
+
+
+def _cost_of_each(spent: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """`spent / gains` from each one's value and two ends (Donner and Zou 2012).
+
+    An end `r` solves `(cost - r * gain)^2 = cost's margin^2 + (r * gain's margin)^2`. It is
+    infinite where nothing may have been gained, and all is NaN where nothing extra was spent.
+    """
+    cost, gain = spent[0], gains[0]
+    free = cost**2 - (spent - cost) ** 2
+    square = gain**2 - (gains[[0, 2, 1]] - gain) ** 2
+    with np.errstate(all="ignore"):
+        root = np.sqrt(((cost * gain) ** 2 - free * square).clip(0))
+        low = np.where(spent[1] > 0, free[1] / (cost * gain + root[1]), 0.0)
+        each = np.stack([cost / gain, low, (cost * gain + root[2]) / square[2]])
+    return np.where(cost > 0, np.where(gains[[0, 2, 1]] <= 0, np.inf, each), np.nan)
+
+
+def labelled(
+    table: pd.DataFrame, layout: Layout, name: str, note: str, group: Mapping[str, str]
+) -> pd.DataFrame:
+    """The finished rows: what each is about, and then its numbers."""
+    table = table.drop(columns=_N_DESCRIBED).assign(note=note)
+    table.insert(0, "metric_name", name)
+    table.insert(table.columns.get_loc("difference"), *layout.reference_column)
+    taken = {*table.columns, *EXTRA, "extra_cost", *COST_PER_EXTRA}
+    labels = layout.labels.rename(columns=lambda c: f"{c}_parameter" if c in taken else c)
+    for column, value in group.items():
+        labels[f"{column}_group" if column in taken or column in labels else column] = value or None
+    table = labels.loc[table.index].join(table)
+    return table[layout.always_shown[table.index] | (table["n_units"] > 0)]

@@ -1,7 +1,7 @@
 """What a rule for choosing arms is worth, on units that had no part in choosing it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.effects import NO_OUTCOMES, objective_as_stated, one_arm, require_level
+from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
 from ax_rho.batch.recommend import choose_by_value
@@ -19,6 +19,7 @@ from ax_rho.core.inference.scores import Scores, score_rules
 from ax_rho.core.inference.tree import Tree
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import Step, known_before, split, steps_of
+from ax_rho.estimation.layouts import one_arm
 from ax_rho.estimation.logged import LoggedUnits, read_blocks
 from ax_rho.estimation.working_model import REFIT_GROWTH, WorkingModel
 from ax_rho.experiment.population import average_unit, enrolled, enrolled_context
@@ -32,7 +33,7 @@ MAX_TREE_DEPTH = 6
 POLICY, BLIND = 0, 1
 
 
-class NothingToScore(InputError):
+class NothingToScore(NoOutcomes):
     """It is too early to value a policy."""
 
 
@@ -91,7 +92,7 @@ def policy_value(
     _check(snapshot, rule, tree_depth, level)
     metric, target, sign = objective_as_stated(snapshot)
     if not (steps := steps_of(snapshot)):
-        raise InputError(NO_OUTCOMES)
+        raise NoOutcomes.in_(snapshot)
     chosen = None if trial_indices is None else {snapshot.batch(i).index for i in trial_indices}
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
     sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
@@ -154,7 +155,7 @@ def policy_value(
 
 
 def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level: float) -> None:
-    require_level(level)
+    Reading(level)
     if rule is not None and not callable(rule):
         raise InputError("rule must be a function from a table of units to an arm for each.")
     if tree_depth is not None:
@@ -225,6 +226,11 @@ def _table(
             labels = [prefix, f"{prefix}_low", f"{prefix}_high"]
             columns |= zip(labels, ends[:, 1 + names.index(name)].numpy(), strict=True)
     sums = estimates.cells.sums
+    # A learned rule has nothing to go on at first; `n_scored` says whom its row describes.
+    learned = torch.tensor(
+        [name != "control" and (recommended or name != "policy") for name in names]
+    )
+    estimates = replace(estimates, whole_run=estimates.whole_run[: len(names)] | learned)
     overlap = {
         "n_scored": (sums.units * sums.expected_square.isfinite()).sum(0).long().numpy(),
         "n_matched": sums.matched.sum(0).long().numpy(),

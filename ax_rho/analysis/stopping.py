@@ -1,7 +1,6 @@
 """Whether to go on: how settled the decision is, and what the remaining batches would add."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,23 +13,23 @@ from torch import Tensor
 
 from ax_rho.allocators import rho
 from ax_rho.allocators.lookahead import Decision
+from ax_rho.analysis.winner import chances_of, recommendable, winner_of
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch import recommend
 from ax_rho.core.inference.regret import DRAWS, chance_and_regret
 from ax_rho.errors import InputError
+from ax_rho.estimation.arm_means import checked_means
 from ax_rho.experiment.observations import batch_rows, learned_part
 from ax_rho.experiment.people import stack
 from ax_rho.experiment.population import later_units, target_population
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.base import LinearBelief
 from ax_rho.models.fitting import (
     has_evidence,
     linear_belief,
     observations_of,
     pending_gram,
-    target_context,
 )
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
@@ -42,16 +41,19 @@ MAX_LOOKS = 12
 
 @dataclass(frozen=True)
 class StoppingSummary:
-    """The model's view, in the objective's units for each unit treated after the experiment.
+    """How settled the choice is, in the objective's units for each unit treated afterwards.
 
     Attributes:
-        arms: each arm's `probability_best` on average over the population, likeliest first.
+        arms: each arm's `probability_best` for the population from now on, the winner first.
         expected_regret: what stopping now is expected to lose against the truly best choice.
         expected_gain: how much of that the remaining batches would win back if planned by RHO
             with no limit. For the low-rank model, if each unit taught as much as a past one.
             NaN without a horizon.
         gain_so_far: what today's recommendation gains over an arm picked at random.
         batches_left: None without a horizon.
+        stands_out: whether the winner is at least 95% likely to be best.
+        run_leader_arm_name: the arm that led over the run; the winner, unless effects changed.
+        verdict: who wins, or that no arm stands out, in words.
     """
 
     arms: pd.DataFrame
@@ -59,6 +61,9 @@ class StoppingSummary:
     expected_gain: float
     gain_so_far: float
     batches_left: int | None
+    stands_out: bool
+    run_leader_arm_name: str
+    verdict: str
 
     def __str__(self) -> str:
         words = f"Stopping now is expected to lose {format_number(self.expected_regret)} a unit."
@@ -72,16 +77,22 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     """See `BatchClient.get_stopping_summary`."""
     recommend.require_evidence(snapshot)
     fitted = linear_belief(snapshot, snapshot.goals.objective)
-    arms = arm_columns(snapshot, ["probability_best"])
-    arms = arms.assign(probability_best=_chances(snapshot, fitted, recommendable(snapshot)))
-    arms = arms[snapshot.arms.live.numpy()].sort_values("probability_best", ascending=False)
+    winner = winner_of(snapshot)
+    order = np.argsort(-winner.chances - (np.arange(len(snapshot.arms)) == winner.arm), stable=True)
+    arms = arm_columns(snapshot, ["probability_best"]).assign(probability_best=winner.chances)
+    arms = arms.take(order[snapshot.arms.live.numpy()[order]])
 
     decision = recommend.decision_to_improve(snapshot, fitted, None)
     weight, means = _weights_and_means(fitted, decision)
-    regret = _worth_of_learning(fitted, decision, 1.0)
+    regret = modelled = _worth_of_learning(fitted, decision, 1.0)
+    if snapshot.settings.goal == "best_arm":
+        checked = checked_means(snapshot, snapshot.goals.objective)
+        means = checked.mean.to(means).where(means.isfinite(), means)
+        regret = float(chance_and_regret(means[0].cpu(), checked.covariance)[1])
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
     batches_left = _batches_left(snapshot)
     gain = _remaining_gain(snapshot, fitted, decision, batches_left)
+    gain *= regret / modelled if modelled else 1.0  # The same share of the regret is won back.
     unit = abs(snapshot.goals.reporting_sign)
     return StoppingSummary(
         arms=arms.reset_index(drop=True),
@@ -89,6 +100,9 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
         expected_gain=unit * float(np.clip(gain, 0, regret)),
         gain_so_far=unit * float(weight @ (means.amax(-1) - at_random)),
         batches_left=batches_left,
+        stands_out=winner.stands_out,
+        run_leader_arm_name=snapshot.arms.names[winner.run_leader],
+        verdict=winner.verdict,
     )
 
 
@@ -115,33 +129,17 @@ def chance_history(snapshot: Snapshot) -> pd.DataFrame:
     """`probability_best` by `trial_index` and arm, from the outcomes up to that trial."""
     objective = snapshot.goals.objective
     candidates = recommendable(snapshot)
-    trials = sorted(source.label for source in batch_rows(snapshot, objective) if source.label >= 0)
+    trials = sorted(rows.label for rows in batch_rows(snapshot, objective) if rows.label >= 0)
     trials = trials or [snapshot.next_index - 1]
     looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
     tables = []
     for trial in (trials[look] for look in looks):
-        fitted = linear_belief(snapshot, objective, None if trial == trials[-1] else trial + 1)
+        chances = chances_of(snapshot, candidates, None if trial == trials[-1] else trial + 1)
         labels = labelled(snapshot, range(len(snapshot.arms)))
         columns = {"trial_index": trial, "arm_name": snapshot.arms.names, "arm": labels}
-        table = pd.DataFrame(columns | {"probability_best": _chances(snapshot, fitted, candidates)})
+        table = pd.DataFrame(columns | {"probability_best": chances})
         tables.append(table[snapshot.arms.live.numpy()])
     return pd.concat(tables, ignore_index=True)
-
-
-def recommendable(snapshot: Snapshot) -> Tensor:
-    """The arms that could be recommended to everyone; failing any, those in use."""
-    if snapshot.goals.constraints:
-        with suppress(InfeasibleLimits):
-            return torch.isin(
-                torch.arange(len(snapshot.arms)), recommend.ranked_arms(snapshot).cpu()
-            )
-    return snapshot.arms.live
-
-
-def _chances(snapshot: Snapshot, fitted: LinearBelief, candidates: Tensor) -> np.ndarray:
-    context = target_context(snapshot, fitted)
-    mean = fitted.arm_means(context)[0].cpu().where(candidates, -torch.inf)
-    return chance_and_regret(mean, fitted.posterior.covariance(context).cpu())[0].numpy()
 
 
 def _batches_left(snapshot: Snapshot) -> int | None:

@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from ax_rho.core.inference.estimator import Estimates
 from ax_rho.experiment.goals import Target
@@ -12,7 +14,7 @@ from ax_rho.experiment.observations import batch_rows
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.frames import as_text
 
-OK = "ok"
+OK, UNEVEN = "ok", "hardly given in part of the run"
 
 
 def arm_labels(snapshot: Snapshot) -> list[str]:
@@ -38,20 +40,32 @@ def arm_columns(snapshot: Snapshot, taken: Collection[str]) -> pd.DataFrame:
     return table.rename(columns={name: f"{name}_parameter" for name in table if name in taken})
 
 
-def statuses(estimates: Estimates) -> list[str]:
-    """For each rule, "ok" or why it has no interval."""
+def statuses(
+    estimates: Estimates, members: Tensor | None = None, means: slice | None = None
+) -> list[str]:
+    """For each rule, "ok" or what is amiss. `members` pools the rules, with targets `means`."""
     sums, fit = estimates.cells.sums, estimates.cells.fit
-    present = sums.matched.sum(0) > 0
+    given = sums.matched.sum(0) > 0
+    members = torch.eye(len(given), dtype=torch.bool) if members is None else members
+    trusted, whole = (
+        x[means or slice(len(given))] for x in (estimates.trusted, estimates.whole_run)
+    )
+
+    def any_member(holds: Tensor) -> Tensor:
+        return (members & holds).any(1)
+
+    never_open = ~(sums.expected_square.isfinite() & (sums.units > 0)).any(0)
     reasons = [
-        (estimates.trusted[: len(present)], OK),
-        (~present, "never given"),
-        (~(sums.expected_square.isfinite() & (sums.units > 0)).any(0), "not open to every unit"),
-        ((sums.nonzero.sum(0) == 0).expand_as(present), "seen with no outcome other than 0"),
-        (~fit.identified & (fit.weight.sum(0) > 0), "not in a batch with the others"),
+        (trusted & whole, OK),
+        (trusted, UNEVEN),
+        (~any_member(given), "never given"),
+        (any_member(given & never_open), "not open to every unit"),
+        (any_member(sums.nonzero.sum(0) == 0), "seen with no outcome other than 0"),
+        (any_member(~fit.identified & (fit.weight.sum(0) > 0)), "not in a batch with the others"),
     ]
     return [
-        next((words for holds, words in reasons if holds[rule]), "too rarely given")
-        for rule in range(len(present))
+        next((words for holds, words in reasons if holds[row]), "too rarely given")
+        for row in range(len(members))
     ]
 
 
@@ -71,6 +85,11 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
 def format_number(value: float) -> str:
     """Four significant digits, or all those before the point."""
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def format_chance(chance: float) -> str:
+    """A percentage that is never rounded up to certainty."""
+    return f"{chance:.0%}" if chance < 0.99 else "over 99%"
 
 
 def with_interval(value: float, low: float, high: float) -> str:

@@ -12,6 +12,7 @@ from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
 from ax_rho.allocators.lookahead import Decision
+from ax_rho.estimation.arm_means import arm_means
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.population import Enrolled, mean_context, sample_sizes, target_population
@@ -22,7 +23,7 @@ from ax_rho.limits.guardrails import guardrails_for, shown_unsafe, unreachable
 from ax_rho.limits.projection import Guardrail, InfeasibleLimits, MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
 from ax_rho.models.base import Belief, LinearBelief, under_arm
-from ax_rho.models.fitting import arm_means, belief, has_evidence
+from ax_rho.models.fitting import belief, has_evidence
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix
 

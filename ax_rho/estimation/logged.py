@@ -70,21 +70,25 @@ def read_blocks(
     targets: Sequence[Target],
     batches: Sequence[Batch] | None = None,
 ) -> Iterator[LoggedUnits]:
-    """The rows of `records`, by default all that count."""
-    related = _related_keys(snapshot)
+    """The rows of `batches`, by default all that count."""
+    related = related_keys(snapshot)
     for batch in snapshot.batches if batches is None else batches:
         for part in batch.parts:
             yield from _part_blocks(snapshot, targets, batch, part, related)
 
 
 def map_blocks(
-    snapshot: Snapshot, targets: Sequence[Target], total: Callable[[Iterator[LoggedUnits]], Any]
+    snapshot: Snapshot,
+    targets: Sequence[Target],
+    total: Callable[[Iterator[LoggedUnits]], Any],
+    batches: Sequence[Batch] | None = None,
 ) -> list[Any]:
-    """`total` of the rows that count, in parts that share no cluster: Dask's parts, or all."""
-    parts = [(batch, part) for batch in snapshot.batches for part in batch.parts]
-    related = _related_keys(snapshot)
-    if len(related) or not any(batch.partitioned for batch in snapshot.batches):
-        return [total(read_blocks(snapshot, targets))]
+    """`total` of `read_blocks`, in parts that share no cluster: Dask's parts, or all at once."""
+    batches = snapshot.batches if batches is None else batches
+    parts = [(batch, part) for batch in batches for part in batch.parts]
+    related = related_keys(snapshot)
+    if len(related) or not any(batch.partitioned for batch in batches):
+        return [total(read_blocks(snapshot, targets, batches))]
     return workers.each(
         lambda at: total(_part_blocks(snapshot, targets, *at, related)), parts, True
     )
@@ -124,7 +128,7 @@ def cluster_keys(snapshot: Snapshot, part: BatchPart) -> np.ndarray:
     return part.keys if column is None else part.keys_in(column)
 
 
-def _related_keys(snapshot: Snapshot) -> pd.Index:
+def related_keys(snapshot: Snapshot) -> pd.Index:
     """The clusters, or without any the people, that hold more than one row."""
     parts = [part for batch in snapshot.batches for part in batch.parts]
 

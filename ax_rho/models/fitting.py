@@ -83,12 +83,6 @@ def target_context(snapshot: Snapshot, fitted: LinearBelief) -> Tensor:
     return fitted.context(mean_row, people.design, people.size)
 
 
-def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
-    """Each arm's mean over the target population, and that mean's variance, (n_arms,) each."""
-    fitted = linear_belief(snapshot, target)
-    return fitted.arm_means(target_context(snapshot, fitted))
-
-
 def observations_of(
     snapshot: Snapshot, learned: Target, before: int | None = None, *, cautious: bool = False
 ) -> Observations:

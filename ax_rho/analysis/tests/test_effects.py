@@ -154,7 +154,9 @@ def test_old_rows_without_propensities_are_left_out_and_counted():
 def test_an_arm_barred_to_some_is_estimated_only_where_it_is_open():
     client = new_client(uniform_strategy(eligible={"C": "x"}))
     run(client, 2, 400, y=by_arm(C=1))
-    assert client.estimate_effects()["status"].tolist() == ["ok", "ok", "not open to every unit"]
+    table = client.estimate_effects()
+    assert set(table["status"]) == {"ok"}
+    assert (table["population"] == "all units").tolist() == [True, True, False]
     groups = client.estimate_effects(by="x")
     assert groups["status"].tolist() == ["ok", "ok", "never given", "ok", "ok", "ok"]
 

@@ -1,12 +1,13 @@
 """Each rule's estimate within each batch, and the weights that combine them across batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ax_rho.core.inference.scores import ScoreSums
+from ax_rho.core.inference.sums import stack_sums
 from ax_rho.core.inference.two_way import TwoWayFit, fit_two_way, ratio
 
 # With fewer effective units than this, a batch's estimate is far from normal. Stabilising its
@@ -73,9 +74,7 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
         paced_by: give all rules the weights of the difference between the first `paced_by`. For
             rules that change from batch to batch, and so have no constant effect.
     """
-    sums = ScoreSums(
-        *(torch.stack([getattr(b, f.name) for b in batches], -2) for f in fields(ScoreSums))
-    )
+    sums = stack_sums(batches, -2)
     prediction = ratio(sums.prediction, sums.units)
     value = prediction + ratio(sums.weighted_residual, sums.weight)
     rate = ratio(sums.units, sums.expected_square)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ax_rho.core.inference.cells import Cells, combine_batches
 from ax_rho.core.inference.influence import InfluenceSums, InfluenceTotals
-from ax_rho.core.inference.scores import Scores, sum_scores
+from ax_rho.core.inference.scores import Scores, ScoreSums, sum_scores
 from ax_rho.core.inference.two_way import ratio
 
 Key = TypeVar("Key", bound=Hashable)
@@ -24,13 +24,15 @@ class Sides:
     """Each target as what is added less what is subtracted. Shapes are (..., n_targets, 2).
 
     Attributes:
-        value: each side's estimate. A mean subtracts 0.
+        used: (n_targets, 2) whether the side holds any rule. A mean subtracts none.
+        value: each side's estimate.
         variance: each side's.
         covariance: (..., n_targets) between the two.
         rare_step: how far one more rare outcome would move the side; 0 for symmetric outcomes.
         level_gap: a shift that intervals must also cover; see `Cells`.
     """
 
+    used: Tensor
     value: Tensor
     variance: Tensor
     covariance: Tensor
@@ -90,16 +92,10 @@ def estimate(
     return estimate_in_parts(lambda total: [total(read())], contrasts, paced_by=paced_by)
 
 
-def estimate_in_parts(
+def sum_batches(
     each_part: Callable[[Callable[[Iterable[tuple[Key, int, Scores]]], Any]], list[Any]],
-    contrasts: Tensor,
-    *,
-    paced_by: int | None = None,
-) -> dict[Key, Estimates]:
-    """`estimate` for a log in parts that share no cluster, and may be read in other processes.
-
-    `each_part` applies a function to each part's stream of pieces, and returns the results.
-    """
+) -> dict[Key, dict[int, ScoreSums]]:
+    """The totals of each key in each batch: the first reading of `estimate_in_parts`."""
 
     def sum_part(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[tuple[Key, int], Any]:
         found: dict[tuple[Key, int], Any] = defaultdict(int)
@@ -111,6 +107,21 @@ def estimate_in_parts(
     for part in each_part(sum_part):
         for (key, batch), total in part.items():
             sums[key][batch] += total
+    return sums
+
+
+def estimate_in_parts(
+    each_part: Callable[[Callable[[Iterable[tuple[Key, int, Scores]]], Any]], list[Any]],
+    contrasts: Tensor,
+    *,
+    paced_by: int | None = None,
+) -> dict[Key, Estimates]:
+    """`estimate` for a log in parts that share no cluster, and may be read in other processes.
+
+    `each_part` applies a function to each part's stream of pieces, and returns the results.
+    """
+
+    sums = sum_batches(each_part)
     position = {key: {batch: i for i, batch in enumerate(sorted(sums[key]))} for key in sums}
     cells = {
         key: combine_batches([sums[key][batch] for batch in position[key]], paced_by=paced_by)
@@ -166,6 +177,7 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
     side_parts = torch.stack([part2 + signed2, part2 - signed2], -1) / 2
     pulled = torch.einsum("...rq,tqs->...trs", influence.covariance, weights)
     sides = Sides(
+        used=total > 0,
         value=by_side(mean),
         variance=(weights * pulled).sum(-2),
         covariance=(weights[..., 0] * pulled[..., 1]).sum(-1),
@@ -177,8 +189,9 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
     units = torch.minimum(units, cells.expected_units) * cells.fit.identified
     effective = ratio(total.square(), by_side(ratio(torch.ones_like(units), units), 2))
     # Rounded, so that exactly enough units are not lost to the last bit.
-    enough = ((effective.round(decimals=6) >= MIN_EFFECTIVE_UNITS) | (total == 0)).all(-1)
-    seen = _for_targets(units > 0, targets)
+    enough = ((effective.round(decimals=6) >= MIN_EFFECTIVE_UNITS) | ~sides.used).all(-1)
+    # One unit on an arm gives its mean, but says nothing of that mean's error.
+    seen = _for_targets((units > 0) & (cells.sums.matched.sum(-2) > 1), targets)
     is_contrast = (targets < 0).any(-1).to(mean)
     return Estimates(
         value=(mean @ targets.mT).where(_for_targets(cells.fit.identified, targets), torch.nan),
@@ -188,7 +201,7 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
         even_sides=None,
         trusted=enough & seen & (cells.sums.nonzero.sum(-2) > 0),
         whole_run=_for_targets(cells.whole_run, targets),
-        effective_units=effective[..., 0] * seen,
+        effective_units=effective[..., 0] * _for_targets(units > 0, targets),
         cells=cells,
     )
 
@@ -203,4 +216,5 @@ def _with_even(found: Estimates, even: Estimates | None, targets: Tensor) -> Est
         ours, theirs = getattr(found.sides, name), getattr(even.sides, name)
         return theirs.where(used if ours.shape == used.shape else used.unsqueeze(-1), ours)
 
-    return replace(found, even_sides=Sides(*(pick(field.name) for field in fields(Sides))))
+    picked = {field.name: pick(field.name) for field in fields(Sides)[1:]}
+    return replace(found, even_sides=replace(found.sides, **picked))

@@ -24,11 +24,11 @@ def interval(
     """Lower and upper ends, (..., n_targets) each; NaN where there is too little data.
 
     Each side of a target has a t interval, shifted for skewness by the Cornish-Fisher term (Johnson
-    1978) and shaped like Wilson's interval for a rate. With symmetric outcomes that changes nothing.
-    With rare ones it keeps an arm with few successes from looking precisely known: none in n gives
-    0 to about 3 / n. The two sides' margins are squared and added (Newcombe 1998). The result is
-    stretched to reach the interval around the estimate that counts all units alike, which is
-    noisier, but is right however effects change.
+    1978) and shaped like Wilson's interval for a rate. With symmetric outcomes that changes
+    nothing. With rare ones it keeps an arm with few successes from looking precisely known: none in
+    n gives 0 to about 3 / n. The two sides' margins are squared and added (Newcombe 1998). The
+    result is stretched to reach the interval around the estimate that counts all units alike, which
+    is noisier, but is right however effects change.
 
     With `always_valid`, the critical value is that of the normal-mixture confidence sequence
     (Robbins 1970; Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas 2024), so that the intervals

@@ -108,6 +108,7 @@ class ScoreSums(Sums):
     negative: Tensor
     uniform_share: Tensor
     residual: Tensor
+    open_units: Tensor
     matched: Tensor
     weight: Tensor
     weight_square: Tensor
@@ -138,6 +139,7 @@ def sum_scores(scores: Scores) -> ScoreSums:
         negative=total(outcome < 0),
         uniform_share=units / logged.probabilities.shape[-1],
         residual=total(residual.unsqueeze(-1)),
+        open_units=total(scores.expected_square.isfinite()),
         matched=total(scores.weight.sign()),
         weight=weight,
         weight_square=total(scores.weight.square()),

@@ -1,7 +1,10 @@
 """Totals that add up across pieces of a table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Self, TypeVar
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,12 @@ class Sums:
     def __radd__(self, zero: int) -> Self:
         """Let `sum` and `defaultdict(int)` start from 0."""
         return self
+
+
+Kind = TypeVar("Kind", bound=Sums)
+
+
+def stack_sums(totals: Sequence[Kind], dim: int = 0) -> Kind:
+    """Several totals as one, with a new axis."""
+    columns = ([getattr(one, field.name) for one in totals] for field in fields(totals[0]))
+    return type(totals[0])(*(torch.stack(column, dim) for column in columns))

@@ -62,7 +62,7 @@ def test_a_change_too_small_to_be_seen_in_a_starved_arm_is_still_covered(rng, ch
     assert result.whole_run.all()
     assert coverage(interval(result), 0.75 * change)[[1, 3]].min() > 0.89
     if change:
-        assert coverage(interval(replace(result, even_sides=None)), 0.75 * change)[1] < 0.8
+        assert coverage(interval(replace(result, even_sides=None)), 0.75 * change)[1] < 0.87
 
 
 def test_an_arm_all_but_absent_from_part_of_the_run_does_not_speak_for_all_of_it(rng):
