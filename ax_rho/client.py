@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pandas as pd
 from ax.analysis.analysis import Analysis
@@ -28,7 +28,7 @@ from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
 from ax_rho.ax_bridge.private import experiment_of, own_properties, snapshot_of, strategy_of
 from ax_rho.ax_bridge.runner import as_delivered
-from ax_rho.batch import assign, read_back
+from ax_rho.batch import assign, read_back, revision, upload
 from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
 from ax_rho.batch.outcomes import Missing
@@ -171,7 +171,7 @@ class BatchClient(Client):
                 new = Goals.metrics_in(ours.settings.constraints) - set(self.experiment.metrics)
                 if new and self.experiment.optimization_config:
                     self.configure_tracking_metrics(sorted(new))
-                self._snapshot()  # Refuses what is not handled.
+                revision.apply_strategy(self._snapshot())
 
     def store_rows_in(self, location: str | os.PathLike[str]) -> None:
         """Keep unit rows as Parquet files, not in the experiment. Rows so far are copied there.
@@ -313,27 +313,45 @@ class BatchClient(Client):
             batch = assign.keyed(assign.add_part(snapshot, batch, table), key)
         return assign.as_handed_over(snapshot.arms, batch.parts[-1], table)
 
-    def attach_outcomes(self, outcomes: pd.DataFrame, *, correct: bool = False) -> None:
+    def attach_outcomes(
+        self,
+        outcomes: pd.DataFrame,
+        *,
+        correct: bool = False,
+        combine: Literal["sum"] | None = None,
+        unknown_ids: Literal["error", "skip"] = "error",
+    ) -> pd.Series:
         """Record outcomes, in any order and any number of calls. An empty cell is not yet known.
+
+        A batch's outcomes of a metric count once all of them are in, or after `close_batch`.
 
         Args:
             outcomes: `unit_id` and a column for each metric at hand; `trial_index` too
                 where an id is in more than one batch.
             correct: Let a new value replace a different one that was attached before.
+            combine: "sum" adds up a unit's rows in this table, as when each row is an order.
+            unknown_ids: "skip" passes over the rows of people outside the experiment.
+
+        Returns:
+            The numbers of rows `attached` and `skipped`.
 
         Raises:
-            InputError: If an id is unknown or repeated, or a value differs from an earlier one.
+            InputError: If an id is unknown or repeated, no id is known, a row names another arm
+                than the one assigned, or a value differs from an earlier one.
 
         Example:
             >>> batch = client.get_next_batch(new_people)
-            >>> client.attach_outcomes(batch.assign(visit=batch["email"] == "long"))
+            >>> client.attach_outcomes(batch.assign(visit=batch["email"] == "long")).to_dict()
+            {'attached': 600, 'skipped': 0}
         """
         with self._transaction():
-            snapshot = self._snapshot()
+            snapshot, how = self._snapshot(), upload.Upload(correct, combine, unknown_ids)
             spread = is_dask(outcomes) or any(batch.partitioned for batch in snapshot.all_batches)
-            merge = (partitioned_outcomes if spread else outcome_steps).merge_outcomes
-            for batch in merge(snapshot, outcomes, correct=correct):
+            merge = (partitioned_outcomes if spread else upload).merge_outcomes
+            batches, counts = merge(snapshot, outcomes, how)
+            for batch in batches:
                 outcome_steps.publish(snapshot, as_delivered(batch))
+        return counts
 
     def close_batch(
         self,
@@ -346,7 +364,8 @@ class BatchClient(Client):
         Args:
             trial_index: The batch; by default the latest.
             missing: What an absent outcome means: "zero", as in a log of converters only, or
-                "unknown", which leaves the unit out. Give one for all metrics or one for each.
+                "unknown", which leaves the unit out. Give one for all metrics or one for each;
+                a metric that is given "wait" stays open.
 
         Raises:
             InputError: If outcomes are absent and `missing` does not say what that means.

@@ -1,10 +1,12 @@
 """Outcomes as they really arrive, and changes in mid-run."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from ax.exceptions.core import DataRequiredError
 
 from ax_rho import BatchPolicy, InputError, Share, rho_strategy
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, probabilities, run
@@ -12,6 +14,7 @@ from integration_tests.helpers import by_arm, new_client, outcomes_for, people, 
 
 def started(strategy, batches=1, units=people, **options):
     client = new_client(strategy(features=["age"]), **options)
+    client.configure_tracking_metrics(["z"])
     tables = []
     for number in range(batches):
         batch = client.get_next_batch(units(number))
@@ -29,7 +32,8 @@ def test_any_order_of_uploads_equals_one_clean_upload(strategy):
     shuffled = outcomes.sample(frac=1, random_state=0)
     messy.attach_outcomes(shuffled[:150][["unit_id", "z"]])
     messy.attach_outcomes(shuffled[100:].assign(y=shuffled["y"].where(shuffled["y"] > 0)))
-    messy.recommend(people(5, 3))
+    with pytest.raises(DataRequiredError, match="Trial 0 is waiting"):
+        messy.recommend(people(5, 3))
     assert not any(trial.status.is_completed for trial in messy.experiment.trials.values())
     for _ in range(2):
         messy.attach_outcomes(pd.read_csv(io.StringIO(shuffled.to_csv())))
@@ -54,7 +58,7 @@ def test_a_conflicting_repeat_needs_to_be_called_a_correction(strategy):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda t: t.drop(columns="y"), r"no column for any of the metrics \['y'\]"),
+        (lambda t: t.drop(columns=["y", "z"]), r"no column for any of the metrics \['y', 'z'\]"),
         (lambda t: t.assign(unit_id=t["unit_id"] + 1), "200 in row 199, which is not in any batch"),
         (lambda t: t.assign(trial_index=3), "not in trial 3"),
         (lambda t: pd.concat([t, t[5:6]]), "5 in row 5 again"),
@@ -79,26 +83,25 @@ def test_closing_a_batch_needs_the_meaning_of_missing(strategy):
             client.close_batch()
         client.close_batch(missing=meaning)
         assert client.experiment.trials[0].status.is_completed
-        data = client.experiment.lookup_data().df
+        data = client.experiment.lookup_data().df.query("metric_name == 'y'")
         results[meaning] = data["n"].sum(), np.average(data["mean"], weights=data["n"])
     assert results == {"zero": (200, pytest.approx(0.25)), "unknown": (50, pytest.approx(1))}
 
 
 def test_late_rows_go_to_their_own_batch_and_missing_is_not_zero(strategy):
-    client, outcomes = started(strategy)
+    client, outcomes = started(partial(strategy, outcomes_arrive_at_random=True))
     outcomes["y"] += 10
     client.attach_outcomes(outcomes[:80])
     client.get_next_batch(people(1))
     assert means(client)[:, 0].min() > 9
     client.attach_outcomes(outcomes[80:])
-    assert client.experiment.lookup_data().df.groupby("trial_index")["n"].sum().to_dict() == {
-        0: 200
-    }
+    data = client.experiment.lookup_data().df.query("metric_name == 'y'")
+    assert data.groupby("trial_index")["n"].sum().to_dict() == {0: 200}
 
 
 def test_rho_counts_pending_units_as_information_on_its_way():
     def share_of_a(pending):
-        client = new_client(rho_strategy(batches=2), "AB")
+        client = new_client(rho_strategy(batches=2, outcomes_arrive_at_random=True), "AB")
         batch = client.get_next_batch(people(0, 600))
         rank = batch.groupby("arm").cumcount()
         client.attach_outcomes(batch[(rank < 20) | (batch["arm"] == "B")].assign(y=rank % 2))

@@ -25,8 +25,9 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
     """The log a part at a time. Every part has the same columns, of the same types."""
     if not snapshot.batches:
         raise InputError("There is no batch of units yet, so the log is empty.")
-    metrics = observed_metrics(snapshot)
     parts = [(batch, part) for batch in snapshot.batches for part in batch.parts]
+    begun = (name for _, part in parts for name in part.attached_metrics)
+    metrics = list(dict.fromkeys([*observed_metrics(snapshot), *begun]))
     types = _common_types([part.units.iloc[:1].copy() for _, part in parts])
     arms = arm_columns(snapshot, [*types, *metrics]).convert_dtypes()
     taken = ["trial_index", "arm_name", "propensity", *metrics]
@@ -35,7 +36,8 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
         units = part.units.reindex(columns=list(types)).astype(types).reset_index(drop=True)
         counted = usable(snapshot, batch, part)
         propensity = part.probabilities().gather(1, part.arm[:, None])[:, 0].numpy()
-        outcomes = {name: np.where(counted, part.outcome(name), np.nan) for name in metrics}
+        attached = part.attached.reindex(columns=metrics)
+        outcomes = {name: np.where(counted, attached[name], np.nan) for name in metrics}
         columns = [
             units[[UNIT_ID]].assign(trial_index=batch.index),
             units.drop(columns=UNIT_ID).rename(columns=renamed),

@@ -32,6 +32,7 @@ from ax_rho.cache import PerExperiment
 from ax_rho.errors import FetchError, InputError
 from ax_rho.experiment.batches import ASSIGNED, KEY, Batch
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import waiting_note
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID
 
@@ -193,7 +194,10 @@ class KnownMetric(Metric):
         try:
             self._record_outcomes(trial)
             snapshot = snapshot_of(trial.experiment)
-            return Ok(outcomes.arm_data(snapshot, snapshot.batch(trial.index), [self.name]))
+            data = outcomes.arm_data(snapshot, snapshot.batch(trial.index), [self.name])
+            if data.empty and trial.status.is_running:  # Ax takes no empty data, and asks again.
+                return Err(MetricFetchE(waiting_note(snapshot, [self.name]), None))
+            return Ok(data)
         except Exception as error:
             return Err(MetricFetchE(f"Could not fetch {self.name!r}: {error}", error))
 
@@ -229,7 +233,7 @@ class UnitMetric(KnownMetric):
         if self.name not in snapshot.known_metrics:
             table = self.get_outcomes(trial, assignments(snapshot, trial.index))
             table = select(table, [UNIT_ID, self.name], "The outcomes table")
-            outcomes.merge_outcomes(snapshot, table.assign(trial_index=trial.index), correct=True)
+            outcomes.record_fetched(snapshot, trial, self.name, table)
 
 
 def _retried(trial: BaseTrial, what: str, ask: Callable[[], Any]) -> Any:
@@ -251,7 +255,8 @@ def _collect_outcomes(trial: BaseTrial) -> None:
         if isinstance(metric, UnitMetric):
             _retried(trial, repr(name), partial(metric._record_outcomes, trial))
     snapshot = snapshot_of(experiment)
-    batch = snapshot.batch(trial.index)
+    fetched = [name for name in ours if name not in snapshot.known_metrics]
+    batch = outcomes.stop_waiting(snapshot, snapshot.batch(trial.index), fetched)
     data = outcomes.arm_data(snapshot, batch, ours)
     if empty := [n for n in snapshot.goals.required if n in ours and n not in data.metric_names]:
         raise FetchError(

@@ -179,6 +179,7 @@ def assign_batch(
         "memory": codec.dumps(planned.memory) if planned.memory else None,
         "unprotected_share": planned.report["unprotected_share"],
         "accepting_units": units.expected_units is not None,
+        "closed": [],
         "pieces": [rows.pack(units.frame, planned.policy, planned.probabilities, planned.balanced)],
     }
     stored["crc32"] = Batch.checksum(stored)

@@ -8,6 +8,7 @@ import pandas as pd
 from ax_rho.batch.assign import assignment_table
 from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import waiting_batches
 from ax_rho.tables.ids import UNIT_ID
 
 
@@ -37,12 +38,15 @@ def probabilities(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
 
 def plans(snapshot: Snapshot) -> pd.DataFrame:
     first = {plan.trial.index: plan for plan in reversed(snapshot.plans)}
-    rows = []
+    rows, waiting = [], {found.trial_index: found for found in waiting_batches(snapshot)}
     for batch in snapshot.all_batches:
         plan = first[batch.index]
         report = {name: x for name, x in plan.report.items() if not name.startswith("ax_rho")}
+        awaited = waiting.get(batch.index)
         rows.append(
             {"trial_index": batch.index, "node": plan.node, "n_units": batch.n_units, **report}
             | {"unprotected_share": batch.stored["unprotected_share"]}
+            | {"n_waiting": max(awaited.missing.values()) if awaited else 0}
+            | {"waiting": awaited.message if awaited else ""}
         )
     return pd.DataFrame(rows)

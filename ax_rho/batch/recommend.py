@@ -17,6 +17,7 @@ from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.population import Enrolled, mean_context, sample_sizes, target_population
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import waiting_note
 from ax_rho.limits.budgets import constraint_budgets, harden
 from ax_rho.limits.draw import draw
 from ax_rho.limits.guardrails import guardrails_for, shown_unsafe, unreachable
@@ -35,8 +36,9 @@ Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances
 
 def require_evidence(snapshot: Snapshot) -> None:
     if not has_evidence(snapshot, snapshot.goals.objective):
+        why = waiting_note(snapshot, [name for name, _ in snapshot.goals.objective])
         raise DataRequiredError(
-            "There is no evidence yet: no outcome of the objective is attached."
+            f"There is no evidence yet. {why or 'No outcome of the objective is attached.'}"
         )
 
 

@@ -40,6 +40,7 @@ class StoredPart(TypedDict):
     probabilities: codec.Blob
     outcomes: codec.Blob | None
     outcomes_token: str | None
+    counted: NotRequired[list[str]]
     partition: NotRequired[dict[str, Any]]
 
 
@@ -54,6 +55,7 @@ class StoredBatch(TypedDict):
     crc32: int
     unprotected_share: float
     accepting_units: bool
+    closed: list[str]
     pieces: list[StoredPart]
 
 
@@ -156,7 +158,7 @@ class BatchPart:
 
     @property
     def version(self) -> tuple[str, str | None]:
-        return self.token, self.stored["outcomes_token"]
+        return self.token, f"{self.stored['outcomes_token']} {self.stored.get('counted', [])}"
 
     @property
     def usage(self) -> dict[str, float]:
@@ -194,7 +196,7 @@ class BatchPart:
         return _tensor(self.stored["probabilities"]).expand(len(self), -1)
 
     @property
-    def outcomes(self) -> pd.DataFrame:
+    def attached(self) -> pd.DataFrame:
         """A column for each metric that has any outcome, with NaN where there is none."""
         if (blob := self.stored["outcomes"]) is None:
             return pd.DataFrame(index=range(len(self)))
@@ -202,10 +204,22 @@ class BatchPart:
         return self.cache.get(self._kept("outcomes"), token, lambda: _table(blob))
 
     @property
+    def attached_metrics(self) -> list[str]:
+        """The columns of `attached`, which need not be read for this."""
+        if (blob := self.stored["outcomes"]) is None:
+            return []
+        return list(blob["columns"] if "parquet" in blob else self.attached)
+
+    @property
     def metrics(self) -> list[str]:
-        """The columns of `outcomes`, which need not be read for this."""
-        blob = self.stored["outcomes"] or {}
-        return list(blob["columns"] if "parquet" in blob else self.outcomes)
+        """The metrics whose outcomes count: the batch is not waiting for the rest of them."""
+        return self.stored.get("counted", [])
+
+    @property
+    def outcomes(self) -> pd.DataFrame:
+        """The columns of `attached` that count. Models and estimates read only these."""
+        attached = self.attached
+        return attached if attached.shape[1] == len(self.metrics) else attached[self.metrics]
 
     def outcome(self, metric: str) -> np.ndarray:
         outcomes = self.outcomes
@@ -233,7 +247,26 @@ class Batch:
                 f"Trial {trial.index} is stored in format {stored['format']}, and this release of "
                 f"ax-rho reads up to format {FORMAT}. Upgrade ax-rho."
             )
-        return cls(trial, stored, cache)
+        batch = cls(trial, stored, cache)
+        return batch if "closed" in stored else batch._from_format_1()
+
+    def _from_format_1(self) -> "Batch":
+        """Format 1 does not say which outcomes count, but a batch that has ended was closed."""
+
+        def counted() -> list[str]:
+            names = list(dict.fromkeys(n for part in self.parts for n in part.attached_metrics))
+            for part in self.parts if self.trial.status.is_running else ():
+                names = [n for n in names if n in part.attached and not part.attached[n].hasnans]
+            return names
+
+        names = self.cache.get(("counted", self.index), (self.version, self.trial.status), counted)
+        stored = self.stored.copy()
+        stored["closed"] = [] if self.trial.status.is_running else names
+        stored["pieces"] = [
+            part.stored | {"counted": [name for name in part.attached_metrics if name in names]}
+            for part in self.parts
+        ]
+        return Batch(self.trial, stored, self.cache)
 
     @staticmethod
     def checksum(stored: StoredBatch) -> int:

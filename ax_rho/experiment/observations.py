@@ -237,7 +237,11 @@ def batch_rows(snapshot: Snapshot, target: Target, before: int | None = None) ->
     """All that is known of a target's learned metrics, or only from trials `before` an index."""
     target = learned_part(snapshot, target)
     by_unit = unit_rows(snapshot, target)
-    skip = {source.label for source in by_unit}
+    # Where there are unit rows, Ax's data is only their summary.
+    names = {name for name, _ in target}
+    skip = {
+        b.index for b in snapshot.batches if any(names & {*p.attached_metrics} for p in b.parts)
+    }
     skip |= {t.index for t in snapshot.trials if before is not None and t.index >= before}
     by_unit = [source for source in by_unit if before is None or source.label < before]
     table, summaries = per_arm_table(snapshot, target, skip), []

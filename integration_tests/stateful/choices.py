@@ -27,6 +27,7 @@ OPTIONS = {
     "history": {"history": pd.DataFrame({"t": list("ABC") * 4, "y": [2, 2.5, 2.2, 2.9] * 3})},
     "no_floor": {"floor": 0.0},
     "cluster": {"cluster": "home"},
+    "at_random": {"outcomes_arrive_at_random": True},
     "eligible": {"eligible": {"B": "ok"}},
     "capacity": {"capacity": {"B": 12}},
     "total_budget": {"total_budget": {"cost": 60}},
@@ -50,7 +51,16 @@ CONSTRAINTS = {
 UPLOADS = {
     "plain": lambda table: (table, {}),
     "shuffled": lambda table: (table.sample(frac=1, random_state=0), {}),
+    "orders": lambda table: (pd.concat([halved(table)] * 2), {"combine": "sum"}),
+    "with_guests": lambda table: (
+        pd.concat([table, table[:1].assign(trial_index=99)]),
+        {"unknown_ids": "skip"},
+    ),
 }
+
+
+def halved(table):
+    return table.assign(**table.drop(columns=["unit_id", "trial_index"]) / 2)
 
 
 def keywords(options):
