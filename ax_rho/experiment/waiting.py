@@ -95,9 +95,9 @@ def waiting_batches(snapshot: Snapshot, metrics: Collection[str] | None = None) 
 
 def waiting_note(snapshot: Snapshot, metrics: Collection[str] | None = None) -> str:
     """`waiting_batches` in words; empty if there are none."""
-    first, *others = waiting_batches(snapshot, metrics) or [None]
-    if first is None:
+    if not (waiting := waiting_batches(snapshot, metrics)):
         return ""
+    first, *others = waiting
     listed = [
         f"trial {batch.trial_index} ({max(batch.missing.values()):,} units)"
         for batch in others[:MOST_LISTED]

@@ -26,6 +26,8 @@ def test_there_is_no_error_card_at_any_stage(strategy):
     batch = client.get_next_batch(people(0, 30))
     assert "Shares by batch" in cards_of(client)
     client.attach_outcomes(batch[["unit_id"]].assign(y=0)[:1])
+    assert cards_of(client)
+    client.close_batch(missing="unknown")
     assert "Effects on y" in cards_of(client)
     assigned = run(client, [1, 2], y=by_arm(B=1))
     cards = cards_of(client)
@@ -94,6 +96,7 @@ def test_outcomes_for_two_arms_of_three_fail_the_health_checks():
     client = new_client(uniform_strategy())
     batch = client.get_next_batch(people(0, 300))
     client.attach_outcomes(outcomes_for(people(0, 300), batch, y=by_arm())[batch["arm"] != "C"])
+    client.close_batch(missing="unknown")
     found = health(client)
     assert (found["traffic"], found["missing_outcomes"]) == ("FAIL", "FAIL")
     assert "Arm C has 0 outcomes" in cards_of(client)["Delivered against planned traffic"].subtitle

@@ -57,6 +57,7 @@ def test_hillstrom_visit_rates():
     batch = client.get_next_batch(rows)
     # A customer's outcome is known only where our draw agrees with the trial's.
     client.attach_outcomes(rows.loc[batch["arm"] == rows["segment"], ["unit_id", "visit"]])
+    client.close_batch(missing="unknown")
     assert holds(client.estimate_effects().set_index("arm").loc[arms], [0.106, 0.151, 0.183])
 
     thirds = torch.full((len(rows), 3), 1 / 3, dtype=torch.float64)
