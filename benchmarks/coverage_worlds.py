@@ -13,6 +13,7 @@ are percentages, with standard errors:
 """
 
 import argparse
+import sys
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,9 @@ SURE = 0.95
 
 def one_run(problem: WrongModel, strategy: str, index: int, seed: int) -> dict[str, float]:
     """Each figure as a count and, under its name with " of", the number that it is out of."""
-    method = STRATEGIES[strategy](batches=problem.batches, **problem.options)
+    # REAL always personalises. Its winner is still the best single arm.
+    options = {k: v for k, v in problem.options.items() if (strategy, k) != ("real", "goal")}
+    method = STRATEGIES[strategy](batches=problem.batches, **options)
     run = replicate(problem, method, index, seed=seed)
     table = run.client.estimate_effects(metrics=["outcome"], reference="A").set_index("arm")
     truth, ok = run.true_means()[table.index], table["status"] == "ok"
@@ -80,6 +83,7 @@ def main() -> None:
             problem = WrongModel(kind, status_quo=options.status_quo)
             found = [one_run(problem, strategy, i, options.seed) for i in range(options.runs)]
             runs[kind] = pd.DataFrame(found)
+            print(strategy, kind, *percentages(runs[kind]).values(), file=sys.stderr)
         runs["all"] = pd.concat(runs.values())
         rows += [{"strategy": strategy, "world": kind} | percentages(runs[kind]) for kind in runs]
     print(pd.DataFrame(rows).to_markdown(index=False))

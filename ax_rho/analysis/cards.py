@@ -259,17 +259,11 @@ class LowRankCard(ExperimentAnalysis):
 
 
 class HealthChecks(ExperimentAnalysis):
-    """Four Ax health check cards."""
+    """An Ax health check card for each of `health.CHECKS`."""
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
-        checks = {
-            "Delivered against planned traffic": health.traffic,
-            "Missing outcomes by arm": health.missing_outcomes,
-            "Population drift": health.population_drift,
-            "Tiny propensities": health.tiny_propensities,
-        }
         cards: list[AnalysisCard] = []
-        for title, check in checks.items():
+        for title, check in health.CHECKS.items():
             found = check(snapshot)
             message = html.escape(found.message, quote=False)
             parts = check.__name__, title, message, found.table, found.status

@@ -7,12 +7,16 @@ import pandas as pd
 from ax.analysis.healthcheck.healthcheck_analysis import HealthcheckStatus
 from scipy import stats
 
-from ax_rho.analysis.wording import arm_labels, labelled
+from ax_rho.analysis.effects import NoOutcomes, objective_as_stated
+from ax_rho.analysis.winner import objective_estimates, winner_of
+from ax_rho.analysis.wording import arm_labels, format_number, labelled
 from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS
 from ax_rho.core.inference.two_way import ratio
+from ax_rho.estimation.arm_means import model_check
 from ax_rho.estimation.logged import observed_metrics
 from ax_rho.estimation.tally import tally
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.models.fitting import linear_belief, target_context
 
 # The chance that a sound experiment fails a check, over all of its arms and batches.
 FALSE_ALARM = 0.001
@@ -184,3 +188,77 @@ def tiny_propensities(snapshot: Snapshot) -> Finding:
         "little chance with most units, so their intervals are wide or absent. A higher floor= "
         "would narrow them.",
     )
+
+
+def model_against_design(snapshot: Snapshot) -> Finding:
+    """The model's mean for each arm, against what the logged probabilities make of it."""
+    objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
+    if (found := model_check(snapshot, objective)) is None or np.isnan(found.p_value):
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes on two arms.")
+    fitted = linear_belief(snapshot, objective)
+    mean = fitted.arm_means(target_context(snapshot, fitted))[0].cpu()
+    table = pd.DataFrame(
+        {
+            "arm_name": snapshot.arms.names,
+            "arm": arm_labels(snapshot),
+            "model_mean": sign * mean.numpy(),
+            "corrected_mean": sign * (mean + found.shift).numpy(),
+            "p_value": found.p_value,
+        }
+    ).take(found.shift.abs().argsort(descending=True).tolist())
+    table = table.reset_index(drop=True)
+    if found.p_value >= FALSE_ALARM:
+        return Finding(table, HealthcheckStatus.PASS, "The model agrees with the weighted means.")
+    worst = table.iloc[0]
+    harm = "The winner and each person's recommendation follow your prior, and may be wrong."
+    if snapshot.settings.prior is None:
+        harm = "Effects and the winner allow for this; each person's recommendation may be poor."
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"The model puts arm {worst.arm} at {format_number(worst.model_mean)}, and the logged "
+        f"probabilities at {format_number(worst.corrected_mean)}. {harm}",
+    )
+
+
+def changing_effects(snapshot: Snapshot) -> Finding:
+    """Whether the arms' differences in the objective are the same in every batch."""
+    try:
+        run = objective_estimates(snapshot)
+    except NoOutcomes:
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "No outcome has come back yet.")
+    cells, n_arms = run.cells, len(snapshot.arms)
+    if len(cells.labels) < 2:
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes from two batches.")
+    table = pd.DataFrame(
+        {
+            "trial_index": np.repeat(cells.labels, n_arms),
+            "arm_name": snapshot.arms.names * len(cells.labels),
+            "arm": labelled(snapshot, np.tile(range(n_arms), len(cells.labels))),
+            "n_units": cells.sums.matched.long().flatten().numpy(),
+            "mean": cells.value.flatten().numpy(),
+            "mean_if_steady": cells.fit.fitted.flatten().numpy(),
+            "p_value": float(cells.change_p_value),
+        }
+    )
+    table = table[table["n_units"] > 0].reset_index(drop=True)
+    if not cells.changing:
+        return Finding(table, HealthcheckStatus.PASS, "The arms' effects show no sign of change.")
+    winner, labels = winner_of(snapshot, run=run), arm_labels(snapshot)
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"The arms' effects on {objective_as_stated(snapshot)[0]} differ between batches. "
+        f"{labels[winner.run_leader]} led over the run, and {labels[winner.arm]} leads now. "
+        "Effects are averages over the run, and what comes next may differ again.",
+    )
+
+
+CHECKS = {
+    "Delivered against planned traffic": traffic,
+    "Missing outcomes by arm": missing_outcomes,
+    "Population drift": population_drift,
+    "Tiny propensities": tiny_propensities,
+    "Model against design": model_against_design,
+    "Effects that change": changing_effects,
+}

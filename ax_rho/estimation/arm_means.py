@@ -39,12 +39,10 @@ class ArmMeans:
     Attributes:
         mean: (n_arms,).
         covariance: (n_arms, n_arms).
-        correction: how far these are from the model's; None if it was taken at its word.
     """
 
     mean: Tensor
     covariance: Tensor
-    correction: Correction | None = None
 
 
 def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
@@ -61,28 +59,37 @@ def checked_means(snapshot: Snapshot, target: Target, before: int | None = None)
     combines these over batches, and `correct_by_design` weighs the result against the model's own.
     """
     fitted = linear_belief(snapshot, target, before)
-    context = target_context(snapshot, fitted).to(fitted.posterior.mean)
-    mean, covariance = _at(fitted, context)
-    learned = learned_part(snapshot, target)
-    observed = [r.label for r in unit_rows(snapshot, learned) if before is None or r.label < before]
-    if not observed or _is_taken_at_its_word(snapshot):
+    mean, covariance = _at(fitted, target_context(snapshot, fitted))
+    if _is_taken_at_its_word(snapshot) or (found := model_check(snapshot, target, before)) is None:
         return ArmMeans(mean, covariance)
+    return ArmMeans(mean + found.shift, covariance + found.covariance)
+
+
+def model_check(snapshot: Snapshot, target: Target, before: int | None = None) -> Correction | None:
+    """What the design would change in the model's belief; None if it has nothing to say."""
+    learned = learned_part(snapshot, target)
+    seen = {r.label for r in unit_rows(snapshot, learned) if before is None or r.label < before}
+    if not seen or len(snapshot.arms) < 2:
+        return None
+    batches = [batch for batch in snapshot.batches if batch.index in seen]
     fitted = linear_belief(snapshot, learned, before)
-    batches = [batch for batch in snapshot.batches if batch.index in observed]
-    key = [(b.index, b.version) for b in batches], snapshot.strategy, mean.numpy().tobytes()
+    context = target_context(snapshot, fitted)
+    # Whatever else the answer depends on moves the model's means too.
+    means = _at(fitted, context)[0].numpy().tobytes()
+    key = [(batch.index, batch.version) for batch in batches], snapshot.strategy, means
     correct = partial(_correction, snapshot, batches, learned, fitted, context)
-    correction = snapshot.cache.get(("correction", target, before is None), key, correct)
-    return ArmMeans(mean + correction.shift, covariance + correction.covariance, correction)
+    return snapshot.cache.get(("correction", learned, before is None), key, correct)
 
 
 def _at(fitted: LinearBelief, context: Tensor) -> tuple[Tensor, Tensor]:
+    context = context.to(fitted.posterior.mean)
     return (fitted.posterior.mean @ context).cpu(), fitted.posterior.covariance(context).cpu()
 
 
 def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
     """A stated prior is the user's word, and a model of nothing but arms is the design's own."""
     settings = snapshot.settings
-    if settings.prior is not None or len(snapshot.arms) < 2:
+    if settings.prior is not None:
         return True
     plain = any(model_of(snapshot) == model for model in BUILT_IN.values())
     plain &= snapshot.encoding.width == 1 and settings.formula is None and settings.history is None

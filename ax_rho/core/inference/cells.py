@@ -36,26 +36,35 @@ class Cells:
     Attributes:
         sums: the batches' totals, stacked.
         prediction: mean prediction over the batch.
+        value: `prediction` plus the weighted mean of the residuals.
         expected_units: (..., n_rules) effective units that the logged probabilities promised.
-        changing: (...,) whether effects differ between batches, so that all units count alike.
+        change_p_value: (...,) the chance of effects that differ so between batches by luck.
         level_gap: (..., 1) how much higher means would be if the batches left out for want of
             overlap were counted on the working model's word. It may be drift or the model's error.
-        fit: the two-way fit of `prediction` plus the weighted mean of the residuals.
+        fit: the two-way fit of `value`.
         whole_run: (..., n_rules) whether the rule was given enough throughout to tell its average
             over the run, even if its effect changed unseen.
         uneven: (..., n_rules) whether the weights differ from those of that average.
         even: the same with all units counted alike; None if no rule is `uneven`.
+        labels: the batches, as `estimate` was given them.
     """
 
     sums: ScoreSums
     prediction: Tensor
+    value: Tensor
     expected_units: Tensor
-    changing: Tensor
+    change_p_value: Tensor
     level_gap: Tensor
     fit: TwoWayFit
     whole_run: Tensor
     uneven: Tensor
     even: "Cells | None" = None
+    labels: tuple[int, ...] = ()
+
+    @property
+    def changing(self) -> Tensor:
+        """(...,) whether effects differ between batches, so that all units count alike."""
+        return self.change_p_value < CHANGE_SIGNIFICANCE
 
 
 def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None) -> Cells:
@@ -96,7 +105,8 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
     needed = torch.minimum(NORMAL_UNITS / sums.units, OVERLAP * uniform_rate * rate.shape[-1])
     overlaps = (rate.sum(-1, keepdim=True) >= needed).to(rate)
     reached = overlaps * (rate > 0)
-    changing = _effects_change(sums, prediction, value, reached * rate)
+    change_p_value = _change_p_value(sums, prediction, value, reached * rate)
+    changing = change_p_value < CHANGE_SIGNIFICANCE
     stable = stabilising(rate) * reached
     cells = weighted(torch.where(changing[..., None, None], reached, stable), overlaps)
 
@@ -107,7 +117,7 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
     uneven = (cost > SAME_WEIGHTS) & ~changing.unsqueeze(-1)
     return replace(
         cells,
-        changing=changing,
+        change_p_value=change_p_value,
         whole_run=present & ((cost <= EVEN_ENOUGH) | affordable),
         uneven=uneven,
         even=weighted(reached, overlaps) if uneven.any() else None,
@@ -138,8 +148,9 @@ def _weighted(
     return Cells(
         sums=sums,
         prediction=prediction,
+        value=value,
         expected_units=_expected_units(sums, rate, unit_weight),
-        changing=no[..., 0],
+        change_p_value=torch.ones_like(rate[..., 0, 0]),
         level_gap=(left_out * model_level).sum(-2),
         fit=fit_two_way(value, weight, batch_share),
         whole_run=~no,
@@ -147,8 +158,8 @@ def _weighted(
     )
 
 
-def _effects_change(sums: ScoreSums, prediction: Tensor, value: Tensor, rate: Tensor) -> Tensor:
-    """(...,) whether rules' differences vary between batches beyond chance (Cochran's Q)."""
+def _change_p_value(sums: ScoreSums, prediction: Tensor, value: Tensor, rate: Tensor) -> Tensor:
+    """(...,) from Cochran's Q, for rules whose differences are the same in every batch."""
     # Only cells large enough to be normal: one rare success in a small cell is no evidence.
     counted = (rate * sums.units >= NORMAL_UNITS) & (sums.matched > 1)
     within = sums.weighted_square - ratio(sums.weighted_residual.square(), sums.weight)
@@ -162,4 +173,4 @@ def _effects_change(sums: ScoreSums, prediction: Tensor, value: Tensor, rate: Te
     misfit = (precision * (value - fit.fitted).square()).sum((-2, -1))
     degrees = ((1 - fit.leverage) * (precision > 0)).sum((-2, -1)).round()
     chance = torch.special.gammaincc(degrees.clamp(min=1) / 2, misfit / 2)
-    return (degrees >= 1) & (chance < CHANGE_SIGNIFICANCE)
+    return chance.where(degrees >= 1, 1.0)

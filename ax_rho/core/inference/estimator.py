@@ -124,7 +124,10 @@ def estimate_in_parts(
     sums = sum_batches(each_part)
     position = {key: {batch: i for i, batch in enumerate(sorted(sums[key]))} for key in sums}
     cells = {
-        key: combine_batches([sums[key][batch] for batch in position[key]], paced_by=paced_by)
+        key: replace(
+            combine_batches([sums[key][batch] for batch in position[key]], paced_by=paced_by),
+            labels=tuple(position[key]),
+        )
         for key in sums
     }
     targets = torch.cat([torch.eye(contrasts.shape[-1]).to(contrasts), contrasts])
