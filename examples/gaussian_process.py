@@ -18,13 +18,17 @@ from ax_rho import BatchClient, BoTorchModel, register, top_two_strategy
 @register("examples.GaussianProcess")
 @dataclass(frozen=True)
 class GaussianProcess(BoTorchModel):
-    steps: int = 15  # Fields are stored with the experiment.
+    tuning_rows: int = 150  # Fields are stored with the experiment.
 
     def build(self, inputs, outcomes, weights):
-        model = SingleTaskGP(inputs, outcomes)
-        likelihood = ExactMarginalLogLikelihood(model.likelihood, model)
-        fit_gpytorch_mll(likelihood, optimizer_kwargs={"options": {"maxiter": self.steps}})
-        return model
+        # Tuning costs the cube of its rows at every step, so it gets a sample of them.
+        every = 1 + len(inputs) // self.tuning_rows
+        tuned = SingleTaskGP(inputs[::every], outcomes[::every])
+        likelihood = ExactMarginalLogLikelihood(tuned.likelihood, tuned)
+        fit_gpytorch_mll(likelihood, optimizer_kwargs={"options": {"maxiter": 15}})
+        return SingleTaskGP(
+            inputs, outcomes, likelihood=tuned.likelihood, covar_module=tuned.covar_module
+        )
 
 
 if __name__ == "__main__":
