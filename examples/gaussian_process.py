@@ -22,8 +22,7 @@ class GaussianProcess(BoTorchModel):
 
     def build(self, inputs, outcomes, weights):
         # Tuning costs the cube of its rows at every step, so it gets a sample of them.
-        every = 1 + len(inputs) // self.tuning_rows
-        tuned = SingleTaskGP(inputs[::every], outcomes[::every])
+        tuned = SingleTaskGP(inputs[: self.tuning_rows], outcomes[: self.tuning_rows])
         likelihood = ExactMarginalLogLikelihood(tuned.likelihood, tuned)
         fit_gpytorch_mll(likelihood, optimizer_kwargs={"options": {"maxiter": 15}})
         return SingleTaskGP(

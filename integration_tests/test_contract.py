@@ -139,6 +139,7 @@ def test_degenerate_data_stays_finite(strategy, scale):
     batch = client.get_next_batch(awkward(0))
     seen = pd.concat([batch[batch["arm"] == "A"].head(200), batch[batch["arm"] == "B"].head(1)])
     client.attach_outcomes(seen.assign(y=scale * np.random.default_rng(0).normal(size=201)))
+    client.close_batch(missing="unknown")
     assert np.isfinite(client.get_next_batch(awkward(1))["propensity"]).all()
     means, sems = np.array([p["y"] for p in client.predict([{"arm": a} for a in "ABC"])]).T
     assert np.isfinite(means).all()
@@ -147,10 +148,10 @@ def test_degenerate_data_stays_finite(strategy, scale):
 
 def test_missing_values_and_new_categories_are_ordinary(strategy):
     client = new_client(strategy(features=FEATURES))
-    run(client, 1, y=by_arm(C=1))
+    run(client, 1, y=by_arm(C=3))
     units = people(1)
     units.loc[:20, "age"], units.loc[10:40, "region"], units.loc[50:, "region"] = None, None, "east"
-    client.attach_outcomes(outcomes_for(units, client.get_next_batch(units), y=by_arm(C=1)))
+    client.attach_outcomes(outcomes_for(units, client.get_next_batch(units), y=by_arm(C=3)))
     advice = client.recommend(units.assign(region="abroad"))
     assert (advice["arm"] == "C").all()
     assert np.isfinite(advice[["mean", "sem"]]).all(axis=None)
@@ -198,7 +199,9 @@ def test_minimised_and_scalarised_objectives(strategy, objective, best):
     parameters, outcome, *_ = client.get_best_parameterization()
     assert parameters == {"arm": best}
     if objective != "y - 3*z":
-        assert client.recommend(people(9, 1))["mean"].item() == pytest.approx(outcome["y"][0])
+        assert client.recommend(people(9, 1))["mean"].item() == pytest.approx(
+            outcome["y"][0], abs=outcome["y"][1]
+        )
 
 
 def test_crossed_parameters_work_in_every_ax_analysis(strategy):

@@ -9,6 +9,7 @@ from botorch.models.model import Model
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
+from ax_rho.core.low_rank.rows import Rows
 from ax_rho.models.base import Observations
 from ax_rho.tables import codec
 
@@ -29,7 +30,7 @@ class BoTorchModel:
         """Make and fit the model.
 
         Args:
-            inputs: The points, (n_rows, n_inputs).
+            inputs: The points, (n_rows, n_inputs), in random order.
             outcomes: Their outcomes, (n_rows, 1).
             weights: How many units each row counts for, (n_rows, 1). It is 1 but for clusters,
                 repeated people, discounted history and Ax's per-arm means.
@@ -40,7 +41,7 @@ class BoTorchModel:
         raise NotImplementedError(f"{type(self).__name__} must define build.")
 
     def fit(self, observations: Observations, generator: torch.Generator) -> "_BoTorchBelief":
-        rows = observations.rows()
+        rows = _shuffled(observations.rows())
         last = int(rows.batch_position.max())
         time = rows.batch_position.to(rows.design) / max(last, 1)
         inputs = _points(rows.design, rows.arm, rows.n_arms, time)
@@ -64,6 +65,15 @@ class StockGP(BoTorchModel):
         model = getattr(botorch.models, self.name)(inputs, outcomes, train_Yvar=noise)
         fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         return model
+
+
+def _shuffled(rows: Rows) -> Rows:
+    """The rows in an order that looks random, and does not depend on the one they came in."""
+    values = torch.cat([rows.design, torch.stack([rows.arm, rows.batch, rows.outcome], 1)], 1)
+    in_order = values.unique(dim=0, return_inverse=True)[1].argsort(stable=True)
+    return rows.subset(
+        in_order[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    )
 
 
 def _points(design: Tensor, arm: Tensor, n_arms: int, time: Tensor) -> Tensor:
