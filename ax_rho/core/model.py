@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import identity_like
-from ax_rho.core.posterior import Posterior, Update, condition
-from ax_rho.core.statistics import Statistics
+from ax_rho.core.posterior import Posterior, Scales, Update, condition
+from ax_rho.core.statistics import Statistics, in_periods
 from ax_rho.errors import InputError
 
 # Log-normal hyperpriors on each group's standard deviation, in units of the outcome's own.
@@ -26,13 +26,15 @@ LOG_SD_SPREAD = 1.25
 # Between the log scales of the parameters' main effects: a few levels say little of one scale.
 MAIN_EFFECT_CORRELATION = 0.7
 VAGUE_LEVEL_SD = 10.0
+MOST_SHARED_CURVES = 48
 # Gaussian observations' worth of pull from an arm's noise towards the pooled noise.
 NOISE_POOLING = 20.0
 # Noise-free data would otherwise make the precision infinite.
 LEAST_NOISE_SHARE = 1e-7
 CAUTIOUS_WIDENING = 5.0
 MAX_ITERATIONS = 30
-SETTLED_LOG_CHANGE = 0.1
+# Iterations on curves' many columns are dear, and their scales need not be as exact.
+SETTLED_LOG_CHANGE, SETTLED_WITH_CURVES = 0.1, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +74,25 @@ class SharedTerms:
 
 
 @dataclass(frozen=True)
+class CurveTerms:
+    """Columns with one learned scale for what all arms share, and one for what each arm adds."""
+
+    width: int
+    # Typical standard deviations, in units of the outcome's own.
+    shared_size: float | Tensor
+    arm_size: float | Tensor
+    arm_size_is_known: bool = False
+
+
+@dataclass(frozen=True)
 class Structure:
-    """Which terms the model has. None means every column after the constant."""
+    """Which terms the model has. None means every column after the constant, up to the curves."""
 
     terms: tuple[SharedTerms, ...] = ()
     shared_columns: tuple[int, ...] | None = None
     arm_columns: tuple[int, ...] | None = None
     arm_effects: bool = True
+    curves: tuple[CurveTerms, ...] = ()  # on the last columns, in order
 
 
 DEFAULT_STRUCTURE = Structure()
@@ -91,9 +105,9 @@ class _Layout:
 
     def __init__(self, structure: Structure, data: Statistics) -> None:
         n_arms, n_columns = data.moment.shape[-2:]
-        self.data = data
         identity = identity_like(data.gram)
-        slopes = tuple(range(1, n_columns))
+        n_plain = n_columns - sum(curves.width for curves in structure.curves)
+        slopes = tuple(range(1, n_plain))
         shared = slopes if structure.shared_columns is None else structure.shared_columns
         own = slopes if structure.arm_columns is None else structure.arm_columns
         every_arm = identity.new_ones(n_arms, 1)
@@ -102,12 +116,35 @@ class _Layout:
             (self.SHARED_SLOPES, SharedTerms(every_arm, shared)),
             *enumerate(structure.terms, start=5),
         ]
+        own_group = [self.ARM_EFFECTS] + [self.ARM_SLOPES] * (n_plain - 1)
+        self.columns = [(0,), (0,), shared, (0,), own, *(t.columns for t in structure.terms)]
+        self.typical: list[float | Tensor] = [
+            VAGUE_LEVEL_SD,
+            TYPICAL_BATCH_EFFECT,
+            TYPICAL_SHARED_SLOPE,
+        ]
+        self.typical += [TYPICAL_ARM_EFFECT, TYPICAL_INTERACTION]
+        main = [0 in terms.columns and not terms.is_interaction for terms in structure.terms]
+        self.is_main = [False] * len(self.typical) + main + [False] * 2 * len(structure.curves)
+        self.typical += [TYPICAL_ARM_EFFECT if m else TYPICAL_INTERACTION for m in main]
+        self.tolerance = SETTLED_WITH_CURVES if structure.curves else SETTLED_LOG_CHANGE
+        self.held = [self.LEVEL]  # groups whose scale is not learned
+        self.kept = [self.BATCH, self.ARM_SLOPES]  # and those that caution does not widen
+        self.kept += range(len(self.columns), len(self.is_main))
+        for curves in structure.curves:
+            columns = tuple(range(len(own_group), len(own_group) + curves.width))
+            groups.append((len(self.columns), SharedTerms(every_arm, columns[:MOST_SHARED_CURVES])))
+            own_group += [len(self.columns) + 1] * curves.width
+            self.held += [len(self.columns) + 1] * curves.arm_size_is_known
+            self.columns += [columns, columns]
+            self.typical += [curves.shared_size, curves.arm_size]
         blocks = [
             (identity[:, list(terms.columns), None] * terms.loading.to(identity)[:, None, None])
             for _, terms in groups
         ]
         self.shared = torch.cat([block.flatten(-2) for block in blocks], -1)
-        self.own = identity * identity[[0] * structure.arm_effects + list(own)].sum(0)
+        own_columns = [0] * structure.arm_effects + [*own, *range(n_plain, n_columns)]
+        self.own = identity[own_columns].sum(0)
         factor_group = [
             group
             for (group, _), block in zip(groups, blocks, strict=True)
@@ -115,28 +152,18 @@ class _Layout:
         ]
         self.n_factors = len(factor_group)
         n_batches = data.batch_outcome.shape[-1]
-        own_group = [self.ARM_EFFECTS] + [self.ARM_SLOPES] * (n_columns - 1)
         self.group = torch.tensor(
             own_group + factor_group + [self.BATCH] * n_batches, device=identity.device
         )
-        self.columns = [(0,), (0,), shared, (0,), own, *(t.columns for t in structure.terms)]
-        self.typical = [VAGUE_LEVEL_SD, TYPICAL_BATCH_EFFECT, TYPICAL_SHARED_SLOPE]
-        self.typical += [TYPICAL_ARM_EFFECT, TYPICAL_INTERACTION]
-        main = [0 in terms.columns and not terms.is_interaction for terms in structure.terms]
-        self.is_main = [False] * len(self.typical) + main
-        self.typical += [TYPICAL_ARM_EFFECT if m else TYPICAL_INTERACTION for m in main]
 
-    def prior(self, sd: Tensor, noise: Tensor, mean: Tensor, basis: Tensor) -> Posterior:
-        """The prior for group scales `sd` (..., n_groups) on the columns `design @ basis`."""
-        n_columns = self.own.shape[-1]
-        scale = sd[..., self.group[: n_columns + self.n_factors]][..., None, None, :]
-        basis = basis.unsqueeze(-3)
-        coefficients = torch.zeros_like(self.data.moment)
-        coefficients[..., 0] = mean[..., None]
-        return Posterior(
-            mean=coefficients,
-            own=(basis @ self.own * scale[..., :n_columns]).expand_as(self.data.gram),
-            shared=basis @ self.shared * scale[..., n_columns:],
+    def prior(self, sd: Tensor, noise: Tensor, level: Tensor) -> Scales:
+        """The prior for group scales `sd` (..., n_groups)."""
+        n_columns = len(self.own)
+        scale = sd[..., self.group[: n_columns + self.n_factors]]
+        return Scales(
+            level=level,
+            own=self.own * scale[..., :n_columns],
+            shared=self.shared * scale[..., None, None, n_columns:],
             noise_variance=noise,
             batch_variance=sd[..., self.BATCH] ** 2,
         )
@@ -180,19 +207,25 @@ def fit(
     a guardrail must not take an arm for safe because the others are. With `noise_variance`,
     only the scales are learned.
     """
+    shifts = prior is None or prior.batch_effects > 0
+    data = in_periods(data, past_batches, shifts=shifts)[0]
     layout = _Layout(structure, data)
     reference = data.batch_design[..., 0, :].sum(-2)
     if past_batches < reference.shape[-1]:
         reference[..., :past_batches] = 0
     if prior is None:
-        return _learn(layout, reference, cautious, noise_variance)
+        standard, mean, scale, variance = _standardised(data)
+        fitted = _learn(layout, standard, variance, reference, cautious, noise_variance)
+        del standard
+        parts = fitted.mean[..., None], fitted.own, fitted.shared
+        coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
+        return replace(fitted, mean=coefficients[..., 0], own=own, shared=shared)
     variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
     variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
     stated = layout.prior(
         data.gram.new_tensor(variances).sqrt().expand(*data.centre.shape, -1),
         torch.full_like(data.square, prior.noise_variance),
         torch.full_like(data.centre, prior.mean),
-        identity_like(data.gram),
     )
     posterior = condition(stated, data, reference).posterior
     # Factors that the prior leaves out would only slow the planner.
@@ -200,18 +233,39 @@ def fit(
     return replace(posterior, shared=posterior.shared[..., used])
 
 
-def _standardising_basis(data: Statistics) -> tuple[Tensor, Tensor]:
-    """A map (..., p, p) that centres the columns and caps their spread at 1; their variances."""
-    second = data.gram.sum(-3) / data.weight.sum(-1).clamp_min(1e-300)[..., None, None]
-    mean = second[..., 0, :].clone()
+def _standardised(data: Statistics) -> tuple[Statistics, Tensor, Tensor, Tensor]:
+    """The sums for columns `(x - mean) * scale`, which are centred with a spread of at most 1.
+
+    Returns them with `mean` and `scale` (..., 1, n_columns, 1), and the columns' new variances.
+    """
+    total = data.weight.sum(-1, keepdim=True).clamp_min(1e-300)
+    mean = data.gram[..., 0, :].sum(-2) / total
     mean[..., 0] = 0
-    variance = (second.diagonal(dim1=-2, dim2=-1) - mean**2).clamp_min(0)
-    basis = identity_like(second).expand_as(second).clone()
-    basis[..., 0, :] -= mean
-    return basis / variance.clamp_min(1).sqrt().unsqueeze(-2), variance.clamp_max(1)
+    variance = (data.gram.diagonal(dim1=-2, dim2=-1).sum(-2) / total - mean**2).clamp_min(0)
+    mean, scale = mean[..., None, :, None], variance.clamp_min(1).rsqrt()[..., None, :, None]
+
+    def by_rows(sums: Tensor) -> Tensor:
+        return torch.addcmul(sums, mean, sums[..., :1, :], value=-1).mul_(scale)
+
+    if data.gram.shape[-1] > 1:
+        data = replace(
+            data,
+            gram=by_rows(by_rows(data.gram).mT).mT,
+            moment=by_rows(data.moment[..., None])[..., 0],
+            batch_design=by_rows(data.batch_design),
+        )
+    return data, mean, scale, variance.clamp_max(1)
 
 
-def _outcome_variance(data: Statistics) -> Tensor:
+def _in_own_units(coefficients: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """Coefficients (..., n_arms, n_columns, any) on standardised columns, for the original ones."""
+    coefficients = coefficients * scale
+    if coefficients.shape[-2] > 1:
+        coefficients[..., :1, :] -= mean.mT @ coefficients
+    return coefficients
+
+
+def outcome_variance(data: Statistics) -> Tensor:
     """Variance within batches; failing that overall; failing that the level sets the unit."""
     count = data.count.sum(-1).clamp_min(1)
     overall = data.square.sum(-1) / count
@@ -236,16 +290,22 @@ def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
 
 
 def _learn(
-    layout: _Layout, reference: Tensor, cautious: bool, known_noise: float | None
+    layout: _Layout,
+    data: Statistics,
+    column_variance: Tensor,
+    reference: Tensor,
+    cautious: bool,
+    known_noise: float | None,
 ) -> Posterior:
     """Fisher scoring on the log variances of the groups, alternating with the noise."""
-    data = layout.data
-    variance = _outcome_variance(data)
-    basis, column_variance = _standardising_basis(data)
-    typical = layout.typical
+    variance = outcome_variance(data)
+    sizes = (
+        torch.as_tensor(s, dtype=variance.dtype, device=variance.device) for s in layout.typical
+    )
+    typical = torch.stack(torch.broadcast_tensors(*sizes), -1)
     # A group's typical size is shared out among its columns.
     widths = torch.stack([column_variance[..., list(c)].sum(-1) for c in layout.columns], -1)
-    centre = (variance[..., None] * variance.new_tensor(typical) ** 2 / widths.clamp_min(1)).log()
+    centre = (variance[..., None] * typical**2 / widths.clamp_min(1)).log()
     main = centre.new_tensor(layout.is_main)
     correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
     stiffness = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
@@ -261,10 +321,11 @@ def _learn(
     settled = torch.zeros_like(variance, dtype=torch.bool)[..., None]
 
     def update_at(log_variance: Tensor, noise: Tensor) -> Update:
-        prior = layout.prior((log_variance / 2).exp(), noise, data.centre, basis)
+        prior = layout.prior((log_variance / 2).exp(), noise, data.centre)
         return condition(prior, data, reference)
 
     for _ in range(MAX_ITERATIONS):
+        update = None  # Frees the last one's matrices.
         update = update_at(log_variance, noise)
         own_learned, factor_learned = 1 - update.own_variance, 1 - update.factor_variance
         slope = layout.by_group(
@@ -274,21 +335,20 @@ def _learn(
         pull = slope / 2 - (log_variance - centre) @ stiffness
         hessian = torch.diag_embed(curvature / 2) + stiffness
         proposal = torch.linalg.solve(hessian, pull[..., None])[..., 0]
-        proposal[..., layout.LEVEL] = 0
+        proposal[..., layout.held] = 0
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
         step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
         new_noise = _noise(update, data, variance) if known_noise is None else noise
         change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
-        settled = settled | (change < SETTLED_LOG_CHANGE)
+        settled = settled | (change < layout.tolerance)
         if settled.all():
             break
         log_variance = torch.where(settled, log_variance, log_variance + step)
         noise = torch.where(settled, noise, new_noise)
     if cautious:
         widened = log_variance.maximum(centre) + 2 * math.log(CAUTIOUS_WIDENING)
-        kept = [layout.BATCH, layout.ARM_SLOPES]
-        widened[..., kept] = log_variance[..., kept]
+        widened[..., layout.kept] = log_variance[..., layout.kept]
         posterior = update_at(widened, noise).posterior
         # One batch shows nothing of drift, and a guess at it would swamp any absolute bound.
         return replace(

@@ -85,6 +85,15 @@ class Posterior:
             shared=row @ self.shared,
         )
 
+    def widened(self, variance: Tensor) -> "Posterior":
+        """The same with `variance` (...,) added to each arm's own level. `own` becomes square."""
+        covariance = self.own @ self.own.mT
+        covariance[..., 0, 0] += variance[..., None]
+        # Columns that the model leaves out have no variance, which a Cholesky factor needs.
+        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+        diagonal.mul_(1 + 1e-12).add_(1e-60 * diagonal.amax(-1, keepdim=True) + 1e-300)
+        return replace(self, own=torch.linalg.cholesky(covariance))
+
     def times_covariance(self, weights: Tensor) -> Tensor:
         """The full covariance applied to weights (..., n_arms, n_columns) on the coefficients."""
         column = weights[..., None]
@@ -94,6 +103,17 @@ class Posterior:
     def deviations(self, own_draws: Tensor, shared_draws: Tensor) -> Tensor:
         """Coefficients less their mean, for draws (n_arms, n_columns, S) and (n_factors, S)."""
         return self.own @ own_draws + self.shared @ shared_draws
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A prior: arm a's coefficients are `level e_0 + own * u_a + shared[a] @ z`."""
+
+    level: Tensor  # (...,)
+    own: Tensor  # (..., n_columns): standard deviations
+    shared: Tensor  # (..., n_arms, n_columns, n_factors)
+    noise_variance: Tensor  # (..., n_arms)
+    batch_variance: Tensor  # (...,)
 
 
 @dataclass(frozen=True)
@@ -109,68 +129,87 @@ class Update:
     fitted_freedom: Tensor  # (..., n_arms): degrees of freedom that the fit took from each arm
 
 
-def condition(prior: Posterior, data: Statistics, reference: Tensor | None = None) -> Update:
-    """Update `prior` on `data`, each of whose batches has its own unknown effect.
+def _eliminated(prior: Scales, data: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Integrate out each arm's own variables u_a, and solve for the factors z.
 
-    The joint precision is block-arrow: arms are eliminated first, which leaves a Schur
-    complement over the shared factors and the batch effects. The result describes the average
-    batch, weighted by `reference` (..., n_batches), or by size when that is None.
+    The joint precision is block-arrow, `[[A_a, C_a], [C_a', D]]`. With `R_a R_a' = A_a^-1`, the
+    factors have precision `D - sum_a (R_a' C_a)' (R_a' C_a)`. Batch effects count as factors.
+
+    Returns:
+        R_a; R_a' C_a; R_a' times the arm's score; the factors' mean beside their root.
     """
     n_factors = prior.shared.shape[-1]
     precision = prior.noise_variance.reciprocal()[..., None, None]
-    batch_sd = prior.batch_variance.sqrt()[..., None]
-    level = torch.zeros_like(prior.mean)
-    level[..., 0] = data.centre[..., None]
-    start = (prior.mean - level)[..., None]
+    batch_sd, own_sd = prior.batch_variance.sqrt()[..., None], prior.own[..., None, :, None]
+    start = (prior.level - data.centre)[..., None, None, None]
 
-    information = data.gram * precision
-    score = data.moment[..., None] * precision - information @ start
+    score = (data.moment[..., None] - data.gram[..., :1] * start) * precision
     batch_cross = data.batch_design * (precision * batch_sd[..., None, None])
-    cross = torch.cat([information @ prior.shared, batch_cross], -1)
+    cross = torch.cat([(data.gram @ prior.shared).mul_(precision), batch_cross], -1)
     batch_score = data.batch_outcome * (precision[..., 0] * batch_sd[..., None])
-    batch_score = (batch_score - (batch_cross * start).sum(-2)).sum(-2)
+    batch_score = (batch_score - batch_cross[..., 0, :] * start[..., 0]).sum(-2)
 
-    own_root = inverse_root(prior.own.mT @ information @ prior.own + identity_like(information))
-    own = prior.own @ own_root
-    own_cross, own_score = own.mT @ cross, own.mT @ score
-
-    stacked, stacked_cross = prior.shared.flatten(-3, -2), own_cross.flatten(-3, -2)
+    stacked = prior.shared.flatten(-3, -2)
     top = stacked.mT @ cross.flatten(-3, -2)
     batch_block = torch.diag_embed(batch_cross[..., 0, :].sum(-2) * batch_sd)
     joint = torch.cat([top, torch.cat([top[..., n_factors:].mT, batch_block], -1)], -2)
-    factor_root = inverse_root(joint - stacked_cross.mT @ stacked_cross + identity_like(joint))
     factor_score = torch.cat([stacked.mT @ score.flatten(-3, -2), batch_score[..., None]], -2)
-    factor_score = factor_score - stacked_cross.mT @ own_score.flatten(-3, -2)
+
+    own_root = (data.gram * (own_sd * own_sd.mT)).mul_(precision).add_(identity_like(data.gram))
+    own_root = inverse_root(own_root)
+    cross, score = own_root.mT @ cross.mul_(own_sd), own_root.mT @ (score * own_sd)
+    stacked = cross.flatten(-3, -2)
+    factor_root = inverse_root(joint - stacked.mT @ stacked + identity_like(joint))
+    factor_score = factor_score - stacked.mT @ score.flatten(-3, -2)
     factor_mean = factor_root @ (factor_root.mT @ factor_score)
+    return own_root, cross, score, torch.cat([factor_mean, factor_root], -1)
+
+
+def _row_squares(matrices: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(matrices, dim=-1).square()  # It makes no temporary.
+
+
+def condition(prior: Scales, data: Statistics, reference: Tensor) -> Update:
+    """Update `prior` on `data`, each of whose batches has its own unknown effect.
+
+    The result describes the average batch, weighted by `reference` (..., n_batches).
+    """
+    n_factors, own_sd = prior.shared.shape[-1], prior.own[..., None, :, None]
+    own_root, own_standard, own_score, factors = _eliminated(prior, data)
 
     # Column 0 is the posterior mean; the others are loadings on the new standard factors.
-    factors = torch.cat([factor_mean, factor_root], -1).unsqueeze(-3)
-    own_part = -(own_cross @ factors)
-    own_part[..., :1] += own_score
-    coefficients = prior.shared @ factors[..., :n_factors, :] + own @ own_part
-    coefficients[..., :1] += start
-    effects = factors[..., n_factors:, :] * batch_sd[..., None, None]
-    own_standard = own_root @ own_part
+    by_arm = factors.unsqueeze(-3)
+    own_standard = (own_standard @ by_arm).neg_()
+    own_standard[..., :1] += own_score
+    own_standard = own_root @ own_standard
+    own_mean, own_variance = own_standard[..., 0].clone(), _row_squares(own_root)
+    tied_variance = _row_squares(own_standard[..., 1:])
+    coefficients = own_standard.mul_(own_sd).add_(prior.shared @ by_arm[..., :n_factors, :])
+    coefficients[..., 0, 0] += (prior.level - data.centre)[..., None]
+    effects = by_arm[..., n_factors:, :] * prior.batch_variance.sqrt()[..., None, None, None]
 
-    sizes = data.batch_design[..., 0, :]
-    fitted = (coefficients * (data.gram @ coefficients + 2 * data.batch_design @ effects)).sum(-2)
-    fitted = fitted + sizes @ effects.squeeze(-3).square()
+    fitted = (data.gram @ coefficients).add_(data.batch_design @ effects, alpha=2)
+    fitted = fitted.mul_(coefficients).sum(-2)
+    fitted = fitted + data.batch_design[..., 0, :] @ effects.squeeze(-3).square()
     explained = (coefficients[..., 0] * data.moment).sum(-1)
     explained = explained + (effects[..., 0] * data.batch_outcome).sum(-1)
-    own_variance = own_root.square().sum(-1)
 
-    share = sizes.sum(-2) if reference is None else reference
-    share = share / share.sum(-1, keepdim=True).clamp_min(1e-300)
+    share = reference / reference.sum(-1, keepdim=True).clamp_min(1e-300)
     coefficients[..., :1, :] += share[..., None, None, :] @ effects
-    posterior = replace(
-        prior, mean=coefficients[..., 0] + level, own=own, shared=coefficients[..., 1:]
+    coefficients[..., 0, 0] += data.centre[..., None]
+    posterior = Posterior(
+        mean=coefficients[..., 0],
+        own=own_root.mul_(own_sd),
+        shared=coefficients[..., 1:],
+        noise_variance=prior.noise_variance,
+        batch_variance=prior.batch_variance,
     )
     return Update(
         posterior=posterior,
-        own_mean=own_standard[..., 0],
-        own_variance=own_variance + own_standard[..., 1:].square().sum(-1),
-        factor_mean=factor_mean.squeeze(-1),
-        factor_variance=factor_root.square().sum(-1),
+        own_mean=own_mean,
+        own_variance=own_variance + tied_variance,
+        factor_mean=factors[..., 0],
+        factor_variance=_row_squares(factors[..., 1:]),
         residual_square=(data.square - 2 * explained + fitted[..., 0]).clamp_min(0),
-        fitted_freedom=(1 - own_variance).sum(-1) + fitted[..., 1:].sum(-1) * precision[..., 0, 0],
+        fitted_freedom=(1 - own_variance).sum(-1) + fitted[..., 1:].sum(-1) / prior.noise_variance,
     )

@@ -1,12 +1,17 @@
 """Sufficient statistics of one metric, by arm and batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import pad_to, weighted_gram
+
+# Rows that are put in a basis at a time.
+BLOCK_ROWS = 1 << 14
+MOST_PERIODS, SHIFT_SWEEPS = 16, 6
+SLOPE_RIDGE = 3.0  # Units' worth of pull towards no slope, for arms with fewer units than columns.
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,14 @@ class Statistics:
             moment=self.moment + shift[..., None] * self.gram[..., 0],
             square=self.square + 2 * shift * self.moment[..., 0] + shift**2 * self.weight,
             batch_outcome=self.batch_outcome + shift[..., None] * self.batch_design[..., 0, :],
+        )
+
+    def reordered(self, columns: Tensor) -> "Statistics":
+        return replace(
+            self,
+            gram=self.gram[..., columns[:, None], columns],
+            moment=self.moment[..., columns],
+            batch_design=self.batch_design[..., columns, :],
         )
 
     def padded(self, n_arms: int, n_columns: int) -> "Statistics":
@@ -73,17 +86,29 @@ def summarise(
     n_arms: int,
     weight: Tensor | None = None,
     within_variance: Tensor | None = None,
+    basis: Callable[[Tensor], Tensor] | None = None,
 ) -> Statistics:
     """Statistics of one batch: design (..., n, p); arm, outcome and weight (..., n).
 
     A weight counts as that many units. Where a row is the mean of `weight` units,
     `within_variance` (..., n) is their sample variance, or NaN if that is not known.
+    The sums are of the columns `basis(design)`, which are never all held at once.
     """
     units = torch.ones_like(outcome) if weight is None else weight
     centre = (units * outcome).sum(-1) / units.sum(-1).clamp_min(1e-300)
     residual = outcome - centre[..., None]
-    # The outcome rides along as a last column, so one product gives every sum.
-    joint = gram_by_arm(torch.cat([design, residual[..., None]], -1), arm, n_arms, weight)
+
+    def sums(rows: slice) -> Tensor:
+        columns = design[..., rows, :] if basis is None else basis(design[..., rows, :])
+        # The outcome rides along as a last column, so one product gives every sum.
+        columns = torch.cat([columns, residual[..., rows, None]], -1)
+        part = None if weight is None else weight[..., rows]
+        return gram_by_arm(columns, arm[..., rows], n_arms, part)
+
+    step = max(BLOCK_ROWS, 256 * n_arms)
+    joint = sums(slice(step))
+    for start in range(step, arm.shape[-1], step):
+        joint += sums(slice(start, start + step))
     gram, moment, square = joint[..., :-1, :-1], joint[..., :-1, -1], joint[..., -1, -1]
     count = gram[..., 0, 0]
     fourth = (units * residual.square().square()).sum(-1)
@@ -134,3 +159,63 @@ def combine(parts: Sequence[Statistics], *, same_batch: bool = False) -> Statist
         batch_outcome=by_batch("batch_outcome"),
         spread=spread,
     )
+
+
+def in_periods(
+    data: Statistics, past_batches: int = 0, *, shifts: bool = True
+) -> tuple[Statistics, Tensor]:
+    """The sums with a long run's batches pooled into periods, which lengthen with their age.
+
+    A fit then costs the same however long the run. With `shifts`, each batch's difference from
+    its period is first taken out of its outcomes, so that it cannot pass for an arm's effect.
+
+    Returns:
+        The sums, and the number of batches in each period after the `past_batches` first ones.
+    """
+    n_batches = data.batch_outcome.shape[-1] - past_batches
+    if n_batches <= MOST_PERIODS:
+        return data, data.gram.new_ones(n_batches)
+    ages = [max(j, round(n_batches ** (j / MOST_PERIODS))) for j in range(1, MOST_PERIODS + 1)]
+    span = torch.tensor([0, *ages], device=data.gram.device).diff().flip(0)
+    period = torch.repeat_interleave(torch.cat([span.new_ones(past_batches), span]))
+    members = torch.nn.functional.one_hot(period).to(data.gram)
+    pooled = replace(
+        data, batch_design=data.batch_design @ members, batch_outcome=data.batch_outcome @ members
+    )
+    if shifts:
+        shift = _batch_shifts(data, pooled, members)[..., None, :]
+        taken = data.batch_design[..., 0, :] * shift
+        pooled = replace(
+            pooled,
+            moment=data.moment - (data.batch_design @ shift[..., None])[..., 0],
+            square=data.square + ((taken - 2 * data.batch_outcome) * shift).sum(-1),
+            batch_outcome=pooled.batch_outcome - taken @ members,
+        )
+    return pooled, span.to(data.gram)
+
+
+def _batch_shifts(data: Statistics, pooled: Statistics, members: Tensor) -> Tensor:
+    """Shrunken d (..., n_batches) in `outcome = slopes_a' x + level_(a, period) + d_batch`."""
+    units, totals = data.batch_design[..., 0, :], data.batch_outcome
+    in_period = pooled.batch_design[..., 0, :].clamp_min(1e-300)
+    squares = (data.square - (pooled.batch_outcome.square() / in_period).sum(-1)).sum(-1)
+    if data.gram.shape[-1] > 1:
+        # Without slopes, a batch that is better targeted would seem a better batch.
+        means = pooled.batch_design / in_period.unsqueeze(-2)
+        gram = data.gram - means @ pooled.batch_design.mT
+        moment = data.moment[..., None] - means @ pooled.batch_outcome[..., None]
+        size = data.gram.diagonal(0, -2, -1).sum(-2) / data.weight.sum(-1, keepdim=True)
+        gram.diagonal(0, -2, -1).add_(SLOPE_RIDGE * size.where(size > 0, 1).unsqueeze(-2))
+        slopes = torch.cholesky_solve(moment, torch.linalg.cholesky(gram))
+        totals = totals - (slopes.mT @ data.batch_design)[..., 0, :]
+        squares = squares - (slopes * moment).sum((-3, -2, -1))
+    size, shift = units.sum(-2), torch.zeros_like(units[..., :1, :])
+    noise = (squares / data.count.sum(-1)).clamp_min(1e-300)[..., None]
+    for sweep in range(SHIFT_SWEEPS):
+        levels = (totals - units * shift) @ members / in_period
+        left = (totals - units * (levels @ members.T)).sum(-2)
+        if sweep == 0:
+            spread = (left.square() - noise * size).sum(-1, True) / size.square().sum(-1, True)
+            weight = spread.clamp_min(0) / (spread.clamp_min(0) * size + noise)
+        shift = (left * weight).unsqueeze(-2)
+    return shift[..., 0, :]

@@ -38,6 +38,7 @@ class UnitRows:
     outcome: Tensor  # (n_rows,)
     weight: Tensor | None = None  # (n_rows,): units that a row counts for
     within_variance: Tensor | None = None  # (n_rows,): where a row is a mean of units
+    keys: np.ndarray | None = None  # (n_rows,): of the units' ids, to sample rows in any order
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ def _unit_rows(
         torch.from_numpy(arm),
         torch.from_numpy(outcome),
         None if weight is None else torch.from_numpy(weight),
+        keys=part.keys[rows],
     )
 
 

@@ -1,18 +1,20 @@
 """What an outcome model is given, and the belief that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache
-from ax_rho.core.linalg import pad_to
+from ax_rho.core.amounts import Amounts
+from ax_rho.core.linalg import by_row_blocks, pad_to
 from ax_rho.core.low_rank.rows import Rows
 from ax_rho.core.model import Prior, Structure
 from ax_rho.core.posterior import Posterior
+from ax_rho.core.statistics import BLOCK_ROWS
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
 from ax_rho.experiment.observations import PAST, BatchRows, UnitRows
@@ -22,7 +24,11 @@ from ax_rho.tables.encoding import Encoding
 # Arms times columns squared: the size of a covariance matrix for each arm.
 MAX_MODEL_SIZE = 20_000_000
 
+# The share of an outcome's size within which predictions past its range keep their order.
+ORDER_MARGIN = 1e-9
+
 codec.registered("Posterior")(Posterior)
+codec.registered("Amounts")(Amounts)
 
 
 @runtime_checkable
@@ -83,6 +89,20 @@ class Observations:
     def n_arms(self) -> int:
         return len(self.arms)
 
+    @cached_property
+    def versions(self) -> list[tuple[int, Hashable]]:
+        """Each batch's label and version. Work on a batch holds for as long as these do."""
+        return [(batch.label, batch.version) for batch in self.batches]
+
+    @cached_property
+    def layout(self) -> object:
+        """One object for as long as arms and columns are only appended, and old rows' sums hold."""
+        layout = self.encoding.features, self.encoding.columns, self.arms.parameters
+        before = self.cache.peek("layout", None)
+        token = before[0] if before and _extends(layout, before[1]) else object()
+        self.cache.put("layout", None, (token, layout))
+        return token
+
     @property
     def n_past_batches(self) -> int:
         """How many of the first batches come from another experiment."""
@@ -106,6 +126,14 @@ class Observations:
     def _decoded(self) -> dict[int, tuple[list[UnitRows], float]]:
         kept = self.cache.get("rows", self.encoding, Cache)
         return {b.label: kept.get(b.label, b.version, partial(_decode, b)) for b in self.batches}
+
+
+def _extends(layout: tuple, earlier: tuple) -> bool:
+    scales = {f.name: (f.origin, f.scale) for f in layout[0]}
+    same_units = all(scales.get(f.name) == (f.origin, f.scale) for f in earlier[0] if f.scale)
+    return same_units and all(
+        a[: len(b)] == b for a, b in zip(layout[1:], earlier[1:], strict=True)
+    )
 
 
 def _decode(batch: BatchRows) -> tuple[list[UnitRows], float]:
@@ -133,26 +161,87 @@ class Basis(Protocol):
         """(..., n_people, n_columns) -> the same columns, then more."""
 
 
+@codec.registered("Bounds")
+@dataclass(frozen=True)
+class Bounds:
+    """The range in which a mean must lie, once any `known` part, such as a cost, is taken off."""
+
+    low: float
+    high: float
+    size: float  # of the outcomes
+    known: Tensor | None = None  # (n_arms, n_columns) on the design
+
+    def __call__(self, means: Tensor, design: Tensor, arm: Tensor | None = None) -> Tensor:
+        """`means` (..., n_people, n_arms), or (n_people,) under `arm`, brought into the range.
+
+        Those from outside it keep their order, so no choice of an arm is changed.
+        """
+        known: Tensor | float = 0.0
+        if self.known is not None:
+            costs, design = self.known.to(means), design[..., : self.known.shape[-1]].to(means)
+            known = design @ costs.T if arm is None else (design * costs[arm]).sum(-1)
+        margin, learned = ORDER_MARGIN * self.size, means - known
+        inside = learned.clamp(self.low + margin, self.high - margin)
+        beyond = learned - inside
+        return inside + margin * beyond / (self.size + beyond.abs()) + known
+
+    def adjusted(self, scale: float, known: Tensor) -> "Bounds | None":
+        """The range of `scale * metric + design @ known.T`."""
+        if scale == 0:
+            return None
+        low, high = sorted([scale * self.low, scale * self.high])
+        return Bounds(low, high, abs(scale) * self.size, known if known.any() else None)
+
+
 @codec.registered("LinearBelief")
 @dataclass(frozen=True)
 class LinearBelief:
     """A `Belief` that is Gaussian, and linear in the columns of a basis.
 
     It is plain tensors, so a policy may hold one. RHO plans on it, as it can be updated exactly.
+
+    Attributes:
+        posterior: Of the coefficients on the basis, as they are now.
+        basis: None leaves the design as it is.
+        bounds: The range that predictions are kept in. The posterior and its draws ignore it.
+        amounts: What the metric's outcomes were mapped by before the fit, if heavy-tailed.
+        seen: The mean of the basis's columns over the units with an outcome.
+        overall: The posterior averaged over the run, if effects have changed.
+        change_variance: Of an arm's step from one batch to the next; 0 if no change shows.
     """
 
     posterior: Posterior
-    basis: Basis | None = None  # None leaves the design as it is
+    basis: Basis | None = None
+    bounds: Bounds | None = None
+    amounts: Amounts | None = None
+    seen: Tensor | None = None
+    overall: Posterior | None = None
+    change_variance: float = 0.0
+
+    def over_run(self) -> "LinearBelief":
+        """The belief of the effects averaged over the run, in place of those that hold now."""
+        return replace(self, posterior=self.overall or self.posterior, overall=None)
+
+    def bounded(self, means: Tensor, design: Tensor, arm: Tensor | None = None) -> Tensor:
+        """The posterior's `means` for the people of `design`, within the outcome's range."""
+        return means if self.bounds is None else self.bounds(means, design, arm)
+
+    def _by_blocks(self, compute: Callable[[Tensor], Tensor], design: Tensor) -> Tensor:
+        """`compute` on the columns, which for many people would not fit in memory at once."""
+        if self.basis is None:
+            return compute(self.columns(design))
+        # Blocks are some thousands of rows, so that work on the posterior alone is not repeated.
+        return by_row_blocks(lambda rows: compute(self.columns(rows)), 32, design)
 
     def columns(self, design: Tensor) -> Tensor:
         design = design.to(self.posterior.mean)
         return design if self.basis is None else self.basis(design)
 
     def predict(self, design: Tensor) -> Tensor:
-        return self.posterior.predict(self.columns(design))
+        return self.bounded(self._by_blocks(self.posterior.predict, design), design)
 
     def variance(self, design: Tensor) -> Tensor:
-        return self.posterior.variance(self.columns(design))
+        return self._by_blocks(self.posterior.variance, design)
 
     def draw(self, design: Tensor, n_draws: int, generator: torch.Generator) -> Tensor:
         fitted = self.posterior
@@ -185,32 +274,48 @@ class LinearBelief:
         if self.basis is None:
             return mean_row
         sampled = size.to(mean_row) @ self.columns(design) / float(size.sum())
-        return torch.cat([mean_row, sampled[len(mean_row) :]])
+        # The units seen often are the population, and the plain columns show when that is so.
+        found = [sampled] if self.seen is None else [sampled, self.seen.to(sampled)]
+        nearest = min(found, key=lambda row: float((row[: len(mean_row)] - mean_row).norm()))
+        return torch.cat([mean_row, nearest[len(mean_row) :]])
 
     def arm_means(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """Each arm's mean over a population, and its variance, from that population's `context`."""
         overall = self.posterior.at(context)
-        return overall.mean[:, 0], overall.variance(context.new_ones(1, 1))[0]
+        return self.bounded(overall.mean[:, 0], context), overall.variance(context.new_ones(1, 1))[
+            0
+        ]
 
     def adjusted(self, scale: float, known: Tensor) -> "LinearBelief":
         """The belief of `scale * metric + design @ known.T`."""
-        fitted = self.posterior
-        posterior = replace(
-            fitted,
-            mean=scale * fitted.mean + pad_to(known.to(fitted.mean), fitted.mean.shape[-1]),
-            own=scale * fitted.own,
-            shared=scale * fitted.shared,
-            noise_variance=scale**2 * fitted.noise_variance,
-            batch_variance=scale**2 * fitted.batch_variance,
+
+        def adjust(fitted: Posterior) -> Posterior:
+            mean = scale * fitted.mean + pad_to(known.to(fitted.mean), fitted.mean.shape[-1])
+            if scale == 1:  # Wide covariances are too large to copy for nothing.
+                return replace(fitted, mean=mean)
+            noise, batch = scale**2 * fitted.noise_variance, scale**2 * fitted.batch_variance
+            return Posterior(mean, scale * fitted.own, scale * fitted.shared, noise, batch)
+
+        return replace(
+            self,
+            posterior=adjust(self.posterior),
+            bounds=self.bounds and self.bounds.adjusted(scale, known),
+            amounts=self.amounts and self.amounts.scaled(scale),
+            overall=self.overall and adjust(self.overall),
+            change_variance=scale**2 * self.change_variance,
         )
-        return replace(self, posterior=posterior)
 
 
 def under_arm(fitted: Belief, design: Tensor, arm: Tensor) -> tuple[Tensor, Tensor]:
     """`predict` and `variance` under one arm (n_people,) for each person."""
     if isinstance(fitted, LinearBelief):  # It can spare the other arms' work.
-        columns, posterior = fitted.columns(design), fitted.posterior
-        return (columns * posterior.mean[arm]).sum(-1), posterior.variance_of(columns, arm)
+        posterior, means, variances = fitted.posterior, [], []
+        step = max(len(arm), 1) if fitted.basis is None else 4 * BLOCK_ROWS
+        for rows, arms in zip(design.split(step), arm.split(step), strict=True):
+            columns = fitted.columns(rows)
+            means.append(fitted.bounded((columns * posterior.mean[arms]).sum(-1), rows, arms))
+            variances.append(posterior.variance_of(columns, arms))
+        return torch.cat(means), torch.cat(variances)
     mean, variance = fitted.predict(design), fitted.variance(design)
     return mean.gather(1, arm[:, None])[:, 0], variance.gather(1, arm[:, None])[:, 0]
 

@@ -16,17 +16,22 @@ from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import batch_rows, learned_part, outcome_of, usable
 from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.population import mean_context, target_population
+from ax_rho.experiment.population import mean_context, stated_target, target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.models.base import Belief, LinearBelief, Observations, OutcomeModel, require_small
+from ax_rho.models.default import DefaultModel
 from ax_rho.models.linear import LinearModel
 from ax_rho.models.low_rank import LowRankModel
 from ax_rho.models.structure import formula_structure, kernel_structure
 from ax_rho.models.summary import summarised
 from ax_rho.tables import codec, formula
 
-BUILT_IN: dict[str, OutcomeModel] = {"linear": LinearModel(), "low_rank": LowRankModel()}
-DEFAULT_MODEL = "linear"
+BUILT_IN: dict[str, OutcomeModel] = {
+    "default": DefaultModel(),
+    "linear": LinearModel(),
+    "low_rank": LowRankModel(),
+}
+DEFAULT_MODEL = "default"
 
 
 def chosen_model(option: Any, allocator: object) -> OutcomeModel:
@@ -79,7 +84,7 @@ def target_context(snapshot: Snapshot, fitted: LinearBelief) -> Tensor:
     mean_row = mean_context(snapshot).to(snapshot.settings.device)
     if fitted.basis is None:
         return mean_row
-    people, _ = target_population(snapshot, None)
+    people = stated_target(snapshot) or target_population(snapshot, None)[0]
     return fitted.context(mean_row, people.design, people.size)
 
 
@@ -117,8 +122,7 @@ def _fit(
     seen = observations_of(snapshot, learned, before, cautious=cautious)
     # The warm start is part of the key, so that a reloaded experiment gives the same answer.
     warm = [b.index for b in snapshot.batches if b.stored["memory"]] if seen.memory else None
-    versions = [(batch.label, batch.version) for batch in seen.batches]
-    key = versions, warm, warm and before, seen.weight, seen.encoding, _structure_key(snapshot)
+    key = seen.versions, warm, warm and before, seen.weight, seen.encoding, _structure_key(snapshot)
     fitted = seen.cache.get(
         ("belief", cautious),
         key,

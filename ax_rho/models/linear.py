@@ -1,14 +1,23 @@
 """The linear model. It is fitted to sums by batch, so a round reads only the rows that are new."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
+from ax_rho.cache import Cache
+from ax_rho.core.amounts import Amounts
+from ax_rho.core.curves.basis import CurvedBasis
 from ax_rho.core.model import fit, no_data
 from ax_rho.core.statistics import Statistics, combine, summarise
-from ax_rho.experiment.observations import BatchRows
+from ax_rho.experiment.observations import UnitRows
 from ax_rho.models.base import LinearBelief, Observations, require_small
+
+# A batch's own sums are kept, against a change in an earlier one, if they are about this small
+# or no larger than its rows. Otherwise a long run of small batches would fill the memory.
+SMALL_SUMS = 10_000
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class LinearModel:
     def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
         require_small(observations.n_arms, observations.encoding.width)
         posterior = fit(
-            _statistics(observations),
+            statistics_of(observations),
             prior=observations.prior,
             structure=observations.structure,
             past_batches=observations.n_past_batches,
@@ -29,37 +38,46 @@ class LinearModel:
         return LinearBelief(posterior)
 
 
-def _summarised(batch: BatchRows, n_arms: int) -> Statistics:
-    sums = batch.map(
-        lambda p: summarise(p.design, p.arm, p.outcome, n_arms, p.weight, p.within_variance)
-    )
-    return sums[0] if len(sums) == 1 else combine(sums, same_batch=True)
+def _summarised(
+    rows: UnitRows, n_arms: int, basis: CurvedBasis | None, amounts: Amounts | None
+) -> Statistics:
+    """Curves come right after the constant, so that the design's columns can still be added to."""
+    are_means = rows.within_variance is not None
+
+    def columns(design: Tensor) -> Tensor:
+        assert basis is not None
+        # The curves are centred, so they average to nothing over the units behind a mean.
+        curves = basis(design)[:, design.shape[1] :] * (not are_means)
+        return torch.cat([design[:, :1], curves, design[:, 1:]], 1)
+
+    outcome = rows.outcome if amounts is None or are_means else amounts(rows.outcome)
+    weights = rows.weight, rows.within_variance
+    return summarise(rows.design, rows.arm, outcome, n_arms, *weights, basis and columns)
 
 
-def _statistics(observations: Observations) -> Statistics:
-    cache, encoding, batches = observations.cache, observations.encoding, observations.batches
-    n_arms = observations.n_arms
-    # Sums stay valid as arms and columns are appended, but not if a view's extras are dropped.
-    layout = encoding.features, encoding.columns, observations.arms.parameters
-    before = cache.peek("layout", None)
-    epoch = before[0] if before and _extends(layout, before[1]) else object()
-    cache.put("layout", None, (epoch, layout))
+def statistics_of(
+    observations: Observations, basis: CurvedBasis | None = None, amounts: Amounts | None = None
+) -> Statistics:
+    """The sums over all batches, of the columns of `basis` and of outcomes mapped by `amounts`."""
+    cache, n_arms, width = observations.cache, observations.n_arms, observations.encoding.width
+    n_curves = 0 if basis is None else basis.n_extra
+    kind, shape = amounts is None, (observations.layout, basis, amounts)
 
     def add(total: Statistics, position: int) -> Statistics:
-        batch = batches[position]
-        slot, key = ("statistics", batch.label), (batch.version, epoch)
-        return combine([total, cache.get(slot, key, lambda: _summarised(batch, n_arms))])
+        batch = observations.batches[position]
+        slot, key = ("statistics", kind, batch.label), (batch.version, shape)
+        if (sums := cache.peek(slot, key)) is None:
+            parts = batch.map(partial(_summarised, n_arms=n_arms, basis=basis, amounts=amounts))
+            sums = parts[0] if len(parts) == 1 else combine(parts, same_batch=True)
+            is_small = sums.gram.numel() <= max(SMALL_SUMS, batch.n_rows * width)
+            cache.put(slot, key, sums if is_small else None)
+        return combine([total, sums]) if position else sums
 
-    keys = [(batch.label, batch.version, epoch) for batch in batches]
     start = no_data(1, 1, torch.zeros((), dtype=torch.float64))
-    total = cache.fold("pooled", keys, add, start).padded(n_arms, encoding.width)
+    pooled = cache.get(("pooled", kind), shape, Cache)
+    total = pooled.fold("sums", observations.versions, add, start).padded(n_arms, width + n_curves)
+    if n_curves:
+        order = [0, *range(1 + n_curves, width + n_curves), *range(1, 1 + n_curves)]
+        total = total.reordered(torch.tensor(order))
     device = observations.device
     return Statistics(**{f.name: getattr(total, f.name).to(device) for f in fields(total)})
-
-
-def _extends(layout: tuple, earlier: tuple) -> bool:
-    scales = {f.name: (f.origin, f.scale) for f in layout[0]}
-    same_units = all(scales.get(f.name) == (f.origin, f.scale) for f in earlier[0] if f.scale)
-    return same_units and all(
-        a[: len(b)] == b for a, b in zip(layout[1:], earlier[1:], strict=True)
-    )

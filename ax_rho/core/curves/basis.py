@@ -1,0 +1,65 @@
+"""Columns that turn a linear model into an approximate Gaussian process."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.linalg import by_row_blocks
+
+# Keeps the square root's slope finite where a point lies on a landmark.
+LEAST_SQUARED_DISTANCE = 1e-12
+
+
+def matern(points: Tensor, landmarks: Tensor) -> Tensor:
+    """The Matérn 3/2 kernel `(1 + d) exp(-d)` at distance d, (..., n_points, n_landmarks)."""
+    lengths = (points * points).sum(-1, keepdim=True) + (landmarks * landmarks).sum(-1)
+    distance = (lengths + points @ (-2 * landmarks.T)).clamp_min(LEAST_SQUARED_DISTANCE).sqrt()
+    return (1 + distance) * (-distance).exp()
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Nyström columns `matern((x - centre) @ metric, landmarks) @ mixing - offset`.
+
+    The columns are centred and uncorrelated over the units that they were learned on, come in
+    order of falling variance, and their variances sum to about one.
+    """
+
+    centre: Tensor  # (n_inputs,): for the leading columns of the design
+    metric: Tensor  # (n_inputs, n_directions)
+    landmarks: Tensor  # (n_landmarks, n_directions)
+    mixing: Tensor  # (n_landmarks, width)
+    offset: Tensor  # (width,)
+    # First guesses at the size of the curves, as standard deviations in units of the outcome's.
+    shared_size: float
+    arm_size: float
+
+    @property
+    def width(self) -> int:
+        return self.mixing.shape[-1]
+
+    def __call__(self, design: Tensor) -> Tensor:
+        centre, metric, landmarks, mixing, offset = (
+            part.to(design)
+            for part in (self.centre, self.metric, self.landmarks, self.mixing, self.offset)
+        )
+        points = (design[..., : len(centre)] - centre) @ metric
+        return matern(points, landmarks) @ mixing - offset
+
+
+@dataclass(frozen=True, eq=False)
+class CurvedBasis:
+    """Maps a design (..., n_units, n_columns) to itself followed by each set of curves."""
+
+    curves: tuple[Curves, ...]
+
+    @property
+    def n_extra(self) -> int:
+        return sum(curves.width for curves in self.curves)
+
+    def __call__(self, design: Tensor) -> Tensor:
+        def expand(rows: Tensor) -> Tensor:
+            return torch.cat([rows, *(curves(rows) for curves in self.curves)], -1)
+
+        return by_row_blocks(expand, design.shape[-1] + self.n_extra, design)

@@ -1,0 +1,192 @@
+"""What kind of outcome a metric is, and the samples from which a model's shape is learned.
+
+Shapes are learned from the batches up to a checkpoint. Checkpoints follow from the batches'
+sizes alone, so a reloaded experiment finds the same ones, and they get rarer as the run grows.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from ax_rho.cache import Cache
+from ax_rho.core.amounts import HEAVY_KURTOSIS, Amounts, learn_amounts
+from ax_rho.core.sample import Sample, merged
+from ax_rho.experiment.observations import UnitRows
+from ax_rho.models.base import Bounds, Observations
+from ax_rho.tables.ids import mix, smallest
+
+# The factor by which the rows must grow before curves, or amounts, are learned again.
+CURVES_GROWTH, AMOUNTS_GROWTH = 1.5, 1.2
+# A sample has at most this many rows, and fewer if it would have more than this many numbers.
+SAMPLE_ROWS, SAMPLE_ELEMENTS = 16_384, 1 << 21
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of the outcomes that came one to a row. Means of many units count only for the range."""
+
+    least: float = math.inf
+    most: float = -math.inf
+    n_rows: int = 0
+    n_amounts: int = 0  # outcomes other than zero
+    extremes: tuple[float, ...] = ()  # the lowest two and the highest two of those
+    origin: float = 0.0
+    powers: tuple[float, ...] = (0.0,) * 4  # sums of (amount - origin) ** k, for k from 1 to 4
+
+    @classmethod
+    def of(cls, rows: UnitRows) -> "Summary":
+        outcome = rows.outcome.numpy()
+        if len(outcome) == 0:
+            return cls()
+        seen = cls(float(outcome.min()), float(outcome.max()))
+        if rows.within_variance is not None:
+            return seen
+        if len(amounts := outcome[outcome != 0]) == 0:
+            return replace(seen, n_rows=len(outcome))
+        origin = float(amounts.mean())
+        square = (apart := amounts - origin) ** 2
+        powers = 0.0, float(square.sum()), float(square @ apart), float(square @ square)
+        return cls(
+            seen.least, seen.most, len(outcome), len(amounts), _ends(amounts), origin, powers
+        )
+
+    def about(self, origin: float) -> list[float]:
+        """The sums of powers about another origin, by the binomial theorem."""
+        sums, gap = (self.n_amounts, *self.powers), self.origin - origin
+        return [
+            sum(math.comb(k, j) * sums[j] * np.float64(gap) ** (k - j) for j in range(k + 1))
+            for k in range(1, 5)
+        ]
+
+    def __add__(self, other: "Summary") -> "Summary":
+        n_amounts = self.n_amounts + other.n_amounts
+        origin = self.origin + (other.origin - self.origin) * other.n_amounts / max(n_amounts, 1)
+        return Summary(
+            min(self.least, other.least),
+            max(self.most, other.most),
+            self.n_rows + other.n_rows,
+            n_amounts,
+            _ends(np.array(self.extremes + other.extremes)),
+            origin,
+            tuple(a + b for a, b in zip(self.about(origin), other.about(origin), strict=True)),
+        )
+
+    @property
+    def is_heavy_tailed(self) -> bool:
+        _, square, _, fourth = self.powers
+        varies = len(self.extremes) == 4 and self.extremes[0] < self.extremes[-1]
+        return varies and self.n_amounts * fourth > HEAVY_KURTOSIS * square * square
+
+
+def _ends(values: np.ndarray) -> tuple[float, ...]:
+    if len(values) > 4:
+        values = np.partition(values, (1, -2))[[0, 1, -2, -1]]
+    return tuple(sorted(values.tolist()))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    n_batches: int = 0
+    summary: Summary = Summary()
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """All the batches, and those from which curves and amounts are learned."""
+
+    latest: Checkpoint = Checkpoint()
+    curves: Checkpoint = Checkpoint()
+    amounts: Checkpoint = Checkpoint()
+
+    def after(self, batch: Summary) -> "Checkpoints":
+        summary, before = self.latest.summary + batch, self.amounts.summary
+        latest = Checkpoint(self.latest.n_batches + 1, summary)
+        for_curves = summary.n_rows >= CURVES_GROWTH * self.curves.summary.n_rows
+        # A new record is not left to wait: one such order could swing the next decision.
+        record = max(summary.most, -summary.least) > 2 * max(before.most, -before.least)
+        for_amounts = record or summary.n_rows >= AMOUNTS_GROWTH * before.n_rows
+        return Checkpoints(
+            latest, latest if for_curves else self.curves, latest if for_amounts else self.amounts
+        )
+
+
+def checkpoints(observations: Observations) -> Checkpoints:
+    batches, cache = observations.batches, observations.cache
+
+    def add(found: Checkpoints, position: int) -> Checkpoints:
+        batch = batches[position]
+        slot = "summary", batch.label
+        parts = cache.get(slot, batch.version, partial(batch.map, Summary.of))
+        return found.after(sum(parts[1:], parts[0]))
+
+    return cache.fold("checkpoints", observations.versions, add, Checkpoints())
+
+
+def bounds(observations: Observations) -> Bounds | None:
+    """The range of a rate, or of an amount of one sign, if every outcome so far lies in it."""
+    seen = checkpoints(observations).latest.summary
+    if seen.least > seen.most or seen.least < 0 < seen.most:
+        return None
+    if seen.least < 0:
+        return Bounds(-math.inf, 0.0, -seen.least)
+    return Bounds(0.0, 1.0, 1.0) if seen.most <= 1 else Bounds(0.0, math.inf, seen.most)
+
+
+def _sampled(rows: UnitRows, position: int, label: int, size: int, amounts: bool) -> Sample:
+    outcome = rows.outcome.numpy()
+    keys = np.arange(len(outcome), dtype="uint64") if rows.keys is None else rows.keys
+    wanted = np.flatnonzero(((outcome != 0) | (not amounts)) & (rows.within_variance is None))
+    # Mixed twice, so that a person who comes again is sampled afresh.
+    priority = mix(mix(keys[wanted], 0), label % 2**64).view("int64")
+    lowest = smallest(priority, size)
+    chosen = torch.from_numpy(wanted[lowest])
+    return Sample(
+        design=rows.design.index_select(0, chosen),
+        arm=rows.arm[chosen],
+        outcome=rows.outcome[chosen],
+        weight=rows.outcome.new_ones(len(chosen)) if rows.weight is None else rows.weight[chosen],
+        batch=torch.full_like(chosen, position),
+        priority=torch.from_numpy(priority[lowest]),
+    )
+
+
+def _sample_size(observations: Observations) -> int:
+    """It halves as the width doubles, so that one more column seldom changes the sample."""
+    return min(SAMPLE_ROWS, SAMPLE_ELEMENTS >> (observations.encoding.width - 1).bit_length())
+
+
+def sample_key(observations: Observations, n_batches: int) -> tuple:
+    """What a sample of the first `n_batches` depends on."""
+    return observations.versions[:n_batches], observations.layout, _sample_size(observations)
+
+
+def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
+    """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
+    versions, layout, size = sample_key(observations, n_batches)
+
+    def add(parts: list[Sample], position: int) -> list[Sample]:
+        batch = observations.batches[position]
+        draw = partial(_sampled, position=position, label=batch.label, size=size, amounts=amounts)
+        parts = parts + batch.map(draw)
+        return [merged(parts, size)] if sum(map(len, parts)) > 2 * size else parts
+
+    kept = observations.cache.get(("sample", amounts), (layout, size), Cache)
+    return merged(kept.fold("parts", versions, add, []), size)
+
+
+def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amounts | None:
+    """The map that steadies a heavy-tailed metric's outcomes; None if its tails are light."""
+    at = at or checkpoints(observations).amounts
+    seen = at.summary
+    if not seen.is_heavy_tailed:
+        return None
+
+    def learn() -> Amounts | None:
+        sample = sample_of(observations, at.n_batches, amounts=True)
+        return learn_amounts(sample, *seen.extremes[1:3], seen.n_amounts, seen.n_rows)
+
+    key = sample_key(observations, at.n_batches)
+    return observations.cache.get(("amounts", at.n_batches), key, learn)
