@@ -140,7 +140,7 @@ def _sampled(rows: UnitRows, position: int, label: int, size: int, amounts: bool
     keys = np.arange(len(outcome), dtype="uint64") if rows.keys is None else rows.keys
     wanted = np.flatnonzero(((outcome != 0) | (not amounts)) & (rows.within_variance is None))
     # Mixed twice, so that a person who comes again is sampled afresh.
-    priority = mix(mix(keys[wanted], 0), label % 2**64).view("int64")
+    priority = mix(mix(keys[wanted], 0), int(label) % 2**64).view("int64")
     lowest = smallest(priority, size)
     chosen = torch.from_numpy(wanted[lowest])
     return Sample(
