@@ -34,7 +34,6 @@ LAYERS = [
     {"comparison"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-EXCUSED = ("comparison/",)
 
 
 def home(path):
@@ -91,7 +90,7 @@ def test_private_ax_names_stay_in_the_bridge():
     strays = {}
     for path, tree in MODULES.items():
         defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        if home(path) != "ax_bridge" and not str(path).startswith(EXCUSED):
+        if home(path) != "ax_bridge":
             strays[str(path)] = (private_names(tree) - defined) & of_ax
     assert {path: names for path, names in strays.items() if names} == {}
 

@@ -26,6 +26,7 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.population import PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.experiment.settings import Goal
 from ax_rho.limits.projection import FeasibleSet
+from ax_rho.limits.stacked import StackedLimits
 from ax_rho.tables import codec
 
 STOP_REASONS = ("step limit", "converged", "no better plan than uniform")
@@ -103,6 +104,8 @@ class _Problem:
         axes = dict(design=2, units=2, share=2, earnings=2, precision=3, earnings_form=3)
         part = narrowed(self, rows, axes)
         part.lookahead = self.lookahead.narrowed(rows)
+        if isinstance(self.feasible, StackedLimits):
+            part.feasible = self.feasible.narrowed(rows)
         return part
 
     def vector(self, form: Tensor) -> Tensor:
@@ -159,7 +162,7 @@ class _Problem:
         scores = self.scores(vectors)
         n_vectors = scores.shape[-3]
         if self.feasible is not None:
-            scores = torch.cat([scores, self.feasible.binding_values()])
+            scores = torch.cat([scores, self.feasible.binding_values()], -3)
         mean = (free * scores).sum(-1, keepdim=True) / (free.sum(-1, keepdim=True) + 1e-300)
         moves = ((scores - mean) * (free * self.share.unsqueeze(-3)).sqrt()).flatten(-2)
         own, normals = moves[..., :n_vectors, :], moves[..., n_vectors:, :]
@@ -297,7 +300,7 @@ def solve(
         design: Sampled units, (..., n_units, n_columns).
         units: How many coming units each row stands for, (..., n_units).
         floor: The share assigned evenly, where there is no `feasible` set.
-        feasible: Limits on the sampled units; it takes no leading dimensions.
+        feasible: Limits on the sampled units; with a leading axis, `StackedLimits`.
         pending: Gram matrices of units whose outcomes are on their way, (..., n_arms, p, p).
         earnings_weight: Weight of the planned units' own mean outcome.
         tolerance: Stop after two moves that promise less than this share of the gain so far.

@@ -1,4 +1,4 @@
-"""Runs any generation strategy through real Ax batch trials, one replication at a time."""
+"""Runs any generation strategy through a real Ax experiment."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,139 +19,143 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.utils.common.random import with_rng_seed
 from linear_operator.utils.warnings import NumericalWarning
 
+from ax_rho.allocators.base import Uniform
+from ax_rho.allocators.rho import Rho
+from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode, generate_weights
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.client import BatchClient
-from ax_rho.comparison.arena import Arena, seed_for, stream
-from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem, Units
+from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem
+from ax_rho.comparison.rivals import Rival, best_plain_mean
+from ax_rho.comparison.truth import Truth, stream
+from ax_rho.core.moments import noisy_variances
+from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.strategies import uniform_strategy
+from ax_rho.tables.ids import UNIT_ID
 
-CHUNK_SIZE = 4
+SIDE_BY_SIDE = 64  # the most replications that are run at once
 # Ax's generators draw from global random state, which an executor's threads would share.
-_GLOBAL_STATE = threading.Lock()
+_GLOBAL_STATE = threading.RLock()
 
 
-def run(
-    problem: Problem, strategy: GenerationStrategy, seed: int, replications: range
-) -> pd.DataFrame:
-    with _GLOBAL_STATE, _quiet():
-        runs = [_Replication(problem, strategy, seed, index).run() for index in replications]
-    return pd.concat(runs, ignore_index=True)
+def sole_node(strategy: GenerationStrategy) -> BatchNode | None:
+    """The strategy's only node, if its allocator can plan several replications at once."""
+    node, *others = strategy.nodes_by_name.values()
+    if others or type(node) is not BatchNode:
+        return None
+    return node if type(node.allocator) in (Rho, TopTwo, Uniform) else None
+
+
+def client_seed(strategy: GenerationStrategy, seed: int, index: int) -> int:
+    """Replications that are planned at once share a seed, through Ax too, so the paths agree.
+
+    Those allocators use random numbers only to work out integrals. Any other gets its own.
+    """
+    first = index - index % SIDE_BY_SIDE if sole_node(strategy) else index
+    return int(stream(seed, first, "ax").integers(2**32))
 
 
 def client_for(problem: Problem, strategy: GenerationStrategy, seed: int) -> BatchClient:
-    """A client whose experiment has the problem's arms, objective and limits."""
+    """A client whose experiment has the problem's arms, status quo, objective and limits."""
     client = BatchClient(random_seed=seed)
     arms = ChoiceParameterConfig(PARAMETER, list(problem.arms), "str", is_ordered=False)
     client.configure_experiment(parameters=[arms])
+    if problem.status_quo is not None:
+        client.set_status_quo({PARAMETER: problem.status_quo})
     client.configure_optimization(
         objective=f"-{OUTCOME}" if problem.minimize else OUTCOME,
-        outcome_constraints=[f"{x.metric} {x.op} {x.bound}" for x in problem.limits],
+        outcome_constraints=[limit.expression for limit in problem.limits],
     )
-    # Left to its defaults, the client would keep the limits on behalf of Ax's own strategies.
-    client.set_generation_strategy(uniform_strategy(protect=False))
+    if not isinstance(strategy.current_node, BatchNode):
+        # Left to its defaults, the client would keep the limits on behalf of Ax's own strategies.
+        client.set_generation_strategy(uniform_strategy(protect=False))
     client.set_generation_strategy(strategy)
     return client
 
 
-class _Replication:
-    def __init__(
-        self, problem: Problem, strategy: GenerationStrategy, seed: int, index: int
-    ) -> None:
-        self.problem, self.strategy = problem, strategy.clone_reset()
-        self.arena = Arena(problem, seed, range(index, index + 1))
-        self.seed = seed_for(seed, index, "ax") % 2**32
-        self.client = client_for(problem, self.strategy, self.seed)
-        self.arms = pd.Index(problem.arms)
-        self.limit_noise = stream(seed, index, "limits")
+def blank_snapshot(problem: Problem, strategy: GenerationStrategy, seed: int) -> Snapshot:
+    """The experiment of `client_for` before its first batch."""
+    with quiet():
+        return snapshot_of(client_for(problem, strategy.clone_reset(), seed).experiment)
 
-    def run(self) -> pd.DataFrame:
-        reads_units = any(isinstance(node, BatchNode) for node in self.strategy._nodes)
-        first_id = 0
-        with with_rng_seed(self.seed):
-            for size in self.problem.batch_sizes:
-                (units,) = self.arena.arrive()
-                if self.problem.by_totals and not reads_units:
-                    self._run_totals()
-                else:
-                    self._run_units(_table(units, first_id))
-                first_id += size
-            (population,) = self.arena.populations
-            own = self.arms.get_indexer(self._recommended(population))
-        return self.arena.score(np.broadcast_to(own, (1, len(population.means))))
 
-    def _run_units(self, units: pd.DataFrame) -> None:
-        with self.arena.timed():
-            arms = self.arms.get_indexer(self.client.get_next_batch(units)[PARAMETER])
-        metrics = {OUTCOME: self.arena.play(arms[None])[0]}
-        for limit in self.problem.limits:
-            noise = limit.noise_sd * self.limit_noise.standard_normal(len(arms))
-            metrics[limit.metric] = np.asarray(limit.means)[arms] + noise
-        with self.arena.timed():
-            self.client.attach_outcomes(units[["unit_id"]].assign(**metrics))
+def judge_snapshot(problem: Problem, seed: int, device: str | None) -> Snapshot:
+    """An experiment with the common model: the problem's true prior, or else the default model."""
+    told: dict[str, Any] = {"features": problem.features, "prior": problem.prior, "device": device}
+    return blank_snapshot(problem, uniform_strategy(**told), seed)
 
-    def _run_totals(self) -> None:
-        """Ax's generators read only per-arm summaries, so no unit need be made for them."""
+
+class ThroughAx(Rival):
+    """An Ax strategy, behind the calls that a replication makes of any rival."""
+
+    def __init__(self, problem: Problem, strategy: GenerationStrategy, seed: int) -> None:
+        self.problem, self._strategy, self.seed = problem, strategy.clone_reset(), seed
+        self.client = client_for(problem, self._strategy, seed)
+        self._arms = pd.Index(problem.arms)
+
+    @property
+    def reads_units(self) -> bool:
+        """Ax's own generators read only each arm's mean, so no unit need be made for them."""
+        return any(isinstance(node, BatchNode) for node in self._strategy.nodes_by_name.values())
+
+    def assign(self, people: pd.DataFrame) -> np.ndarray:
+        assigned = self.client.get_next_batch(people.reset_index(names=UNIT_ID))
+        return self._arms.get_indexer(assigned[PARAMETER])
+
+    def learn(self, people: pd.DataFrame, arms: np.ndarray, outcomes: pd.DataFrame) -> None:
+        self.client.attach_outcomes(outcomes.reset_index(names=UNIT_ID))
+
+    def run_totals(self, truth: Truth) -> None:
+        """A batch without units, for a strategy that does not read them."""
         experiment = self.client.experiment
-        with self.arena.timed():
-            trial = experiment.new_batch_trial(generator_runs=self._generate())
-            trial.mark_running(no_runner_required=True)
-        listed = self.arms.get_indexer([arm.parameters[PARAMETER] for arm in trial.arms])
-        weights = np.bincount(listed, trial.weights, len(self.arms))
-        counts = self.arena.apportion(weights[None])
-        means, variances = (values[0, listed] for values in self.arena.play_totals(counts))
-        n = counts[0, listed]
-        # An arm with one unit, or with no success yet, is not free of noise.
-        pooled = np.average(variances, weights=n) or 1 / n.sum()
-        variances = np.where((variances > 0) & (n > 1), variances, pooled)
+        trial = experiment.new_batch_trial(generator_runs=self._generate())
+        trial.mark_running(no_runner_required=True)
+        listed = self._arms.get_indexer([arm.parameters[PARAMETER] for arm in trial.arms])
+        played = truth.play_totals(np.bincount(listed, trial.weights, len(self._arms)))
+        assert played.count is not None and played.variance is not None
+        n, means = played.count[listed], played.outcomes[listed]
+        variances = noisy_variances(np.stack([n, means, played.variance[listed] * (n - 1).clip(0)]))
         rows = pd.DataFrame({"mean": means, "sem": np.sqrt(variances / n.clip(1)), "n": n}).assign(
             arm_name=[arm.name for arm in trial.arms],
             trial_index=trial.index,
             metric_name=OUTCOME,
             metric_signature=OUTCOME,
         )
-        with self.arena.timed():
-            experiment.attach_data(Data(df=rows[n > 0]))
-            trial.mark_completed()
+        experiment.attach_data(Data(df=rows[n > 0]))
+        trial.mark_completed()
 
     def _generate(self) -> list[GeneratorRun]:
-        return generate_weights(self.strategy, self.client.experiment, len(self.arms))
+        experiment = self.client.experiment
+        with _GLOBAL_STATE, with_rng_seed((self.seed + len(experiment.trials)) % 2**32):
+            return generate_weights(self._strategy, experiment, len(self._arms))
 
-    def _recommended(self, population: Units) -> list[object]:
-        """An arm for each unit of the population, or one for all."""
-        if isinstance(self.strategy.current_node, BatchNode):
-            if self.problem.goal == "policy":
-                return self.client.recommend(_table(population, 0))[PARAMETER].tolist()
-            return [self.client.get_best_parameterization()[0][PARAMETER]]
+    def recommend(self, people: pd.DataFrame) -> np.ndarray:
+        if not isinstance(self._strategy.current_node, BatchNode):
+            return np.full(len(people), self._best_of_ax())
+        if self.problem.goal == "policy":
+            return self._arms.get_indexer(self.client.recommend(people)[PARAMETER])
+        best = self.client.get_best_parameterization()[0]
+        return np.full(len(people), self._arms.get_loc(best[PARAMETER]))
+
+    def _best_of_ax(self) -> int:
         # Ax notes its best arm when it generates, so the last batch counts only after one more run.
         with suppress(OptimizationComplete):
             if (best := self._generate()[0].best_arm_predictions) is not None:
-                return [best[0].parameters[PARAMETER]]
-        return [self._best_pooled_mean()]
-
-    def _best_pooled_mean(self) -> object:
-        """Among the arms that appear to meet the limits, if there are any."""
+                return self._arms.get_loc(best[0].parameters[PARAMETER])
         experiment = self.client.experiment
-        data = experiment.lookup_data().df
-        by_arm = data.assign(total=data["mean"] * data["n"]).groupby(["arm_name", "metric_name"])
-        means = (by_arm["total"].sum() / by_arm["n"].sum()).unstack()
-        for limit in self.problem.limits:
-            meets = ~limit.passed_by(means[limit.metric].to_numpy(float))
-            means = means[meets] if meets.any() else means
-        best = (self.problem.sign * means[OUTCOME]).idxmax()
-        return experiment.arms_by_name[best].parameters[PARAMETER]
-
-
-def _table(units: Units, first_id: int) -> pd.DataFrame:
-    return pd.DataFrame({"unit_id": first_id + np.arange(len(units.means)), **units.features})
+        data, arms = experiment.lookup_data().df, experiment.arms_by_name
+        place = data["arm_name"].map(lambda a: self._arms.get_loc(arms[a].parameters[PARAMETER]))
+        by_arm = data.assign(total=data["mean"] * data["n"]).groupby([place, "metric_name"])
+        return best_plain_mean(self.problem, (by_arm["total"].sum() / by_arm["n"].sum()).unstack())
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Ax logs several lines for each trial, and a comparison runs thousands."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        with warnings.catch_warnings(action="ignore", category=NumericalWarning):
+    with _GLOBAL_STATE, warnings.catch_warnings(action="ignore", category=NumericalWarning):
+        before = logging.root.manager.disable
+        logging.disable(max(before, logging.WARNING))
+        try:
             yield
-    finally:
-        logging.disable(before)
+        finally:
+            logging.disable(before)

@@ -1,16 +1,18 @@
-"""The tables that a comparison returns."""
+"""The tables and plots that a comparison returns."""
 
 from __future__ import annotations
 
+import html
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import plotly.express as px
 import plotly.graph_objects as go
 
-from ax_rho.comparison import plots
 from ax_rho.errors import InputError
 
+NORMAL_95 = 1.96
 METRICS = (
     "regret",
     "expected_regret",
@@ -21,6 +23,8 @@ METRICS = (
     "cumulative_regret",
     "violations",
     "own_violation",
+    "power",
+    "pairwise_power",
     "seconds",
 )
 
@@ -124,7 +128,7 @@ class Comparison:
         """
         self._require_metric(metric)
         table = self.table
-        return plots.bars(table[table["metric"] == metric], metric)
+        return _bars(table[table["metric"] == metric], metric)
 
     def plot_curves(self) -> go.Figure:
         """Cumulative regret against units assigned.
@@ -137,7 +141,7 @@ class Comparison:
             >>> Comparison(pd.DataFrame(runs)).plot_curves().data[0].y.tolist()
             [3.0, 4.0]
         """
-        return plots.lines(self.curves, "units", "cumulative_regret")
+        return lines(self.curves, "units", "cumulative_regret")
 
     def __repr__(self) -> str:
         table = self.table
@@ -153,3 +157,32 @@ class Comparison:
 def _summarise(long: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:
     grouped = long.groupby(keys, sort=False)[value]
     return grouped.agg(mean="mean", sem="sem", replications="count").reset_index()
+
+
+def _bars(table: pd.DataFrame, metric: str) -> go.Figure:
+    figure = px.bar(_drawable(table), x="mean", y="strategy", error_x="margin", **_style(metric))
+    return figure.update_yaxes(type="category", autorange="reversed")
+
+
+def lines(table: pd.DataFrame, x: str, metric: str, **options: object) -> go.Figure:
+    """A line for each `strategy` through its `mean`, with 95% whiskers from its `sem`."""
+    return px.line(
+        _drawable(table),
+        x=x,
+        y="mean",
+        color="strategy",
+        error_y="margin",
+        markers=True,
+        **_style(metric),
+        **options,
+    )
+
+
+def _drawable(table: pd.DataFrame) -> pd.DataFrame:
+    # Plotly reads tags in labels, and a strategy's name must stay text.
+    names = table["strategy"].map(lambda name: html.escape(name, quote=False))
+    return table.assign(strategy=names, margin=NORMAL_95 * table["sem"])
+
+
+def _style(metric: str) -> dict[str, object]:
+    return {"labels": {"mean": metric.replace("_", " ")}, "template": "plotly_white"}

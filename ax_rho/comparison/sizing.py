@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -14,94 +16,256 @@ import plotly.graph_objects as go
 import torch
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from scipy.optimize import isotonic_regression
+from scipy.special import ndtri
 from tqdm.auto import tqdm
 
-from ax_rho.comparison import plots
 from ax_rho.comparison.problems.arm_means import FixedArms
-from ax_rho.comparison.problems.base import Problem, require_count, require_positive
+from ax_rho.comparison.problems.base import (
+    Problem,
+    require_count,
+    require_flag,
+    require_positive,
+    require_problem,
+)
 from ax_rho.comparison.problems.columns import finite_numbers, labels, require_columns
+from ax_rho.comparison.results import lines
 from ax_rho.comparison.runner import compare
 from ax_rho.core import model, statistics
+from ax_rho.errors import InputError
 from ax_rho.strategies import rho_strategy, uniform_strategy
 
 PILOT_DRAWS = 4000
 BOOTSTRAP_DRAWS = 200
 DESIGN = ["strategy", "batches"]
+CHANCES = ("right_pick", "power", "pairwise_power")
 
 Scenario = Callable[..., Problem]
 """Makes a problem from the keywords `batches` and `batch_size`."""
 
 
-def guessed_effect(*, n_arms: int, effect: float, noise_sd: float) -> Scenario:
-    """One arm is better by `effect` than all the others; outcomes spread by `noise_sd`."""
-    means = require_positive("effect", effect) * np.eye(require_count("n_arms", n_arms))
-    return partial(FixedArms, means, noise_sd=require_positive("noise_sd", noise_sd))
+def guessed_effect(
+    *,
+    n_arms: int,
+    effect: float,
+    noise_sd: float | None = None,
+    rate: float | None = None,
+    status_quo: bool = True,
+) -> Scenario:
+    """A scenario in which one arm is better than all the others, which are alike.
+
+    Args:
+        n_arms: The number of arms, counting the status quo.
+        effect: How much better it is, in the outcome's own units.
+        noise_sd: The spread of one unit's outcome. Give this or `rate`.
+        rate: For a 0/1 outcome, the other arms' rate.
+        status_quo: Make the first arm the status quo, and never the better one. Without a
+            status quo there is no lift, and so no power.
+
+    Returns:
+        A scenario for `size_experiment`.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> scenario = guessed_effect(n_arms=4, effect=0.01, rate=0.05)
+        >>> scenario(batches=3, batch_size=1000).status_quo
+        'arm_0'
+    """
+    means = require_positive("effect", effect) * np.eye(require_count("n_arms", n_arms, least=2))
+    if rate is None and noise_sd is not None:
+        require_positive("noise_sd", noise_sd)
+    elif rate is None or noise_sd is not None:
+        raise InputError("Give either noise_sd, or for a 0/1 outcome its rate.")
+    elif require_positive("rate", rate) + effect > 1:
+        raise InputError(f"rate plus effect is {rate + effect:g}; it must be at most 1.")
+    if require_flag("status_quo", status_quo):
+        return partial(_fixed_arms, means[1:] + (rate or 0), "arm_0", noise_sd=noise_sd)
+    return partial(FixedArms, means + (rate or 0), noise_sd=noise_sd)
 
 
-def from_pilot(table: pd.DataFrame, *, arm: str, outcome: str, minimize: bool = False) -> Scenario:
-    """Arm means drawn from the posterior of a randomized pilot, which has a row for each unit.
+def from_pilot(
+    table: pd.DataFrame,
+    *,
+    arm: str,
+    outcome: str,
+    minimize: bool = False,
+    status_quo: object = None,
+) -> Scenario:
+    """A scenario whose arms' means are drawn from what a randomized pilot leaves plausible.
 
     Taking the pilot's own means as true would overstate the gaps, and so ask for too few units.
+
+    Args:
+        table: The pilot, with a row for each unit.
+        arm: The column of arms.
+        outcome: The column of outcomes.
+        minimize: Whether a lower outcome is better.
+        status_quo: The arm that lift is measured against. Without it there is no power.
+
+    Returns:
+        A scenario for `size_experiment`.
+
+    Raises:
+        InputError: If a column is absent or has a bad value, or the outcome never varies.
+
+    Example:
+        >>> pilot = pd.DataFrame({"page": ["old", "new"] * 20, "spend": range(40)})
+        >>> scenario = from_pilot(pilot, arm="page", outcome="spend", status_quo="old")
+        >>> scenario(batches=3, batch_size=1000).arms
+        ['new', 'old']
     """
     require_columns(table, [arm, outcome])
     arms, names = labels(table, arm)
     outcomes = torch.tensor(finite_numbers(table, outcome))
     if len(table) <= len(names) or outcomes.min() == outcomes.max():
-        raise ValueError(f"The pilot has too little variation in {outcome!r} to show its noise.")
+        raise InputError(f"The pilot has too little variation in {outcome!r} to show its noise.")
     constant = torch.ones_like(outcomes)[:, None]
     posterior = model.fit(statistics.summarise(constant, torch.tensor(arms), outcomes, len(names)))
     means = np.random.default_rng(0).multivariate_normal(
         posterior.mean[:, 0].numpy(), posterior.covariance(constant[0]).numpy(), PILOT_DRAWS
     )
     noise_sd = posterior.noise_variance.sqrt().numpy()
-    return partial(FixedArms, means, noise_sd=noise_sd, arms=names, minimize=minimize)
+    scenario = partial(
+        _fixed_arms, means, status_quo, noise_sd=noise_sd, arms=names, minimize=minimize
+    )
+    scenario(batches=1, batch_size=1)  # Refuses a bad option now, not in the middle of sizing.
+    return scenario
+
+
+def _fixed_arms(means: np.ndarray, status_quo: object, **options: Any) -> Problem:
+    problem = FixedArms(means, **options)
+    return problem if status_quo is None else problem.with_status_quo(status_quo)
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """`runs` has a row for each strategy, batch count, batch size and replication."""
+    """What `size_experiment` found.
+
+    Args:
+        runs: A row for each strategy, batch count, batch size and replication.
+
+    Example:
+        >>> sizing = size_experiment(
+        ...     guessed_effect(n_arms=2, effect=0.01, rate=0.05),
+        ...     batches=[1], batch_sizes=[5000, 50_000], replications=32, progress=False,
+        ... )
+        >>> sizing.units_needed(power=0.8)[["strategy", "note"]].values.tolist()
+        [['rho', ''], ['uniform', '']]
+        >>> len(sizing.smallest_effect(power=0.8)), len(sizing.plot("power").data)
+        (4, 2)
+    """
 
     runs: pd.DataFrame
 
     @property
+    def metrics(self) -> list[str]:
+        """`regret` and `right_pick`; with a status quo, `power` and `pairwise_power` too."""
+        return [metric for metric in ("regret", *CHANCES) if metric in self.runs]
+
+    @property
     def table(self) -> pd.DataFrame:
-        """Mean `regret` and `right_pick`, each with its `_sem`, for every design on the grid."""
+        """The mean of each metric, and its `_sem`, for every design on the grid."""
         grouped = self.runs.groupby([*DESIGN, "batch_size", "units"], sort=False)
-        return grouped.agg(
-            regret=("regret", "mean"),
-            regret_sem=("regret", "sem"),
-            right_pick=("right_pick", "mean"),
-            right_pick_sem=("right_pick", "sem"),
-        ).reset_index()
+        columns = {
+            metric + suffix: (metric, how)
+            for metric in self.metrics
+            for suffix, how in (("", "mean"), ("_sem", "sem"))
+        }
+        return grouped.agg(**columns).reset_index()
 
     def units_needed(
-        self, *, right_pick: float | None = None, regret: float | None = None
+        self,
+        *,
+        power: float | None = None,
+        pairwise_power: float | None = None,
+        right_pick: float | None = None,
+        regret: float | None = None,
     ) -> pd.DataFrame:
-        """Total `units` that reach one target, for each strategy and batch count.
+        """The total units that reach one target, for each strategy and batch count.
 
-        Sizes on the grid are interpolated, never extrapolated: `note` says when the answer
-        lies outside them. `units_sem` comes from resampling the replications.
+        Sizes on the grid are interpolated, never extrapolated.
+
+        Args:
+            power: The chance that `estimate_winner` shows a lift over the status quo.
+            pairwise_power: The chance that the truly best arm's row in `estimate_effects` does.
+            right_pick: The chance of picking the best arm.
+            regret: The mean outcome that the pick loses.
+
+        Returns:
+            `units`; `units_sem`, from resampling the replications; and a `note` where the
+            answer lies outside the grid.
+
+        Raises:
+            InputError: Unless there is exactly one valid target.
         """
-        if right_pick is not None and regret is None and 0 < right_pick < 1:
-            runs, target = self.runs.assign(loss=1 - self.runs["right_pick"]), 1 - right_pick
-        elif regret is not None and right_pick is None:
-            runs, target = self.runs.assign(loss=self.runs["regret"]), regret
-            require_positive("regret", regret)
-        else:
-            raise ValueError("Give one target: right_pick between 0 and 1, or regret.")
+        targets = dict(zip(CHANCES, (right_pick, power, pairwise_power), strict=True))
+        given = {name: x for name, x in (targets | {"regret": regret}).items() if x is not None}
+        if len(given) != 1:
+            raise InputError("Give one target: power, pairwise_power, right_pick or regret.")
+        ((metric, target),) = given.items()
+        self._require_metric(metric)
+        if metric == "regret":
+            require_positive(metric, target)
+        elif not isinstance(target, Real) or not 0 < target < 1:
+            raise InputError(f"Give one target: {metric} between 0 and 1, not {target!r}.")
         rows = [
             dict(zip(DESIGN, design, strict=True))
-            | _units_for(part.pivot(index="replication", columns="units", values="loss"), target)
-            for design, part in runs.groupby(DESIGN, sort=False)
+            | _units_for(part.pivot(index="replication", columns="units")[metric], metric, target)
+            for design, part in self.runs.groupby(DESIGN, sort=False)
         ]
         return pd.DataFrame(rows)
 
+    def smallest_effect(self, *, power: float = 0.8) -> pd.DataFrame:
+        """The smallest lift of the best arm over the status quo that each design would show.
+
+        Power depends on lift * sqrt(units) when all gaps between arms grow alike, so
+
+            effect = the scenario's lift * sqrt(units needed for `power` / the design's units).
+
+        The noise is held as it is in the scenario. For a rate that is a few percent low where
+        the effect found is several times the one guessed; guess again nearer to it.
+
+        Args:
+            power: The chance that `estimate_winner` shows a lift over the status quo.
+
+        Returns:
+            For every design on the grid, the `effect` in the outcome's units, its `effect_sem`,
+            and a `note` where the grid does not span that power.
+
+        Raises:
+            InputError: If `power` is not between 0 and 1, or there is no status quo.
+        """
+        needed = self.units_needed(power=power).rename(columns={"units": "needed"})
+        grouped = self.runs.groupby([*DESIGN, "batch_size", "units"], sort=False)
+        table = grouped["true_lift"].mean().reset_index().merge(needed, on=DESIGN)
+        effect = table["true_lift"] * np.sqrt(table["needed"] / table["units"])
+        return table[[*DESIGN, "batch_size", "units"]].assign(
+            effect=effect,
+            effect_sem=effect * table["units_sem"] / table["needed"] / 2,
+            note=table["note"].map(lambda note: note and f"widen the grid: it takes {note} units"),
+        )
+
     def plot(self, metric: str = "right_pick") -> go.Figure:
-        """`right_pick` or `regret` against total units."""
-        if metric not in ("right_pick", "regret"):
-            raise ValueError(f"metric must be 'right_pick' or 'regret', not {metric!r}.")
+        """A metric against total units.
+
+        Args:
+            metric: One of `metrics`.
+
+        Returns:
+            A Plotly figure, with a line for each strategy and batch count.
+
+        Raises:
+            InputError: If there is no such metric.
+        """
+        self._require_metric(metric)
         table = self.table.rename(columns={metric: "mean", f"{metric}_sem": "sem"})
-        return plots.lines(table, "units", metric, line_dash="batches", log_x=True)
+        return lines(table, "units", metric, line_dash="batches", log_x=True)
+
+    def _require_metric(self, metric: str) -> None:
+        if metric not in self.metrics:
+            remedy = "Name a status quo in the scenario." if metric in CHANCES else ""
+            raise InputError(f"There is no {metric!r}, only {self.metrics}. {remedy}".strip())
 
 
 def size_experiment(
@@ -110,32 +274,61 @@ def size_experiment(
     batches: Sequence[int],
     batch_sizes: Sequence[int],
     strategies: Callable[[int], Mapping[str, GenerationStrategy]] | None = None,
-    replications: int = 500,
+    replications: int | None = None,
+    seed: int = 0,
     workers: int | None = 1,
+    executor: Any = None,
+    checkpoint: str | PathLike[str] | None = None,
+    device: str | None = None,
     progress: bool = True,
-    **options: Any,
 ) -> Sizing:
-    """Simulate every pair of a batch count and a batch size.
+    """Find what each size of experiment would deliver, by simulating it many times.
 
     Args:
         scenario: `guessed_effect(...)`, `from_pilot(...)`, or any function that makes a problem
-            from the keywords `batches` and `batch_size`.
-        strategies: Makes the named strategies for a batch count; by default RHO and uniform.
+            from the keywords `batches` and `batch_size`. Power needs a status quo in it.
+        batches: The numbers of batches to try.
+        batch_sizes: The units in a batch to try, with each number of batches.
+        strategies: Makes the named strategies for a number of batches; by default RHO, and an
+            even split as "uniform".
+        replications: Runs of each design. By default 500, or 1,600 with a status quo, which
+            puts the standard error of a power of 80% at one point.
+        seed: As in `compare`.
         workers: As in `compare`. One by default: most designs take less than starting a process.
-        options: `seed`, `executor` or `checkpoint`, for `compare`.
+        executor: As in `compare`.
+        checkpoint: As in `compare`.
+        device: As in `compare`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        Every run's regret, whether it picked the best arm, and whether it showed a lift.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> sizing = size_experiment(
+        ...     guessed_effect(n_arms=3, effect=0.5, noise_sd=1),
+        ...     batches=[2], batch_sizes=[2000], replications=4, progress=False,
+        ... )
+        >>> sizing.table[["strategy", "units", "power"]]
+          strategy  units  power
+        0      rho   4000    1.0
+        1  uniform   4000    1.0
     """
-    grid = list(itertools.product(sorted(set(batches)), sorted(set(batch_sizes))))
-    if not grid:
-        raise ValueError("batches and batch_sizes each need at least one value.")
-    problems = [scenario(batches=count, batch_size=size) for count, size in grid]
+    if not callable(scenario) or not (strategies is None or callable(strategies)):
+        raise InputError("scenario and strategies must be functions; see help(size_experiment).")
+    grid = itertools.product(_levels("batches", batches), _levels("batch_sizes", batch_sizes))
+    problems = [require_problem(scenario(batches=count, batch_size=size)) for count, size in grid]
+    run = partial(compare, seed=seed, workers=workers, executor=executor, checkpoint=checkpoint)
     parts = []
     for problem in tqdm(problems, unit="design", disable=not progress):
         named = strategies(problem.batches) if strategies else _adaptive_and_uniform(problem)
-        runs = compare(
-            problem, named, replications, workers=workers, progress=False, **options
-        ).runs
+        power = problem.status_quo is not None
+        count = (1600 if power else 500) if replications is None else replications
+        runs = run(problem, named, count, power=power, device=device, progress=False).runs
         parts.append(
-            runs[["strategy", "replication", "regret", "right_pick"]].assign(
+            runs.filter(["strategy", "replication", "regret", *CHANCES, "true_lift"]).assign(
                 batches=problem.batches,
                 batch_size=problem.batch_sizes[0],
                 units=sum(problem.batch_sizes),
@@ -144,25 +337,39 @@ def size_experiment(
     return Sizing(pd.concat(parts, ignore_index=True))
 
 
+def _levels(name: str, values: Sequence[int]) -> list[int]:
+    if np.ndim(values) != 1 or len(values) == 0:
+        raise InputError(f"{name} must be a list with at least one value, not {values!r}.")
+    return sorted({require_count(name, value) for value in values})
+
+
 def _adaptive_and_uniform(problem: Problem) -> dict[str, GenerationStrategy]:
-    rho = rho_strategy(batches=problem.batches, features=problem.features, goal=problem.goal)
-    return {"rho": rho, "uniform": uniform_strategy()}
+    rho = rho_strategy(batches=problem.batches, **problem.options)
+    return {"rho": rho, "uniform": uniform_strategy(**problem.options)}
 
 
-def _units_for(losses: pd.DataFrame, target: float) -> dict[str, object]:
-    """Where the mean of `losses` (replications by total units) falls to `target`."""
-    sizes, values = losses.columns.to_numpy(), losses.to_numpy()
+def _units_for(results: pd.DataFrame, metric: str, target: float) -> dict[str, object]:
+    """Where the mean of `results` (replications by total units) reaches `target`.
 
-    def falling(rows: np.ndarray) -> np.ndarray:
-        return isotonic_regression(rows.mean(0), increasing=False).x
+    A chance is interpolated as a normal test's is: its normal quantile is linear in sqrt(units).
+    """
+    sizes, values = results.columns.to_numpy(), results.to_numpy(float)
+    sign, margin = -1 if metric == "regret" else 1, min(0.5 / len(values), target, 1 - target)
+
+    def rising(rows: np.ndarray) -> np.ndarray:
+        return isotonic_regression(sign * rows.mean(0)).x
 
     def crossing(curve: np.ndarray) -> float:
-        return float(np.exp(np.interp(-target, -curve, np.log(sizes))))
+        if metric == "regret":
+            return float(np.exp(np.interp(-target, curve, np.log(sizes))))
+        return float(
+            np.interp(ndtri(target), ndtri(curve.clip(margin, 1 - margin)), sizes**0.5) ** 2
+        )
 
-    curve = falling(values)
-    if not curve[-1] <= target <= curve[0]:
-        note = f"more than {sizes[-1]}" if target < curve[-1] else f"fewer than {sizes[0]}"
+    curve = rising(values)
+    if not curve[0] <= sign * target <= curve[-1]:
+        note = f"more than {sizes[-1]}" if sign * target > curve[-1] else f"fewer than {sizes[0]}"
         return {"units": np.nan, "units_sem": np.nan, "note": note}
     resamples = np.random.default_rng(0).integers(len(values), size=(BOOTSTRAP_DRAWS, len(values)))
-    spread = np.std([crossing(falling(values[rows])) for rows in resamples])
+    spread = np.std([crossing(rising(values[rows])) for rows in resamples])
     return {"units": round(crossing(curve)), "units_sem": round(spread), "note": ""}

@@ -1,6 +1,7 @@
 """Newton's method for the prices of a few limits, which the planner needs at every step."""
 
 import numpy as np
+import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from ax_rho.core.linalg import row_softmax
 MAX_STEPS = 12
 # No correction changes a typical score by more than this: the curvature holds only nearby.
 LONGEST_STEP = 6.0
+FLATTEST = 1e-9  # curvature
 
 
 def newton_prices(
@@ -25,37 +27,67 @@ def newton_prices(
     None if a few steps from `prices` do not find them, as when the limits cannot be met.
 
     Args:
+        scores: (..., n_units, n_arms). Leading axes are separate problems with the same limits.
         values: (n_limits, n_units, n_arms), each with a range of about 1.
         weight: Of each unit, (n_units,).
         room: The most that each limit's weighted total may be, (n_limits,).
+        prices: To start from, (..., n_limits).
         last: Earlier scores, and their softmax at `prices`. Most of a change in the scores
             is often undone by prices, and the first step then predicts that.
     """
-    flat, ones = values.flatten(1), scores.new_ones(scores.shape[-1])
+    flat, by_unit = values.flatten(1), values.permute(1, 2, 0).contiguous()
+    weighted = (values * weight[:, None]).flatten(1)
 
     def spare_at(shares: Tensor) -> np.ndarray:
-        return room - (flat @ (shares * weight[:, None]).flatten()).cpu().numpy()
+        return room - (shares.flatten(-2) @ weighted.T).cpu().numpy()
 
-    def pull(shares: Tensor) -> Tensor:
-        """How each limit's total moves with each score, (n_limits, n_units * n_arms)."""
-        centred = values - ((values * shares) @ ones)[..., None]
-        return centred.mul_(shares * weight[:, None]).flatten(1)
+    def covariance(
+        shares: Tensor, others: Tensor, their_means: Tensor, means: Tensor
+    ) -> np.ndarray:
+        """How each limit's total moves with scores that change by each of `others`."""
+        products = (others * shares.flatten(-2).unsqueeze(-2)) @ weighted.T
+        return (products - (their_means.mT * weight) @ means).cpu().numpy()
 
-    def step(slopes: Tensor, spare: np.ndarray) -> np.ndarray:
-        spectrum, axes = np.linalg.eigh((slopes @ flat.T).cpu().numpy())
-        root = np.sqrt(spectrum.clip(min=1e-9))  # A guardrail's tangents are nearly one limit.
-        wanted = root * (prices @ axes) - spare @ axes / root
-        return nnls(root[:, None] * axes.T, wanted, maxiter=1000)[0] - prices
+    def step(shares: Tensor, spare: np.ndarray, change: Tensor | None = None) -> np.ndarray:
+        means = torch.einsum("...na,nal->...nl", shares, by_unit)
+        if change is not None:
+            moved = (shares * change).sum(-1, keepdim=True)
+            spare = (
+                spare
+                - covariance(shares, change.flatten(-2).unsqueeze(-2), moved, means)[..., 0, :]
+            )
+        return _least_prices(covariance(shares, flat, means, means), spare, prices) - prices
 
     if last is not None:
-        slopes, change = pull(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0).flatten()
-        prices = prices + step(slopes, spare_at(last[1]) - (slopes @ change).cpu().numpy())
+        prices = prices + step(last[1], spare_at(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0))
     for _ in range(MAX_STEPS):
-        priced = scores.flatten().addmv(flat.T, scores.new_tensor(prices), alpha=-1)
-        shares = row_softmax(priced.view_as(scores))
+        shares = row_softmax(scores - (scores.new_tensor(prices) @ flat).view_as(scores))
         spare = spare_at(shares)
-        if np.abs(np.minimum(prices, spare)).max() <= tolerance:
+        unsettled = np.abs(np.minimum(prices, spare)).max(-1, keepdims=True) > tolerance
+        if not unsettled.any():
             return prices, shares
-        move = step(pull(shares), spare)
-        prices = prices + move / max(1, abs(move.sum()) / LONGEST_STEP, np.abs(move).max() / 30)
+        move = step(shares, spare)
+        length = np.maximum(np.abs(move.sum(-1)) / LONGEST_STEP, np.abs(move).max(-1) / 30)
+        prices = prices + unsettled * move / length.clip(min=1)[..., None]
     return None
+
+
+def _least_prices(curvature: np.ndarray, spare: np.ndarray, prices: np.ndarray) -> np.ndarray:
+    """The p >= 0 that minimises `spare'(p - prices) + (p - prices)' curvature (p - prices) / 2`.
+
+    The limits that are priced or broken now are usually those that bind there, and one linear
+    solve for all problems at once then finds it. The rest take non-negative least squares.
+    """
+    binding, ridge = (prices > 0) | (spare < 0), FLATTEST * np.eye(spare.shape[-1])
+    curvature = curvature + ridge  # A guardrail's tangents are nearly one limit.
+    wanted = (curvature @ prices[..., None])[..., 0] - spare
+    among = np.where(binding[..., None] & binding[..., None, :], curvature, ridge)
+    found = np.linalg.solve(among, (wanted * binding)[..., None])[..., 0]
+    gain = wanted - (curvature @ found[..., None])[..., 0]
+    for problem in map(tuple, np.argwhere(np.where(binding, found < 0, gain > 0).any(-1))):
+        spectrum, axes = np.linalg.eigh(curvature[problem])
+        root = np.sqrt(spectrum.clip(min=FLATTEST))
+        found[problem] = nnls(root[:, None] * axes.T, wanted[problem] @ axes / root, maxiter=1000)[
+            0
+        ]
+    return found

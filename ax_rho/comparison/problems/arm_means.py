@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -77,7 +77,7 @@ class ArmProblem(Problem):
     @property
     def by_totals(self) -> bool:
         exact = self.noise in ("gaussian", "bernoulli")
-        return exact and not self.limits and max(self.batch_sizes) > LARGE_BATCH
+        return exact and len(self.limits) <= 1 and max(self.batch_sizes) > LARGE_BATCH
 
     @abstractmethod
     def world(self, rng: np.random.Generator) -> ArmWorld: ...
@@ -184,7 +184,7 @@ class TimeSeries(ArmProblem):
         self.means = values.reshape(-1, *values.shape[-2:])
         self.sds = sds.reshape(self.means.shape)
         _, batches, n_arms = self.means.shape
-        names = getattr(means, "columns", numbered_arms(n_arms)) if arms is None else arms
+        names: Any = getattr(means, "columns", numbered_arms(n_arms)) if arms is None else arms
         if np.shape(names) != (n_arms,):
             raise InputError(f"arms has {np.size(names)} names, but means has {n_arms} arms.")
         super().__init__(

@@ -6,6 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any, Literal, Self
 
@@ -37,6 +38,12 @@ class Units:
     means: np.ndarray
     weights: np.ndarray | None = None
     limit_means: Columns = field(default_factory=dict)
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """Each row's share of all the units, (n_units,)."""
+        weights = np.ones(len(self.means)) if self.weights is None else self.weights
+        return weights / weights.sum()
 
     def take(self, rows: np.ndarray) -> Units:
         """The units at these positions, counting equally."""
@@ -153,8 +160,8 @@ class Problem(ABC):
         (['arm_0', 'arm_1'], [50, 50], 'arm_0')
     """
 
-    steady = False
-    """Whether every batch is a random sample of the scored population."""
+    has_late_outcomes = False
+    """Whether to ask `World.late` who reports late."""
 
     def __init__(
         self,

@@ -47,8 +47,6 @@ class LabelledTable(Problem):
         (['basic', 'plus'], ['age'])
     """
 
-    steady = True
-
     def __init__(
         self,
         table: pd.DataFrame,

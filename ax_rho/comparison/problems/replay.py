@@ -63,8 +63,6 @@ class Replay(Problem):
         ['5%', 'none']
     """
 
-    steady = True
-
     def __init__(
         self,
         table: pd.DataFrame,

@@ -39,8 +39,6 @@ class RewardMatrix(Problem):
         'best_arm'
     """
 
-    steady = True
-
     def __init__(
         self,
         table: pd.DataFrame,

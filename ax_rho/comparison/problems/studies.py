@@ -99,8 +99,6 @@ class Personalization(LinearStudy):
         ['x0', 'x1']
     """
 
-    steady = True
-
     def __init__(
         self,
         *,

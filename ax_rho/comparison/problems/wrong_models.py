@@ -256,6 +256,7 @@ class WrongModel(Problem):
             cluster=chosen.cluster,
         )
         self.status_quo = ARMS[0] if require_flag("status_quo", status_quo) or guardrail else None
+        self.has_late_outcomes = chosen.converters_first
         self._scored = chosen.people(np.random.default_rng(0), SCORED_UNITS, 1)
         self.population = self.units(self._scored, 1)
         if guardrail:
@@ -321,4 +322,4 @@ class _WrongWorld(World):
         return self._kind.guardrail.law(rng, means, self._people)
 
     def late(self, outcomes: np.ndarray) -> np.ndarray:
-        return (outcomes == 0) & self._kind.converters_first
+        return outcomes == 0

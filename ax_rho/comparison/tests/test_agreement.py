@@ -1,76 +1,130 @@
-"""Given the Ax path's own assignments, the fast path must compute the same probabilities."""
+"""Under one seed, the fast path must run the very experiment that the Ax path does."""
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
-from ax_rho import Prior, rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.comparison import compare, fast_path
-from ax_rho.comparison.arena import Arena
-from ax_rho.comparison.ax_path import client_for
-from ax_rho.comparison.problems import DayOfWeek, FixedArms, Personalization
+from ax_rho import Prior, Share, real_strategy, rho_strategy, top_two_strategy, uniform_strategy
+from ax_rho.comparison import ax_path, compare, fast_path, replicate
+from ax_rho.comparison.problems import (
+    DayOfWeek,
+    FixedArms,
+    Limit,
+    Personalization,
+    Replay,
+    WrongModel,
+)
+from ax_rho.comparison.truth import Truth
 
 PEOPLE = Personalization(
-    context_variance=5, prior_variance=0.003, batches=3, n_arms=4, n_features=2
+    context_variance=5, prior_variance=0.003, batches=3, n_arms=4, n_features=2, batch_size=150
 )
 DAYS = DayOfWeek(prior_variance=0.003, batches=3, n_arms=4, batch_size=[60, 40, 200])
 COSTS = FixedArms([3, 3.1, 3.2, 3.6], noise_sd=1, batches=3, batch_size=80, minimize=True)
+RATES = FixedArms([0.1, 0.2, 0.25, 0.3], batches=3, batch_size=200).with_status_quo("arm_0")
+PRICES = pd.DataFrame({"arm": RATES.arms, "cost": [0, 1, 2, 6]})
+PRICED = RATES.with_limits(Limit("cost", PRICES["cost"].tolist(), "<=", 2.5))
 TOLD = {"features": PEOPLE.features, "prior": PEOPLE.prior}
 SEGMENTS = pd.DataFrame({"x0": [3.0, -2.0], "x1": [1.0, 2.0], "n_units": [3, 1]})
 WEEK = {"features": DAYS.features, "prior": DAYS.prior, "target": DAYS.week, "goal": "best_arm"}
-SHIFTED = Prior(noise_variance=1, mean=3, arm_effects=0.05)
-EXACT, SAMPLED = 1e-9, 0.06  # The paths give their Monte Carlo planners different random numbers.
+LEAST = {"shares": [Share(least=0.15)]}
+
+
+def towns():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"arm": rng.integers(3, size=900), "age": rng.lognormal(3, 1, 900)})
+    table["town"] = rng.choice(["north", "south", "isle"], 900, p=[0.6, 0.37, 0.03])
+    table["y"] = rng.normal(table["arm"] * (table["town"] == "north") / 3)
+    options = {"batches": 3, "batch_size": 40, "min_rows": 5, "reuse_rows": True}
+    return Replay(table, arm="arm", outcome="y", features=["town", "age"], **options)
+
+
+def world(kind, **options):
+    problem = WrongModel(kind, batches=3, goal="policy", **{"batch_size": 400} | options)
+    return problem, rho_strategy(batches=3, **problem.options)
+
 
 CASES = {
-    "top_two": (PEOPLE, top_two_strategy(**TOLD), EXACT),
-    "top_two_floor": (PEOPLE, top_two_strategy(coin=1, floor=0.3, **TOLD), EXACT),
-    "top_two_learned": (PEOPLE, top_two_strategy(features=PEOPLE.features), 0.02),
-    "top_two_minimised": (COSTS, top_two_strategy(prior=SHIFTED), EXACT),
-    "deconfounded": (DAYS, top_two_strategy(**WEEK), SAMPLED),
-    "rho": (PEOPLE, rho_strategy(batches=3, target=SEGMENTS, **TOLD), SAMPLED),
-    "rho_learned": (COSTS, rho_strategy(batches=3), SAMPLED),
-    "rho_earning": (COSTS, rho_strategy(batches=3, earn=1), SAMPLED),
-    "rho_forecast": (DAYS, rho_strategy(batches=3, forecast=DAYS.forecast, **WEEK), SAMPLED),
+    "top_two": (PEOPLE, top_two_strategy(**TOLD)),
+    "top_two_learned": (PEOPLE, top_two_strategy(features=PEOPLE.features, floor=0.3)),
+    "top_two_minimised": (
+        COSTS,
+        top_two_strategy(prior=Prior(noise_variance=1, mean=3, arm_effects=0.05)),
+    ),
+    "top_two_control": (RATES, top_two_strategy()),
+    "top_two_shares": (PEOPLE, top_two_strategy(**TOLD, **LEAST)),
+    "deconfounded": (DAYS, top_two_strategy(**WEEK)),
+    "uniform": (COSTS, uniform_strategy(shares=[Share("arm_1", most=0.1)])),
+    "rho": (PEOPLE, rho_strategy(batches=3, **TOLD)),
+    "rho_target": (PEOPLE, rho_strategy(batches=3, target=SEGMENTS, **TOLD)),
+    "rho_linear": (PEOPLE, rho_strategy(batches=3, features=PEOPLE.features, model="linear")),
+    "rho_earning": (COSTS, rho_strategy(batches=3, earn=1)),
+    "rho_forecast": (DAYS, rho_strategy(batches=3, forecast=DAYS.forecast, **WEEK)),
+    "rho_control": (RATES, rho_strategy(batches=3)),
+    "rho_shares": (RATES, rho_strategy(batches=3, control_share=0.3, **LEAST)),
+    "rho_shares_by_person": (PEOPLE, rho_strategy(batches=3, **TOLD, **LEAST)),
+    "rho_capacity": (RATES, rho_strategy(batches=3, capacity={"arm_3": 40})),
+    "rho_budget": (PRICED, rho_strategy(batches=3, arms=PRICES)),
+    "rho_categories": (towns(), rho_strategy(batches=3, features=["town", "age"])),
+    "rho_curves": world("u_shape", batch_size=800),
+    "rho_wild_values": world("wild_values"),
+    "rho_heavy_tails": world("heavy_tails", batch_size=1500),
+    "rho_change": world("growing_effect"),
 }
 
 
-@pytest.mark.parametrize(("problem", "strategy", "tolerance"), CASES.values(), ids=CASES)
-def test_both_paths_give_the_same_probabilities(problem, strategy, tolerance):
+@pytest.mark.parametrize(("problem", "strategy"), CASES.values(), ids=CASES)
+def test_both_paths_give_the_same_probabilities_arms_and_recommendation(problem, strategy):
     assert fast_path.supports(problem, strategy)
-    arena, client = Arena(problem, 0, range(1)), client_for(problem, strategy.clone_reset(), 0)
-    planner = fast_path.Planner(problem, strategy, 1, torch.Generator().manual_seed(0))
-    for batch in range(problem.batches):
-        units = arena.arrive()
-        table = pd.DataFrame(units[0].features, index=range(len(units[0].means)))
-        table["unit_id"] = table.index + 1000 * batch
-        assigned = client.get_next_batch(table)
-        names = {
-            name: arm.parameters["arm"] for name, arm in client.experiment.arms_by_name.items()
-        }
-        logged = client.get_probabilities(batch).rename(columns=names)[problem.arms]
-        logged = logged.droplevel(0).loc[table["unit_id"]].to_numpy()
-        fast = planner.probabilities(units, batch + 1)[0].numpy()
-        assert np.abs(fast - logged).mean() < tolerance
+    snapshot = ax_path.blank_snapshot(problem, strategy, ax_path.client_seed(strategy, 0, 0))
+    fast = fast_path.SideBySide(snapshot, [Truth(problem, 0, index) for index in range(3)])
+    planned = [fast.run_batch()[1].numpy() for _ in range(problem.batches)]
+    fast.learner.meet_population()
 
-        arms = pd.Index(problem.arms).get_indexer(assigned["arm"])[None]
-        outcomes = arena.play(arms)
-        planner.learner.add(units, arms, outcomes)
-        client.attach_outcomes(table.assign(outcome=outcomes[0]))
-    assert np.abs(logged - 1 / 4).mean() > tolerance
+    slow = replicate(problem, strategy, 1)
+    names = {name: a.parameters["arm"] for name, a in slow.client.experiment.arms_by_name.items()}
+    for batch, probabilities in enumerate(planned):
+        logged = slow.client.get_probabilities(batch).rename(columns=names)[problem.arms]
+        # RHO scores its plans in single precision, and finds the prices of limits to five digits.
+        assert np.abs(probabilities - logged.to_numpy()).max() < 1e-3
+        assert (fast.truths[1].played[batch].arms == slow.truth.played[batch].arms).all()
+    assert np.abs(logged - 1 / len(problem.arms)).max(axis=None) > 0.05
+    assert (fast.recommended(fast.learner.beliefs())[1] == slow.recommended).all()
 
 
-def test_both_paths_score_the_same_data_alike():
-    strategies = {"even": uniform_strategy()}
+@pytest.mark.parametrize("case", ["top_two", "top_two_minimised", "rho_earning"])
+def test_both_paths_give_the_same_scores(case):
+    problem, strategy = CASES[case]
     fast, slow = (
-        compare(COSTS, strategies, 12, fast=flag, workers=1, progress=False).runs
+        compare(problem, {"a": strategy}, 3, fast=flag, workers=1, progress=False).runs
         for flag in (True, False)
     )
-    # Even shares of 80 units are exact, so both paths take the same noise from each arm's queue.
-    pd.testing.assert_frame_equal(fast.drop(columns="seconds"), slow.drop(columns="seconds"))
-    assert fast["regret"].nunique() > 1
+    pd.testing.assert_frame_equal(
+        fast.drop(columns="seconds"), slow.drop(columns="seconds"), check_like=True
+    )
+    assert fast["cumulative_regret"].nunique() > 1
 
 
-def test_options_that_the_fast_path_lacks_go_through_ax():
-    assert not fast_path.supports(COSTS, rho_strategy(batches=3, capacity={"arm_0": 5}))
-    assert not fast_path.supports(DAYS, rho_strategy(batches=3, features=DAYS.features))
+@pytest.mark.parametrize("sign", [1, -1])
+def test_both_paths_show_the_same_lifts(sign):
+    means, options = sign * np.array([0, 0.1, 0.4]), {"batches": 2, "batch_size": 150}
+    problem = FixedArms(means, noise_sd=1, minimize=sign < 0, **options).with_status_quo("arm_0")
+    strategies = {"a": rho_strategy(batches=2)}
+    fast, slow = (
+        compare(problem, strategies, 6, power=True, fast=flag, workers=1, progress=False).runs
+        for flag in (True, False)
+    )
+    columns = ["power", "pairwise_power", "true_lift"]
+    pd.testing.assert_frame_equal(fast[columns], slow[columns])
+    assert 0 < fast["power"].mean() < 1 and fast["true_lift"].eq(0.4).all()
+
+
+def test_what_depends_on_a_replications_history_goes_through_ax():
+    guarded = WrongModel("plain", guardrail="safe")
+    assert not fast_path.supports(guarded, rho_strategy(batches=4))
+    assert not fast_path.supports(WrongModel("early_converters"), rho_strategy(batches=4))
+    assert not fast_path.supports(PEOPLE, real_strategy(features=PEOPLE.features))
+    assert not fast_path.supports(PEOPLE, top_two_strategy(model="low_rank"))
+    assert not fast_path.supports(
+        RATES, rho_strategy(batches=3, arms=PRICES, total_budget={"cost": 9})
+    )

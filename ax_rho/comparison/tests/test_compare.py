@@ -1,12 +1,23 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
-from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.comparison import Comparison, ax_rivals, compare
+from ax_rho import (
+    InputError,
+    Share,
+    make_strategy,
+    register,
+    rho_strategy,
+    top_two_strategy,
+    uniform_strategy,
+)
+from ax_rho.allocators.base import Plan, fixed_policy
+from ax_rho.comparison import Comparison, EvenSplit, ax_rivals, compare, replicate
 from ax_rho.comparison.problems import (
     DataExhaustedError,
     FixedArms,
@@ -14,6 +25,7 @@ from ax_rho.comparison.problems import (
     Personalization,
     RandomArms,
     Replay,
+    WrongModel,
 )
 
 SMALL = FixedArms([0.0, 0.2, 0.3], noise_sd=1, batches=2, batch_size=30)
@@ -57,7 +69,7 @@ def test_expected_regret_matches_the_closed_form_with_less_noise():
 @pytest.mark.parametrize("size", [200, 5000])
 def test_every_rival_runs_through_ax_and_finds_a_clear_winner(size):
     problem = FixedArms([5, 5, 0, 5], noise_sd=1, batches=3, batch_size=size, minimize=True)
-    runs = run(problem, ax_rivals(4), 1).runs.set_index("strategy")
+    runs = run(problem.with_status_quo("arm_1"), ax_rivals(4), 1).runs.set_index("strategy")
     assert runs[["right_pick", "own_right_pick"]].eq(1).all(axis=None)
     lost = runs["cumulative_regret"] / (5 * size)
     assert lost["factorial"] == pytest.approx(2.25)
@@ -93,7 +105,6 @@ def test_results_do_not_depend_on_workers_or_on_the_other_strategies():
     alone = run(SMALL, strategies, counts)
     with ThreadPoolExecutor(2) as threads:
         assert_same(alone, run(SMALL, strategies, counts, executor=threads))
-    assert_same(alone, run(SMALL, strategies, counts, workers=2))
     assert_same(Comparison(alone.runs[:20]), run(SMALL, {"rho": strategies["rho"]}, 20))
     other = run(SMALL, strategies, counts, seed=1)
     assert (other.runs["cumulative_regret"] != alone.runs["cumulative_regret"]).any()
@@ -109,14 +120,14 @@ def test_a_dask_client_gives_the_same_results():
 
 def test_a_checkpoint_is_reused_only_for_the_same_work(tmp_path):
     def resumed(problem=SMALL, coin=0.5, **options):
-        return run(problem, {"a": top_two_strategy(coin=coin)}, 32, checkpoint=tmp_path, **options)
+        return run(problem, {"a": top_two_strategy(coin=coin)}, 80, checkpoint=tmp_path, **options)
 
     first = resumed()
     kept, lost = sorted(tmp_path.iterdir())
     lost.unlink()
     second = resumed()
     assert_same(first, second)
-    assert (first.runs["seconds"] == second.runs["seconds"]).tolist() == [True] * 16 + [False] * 16
+    assert (first.runs["seconds"] == second.runs["seconds"]).tolist() == [True] * 64 + [False] * 16
 
     resumed(seed=1)
     resumed(coin=1)
@@ -173,3 +184,59 @@ def test_plots_draw_the_tables_and_keep_names_as_text():
 def test_bad_input_is_refused_by_name(strategies, replications, message):
     with pytest.raises(Exception, match=message):
         run(SMALL, strategies, replications)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "abacus"}, "device 'abacus' cannot be used"),
+        ({"seed": -1}, "seed must be"),
+        ({"fast": "no"}, "fast must be True or False"),
+        ({"power": True}, "power needs a status quo"),
+        ({"executor": 4}, "executor must be"),
+        ({"checkpoint": 4}, "checkpoint must name a directory"),
+    ],
+)
+def test_a_bad_option_is_an_input_error(options, message):
+    with pytest.raises(InputError, match=message):
+        run(SMALL, {"a": uniform_strategy()}, 1, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_device_replaces_each_strategys_own_and_changes_no_score(device, fast):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("There is no GPU.")
+    problem = Personalization(batches=2, n_arms=3)
+    options = {"features": problem.features, "shares": [Share(least=0.2)]}
+    here, there = (top_two_strategy(device=own, **options) for own in ("cpu", "meta"))
+    assert_same(
+        run(problem, {"a": here}, 2, fast=fast),
+        run(problem, {"a": there}, 2, fast=fast, device=device),
+    )
+    assert there.current_node.settings.device == "meta"
+
+
+def test_a_users_allocator_runs_in_other_processes_with_luck_of_its_own():
+    @register("tests.OneArmAtRandom")
+    @dataclass(frozen=True)
+    class OneArmAtRandom:
+        def plan(self, batch, generator):
+            return Plan(fixed_policy(1e3 * torch.rand(3, generator=generator).double()))
+
+    strategies = {"own": make_strategy(OneArmAtRandom(), floor=0), "rho": rho_strategy(batches=2)}
+    here = run(SMALL, strategies, 5)
+    assert here.runs["cumulative_regret"][:5].round().nunique() > 1
+    assert_same(here, run(SMALL, strategies, 5, workers=2))
+
+
+@pytest.mark.parametrize("kind", ["threshold", "early_converters", "unequal_clusters"])
+def test_a_guarded_world_is_scored_as_its_replications_show(kind):
+    problem = WrongModel(kind, guardrail="harmful", batches=2, batch_size=300)
+    strategies = {"plain": EvenSplit(), "rho": rho_strategy(batches=2, **problem.options)}
+    runs = run(problem, strategies, 1).runs.set_index("strategy")
+    for name, strategy in strategies.items():
+        alone = replicate(problem, strategy)
+        assert runs.loc[name, "violations"] == alone.batches["broken"].mean()
+        assert runs.loc[name, "own_right_pick"] == (alone.picked_arm == alone.best_arm)
+        assert runs.loc[name, "own_violation"] == (alone.picked_arm == "B")

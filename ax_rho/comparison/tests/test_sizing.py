@@ -4,7 +4,8 @@ import pytest
 from scipy import stats
 
 from ax_rho import uniform_strategy
-from ax_rho.comparison import from_pilot, guessed_effect, size_experiment
+from ax_rho.comparison import Sizing, from_pilot, guessed_effect, size_experiment
+from ax_rho.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -12,23 +13,72 @@ def two_arms():
     return size_experiment(
         guessed_effect(n_arms=2, effect=0.01, noise_sd=1),
         batches=[1],
-        batch_sizes=[20_000, 50_000, 125_000],
+        batch_sizes=[20_000, 60_000, 125_000, 600_000],
         strategies=lambda _: {"uniform": uniform_strategy()},
-        replications=800,
+        replications=640,
         progress=False,
     )
 
 
-@pytest.mark.parametrize("target", [{"right_pick": 0.9}, {"regret": 0.001}])
-def test_units_needed_match_the_textbook_formula(two_arms, target):
+@pytest.mark.parametrize(
+    ("target", "z"),
+    [
+        ({"right_pick": 0.9}, stats.norm.ppf(0.9)),
+        ({"regret": 0.001}, stats.norm.ppf(0.9)),
+        ({"pairwise_power": 0.8}, stats.norm.ppf(0.975) + stats.norm.ppf(0.8)),
+        # Given that the arm won, a lift this far from zero has a chance of 2.5% by luck alone.
+        ({"power": 0.8}, stats.norm.isf(0.025 / 2) + stats.norm.ppf(0.8)),
+    ],
+)
+def test_units_needed_match_the_textbook_formula(two_arms, target, z):
     row = two_arms.units_needed(**target).iloc[0]
-    assert abs(row["units"] - (2 * stats.norm.ppf(0.9) / 0.01) ** 2) < 4 * row["units_sem"]
+    assert abs(row["units"] - (2 * z / 0.01) ** 2) < 4 * row["units_sem"]
     assert row["units_sem"] < 0.15 * row["units"]
 
 
+def test_a_rates_power_matches_statsmodels():
+    power = pytest.importorskip("statsmodels.stats.proportion").power_proportions_2indep
+    scenario, even = guessed_effect(n_arms=3, effect=0.004, rate=0.01), {"u": uniform_strategy()}
+    row = size_experiment(
+        scenario, batches=[2], batch_sizes=[12_000], strategies=lambda _: even, progress=False
+    ).table.iloc[0]
+    assert abs(row["pairwise_power"] - power(0.004, 0.01, 8000).power) < 0.03
+    assert row["power"] < row["pairwise_power"]
+
+
+def test_the_smallest_effect_has_the_power_asked_for(two_arms):
+    effect = two_arms.smallest_effect(power=0.8).set_index("units").loc[20_000, "effect"]
+    again = size_experiment(
+        guessed_effect(n_arms=2, effect=effect, noise_sd=1),
+        batches=[1],
+        batch_sizes=[20_000],
+        strategies=lambda _: {"uniform": uniform_strategy()},
+        seed=1,
+        progress=False,
+    )
+    assert again.table["power"].item() == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: guessed_effect(n_arms=3, effect=0.1), "either noise_sd"),
+        (lambda: guessed_effect(n_arms=3, effect=0.2, rate=0.9), "at most 1"),
+        (lambda: guessed_effect(n_arms=3, effect="big", rate=0.1), "effect must be positive"),
+        (lambda: size_experiment(3, batches=[1], batch_sizes=[9]), "must be functions"),
+        (lambda: size_experiment(dict, batches=4, batch_sizes=[9]), "batches must be a list"),
+        (lambda: size_experiment(dict, batches=[4], batch_sizes=[9]), "A Problem"),
+        (lambda: Sizing(pd.DataFrame({"regret": [1]})).smallest_effect(), "Name a status quo"),
+    ],
+)
+def test_bad_options_are_refused_by_name(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
 def test_a_target_outside_the_grid_is_not_extrapolated(two_arms):
-    rows = pd.concat(two_arms.units_needed(right_pick=chance) for chance in (0.5, 0.999))
-    assert rows["note"].tolist() == ["fewer than 20000", "more than 125000"]
+    rows = pd.concat([two_arms.units_needed(right_pick=0.5), two_arms.units_needed(power=0.999)])
+    assert rows["note"].tolist() == ["fewer than 20000", "more than 600000"]
     assert rows["units"].isna().all()
     with pytest.raises(ValueError, match="Give one target"):
         two_arms.units_needed(right_pick=90)
