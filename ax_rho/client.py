@@ -92,6 +92,9 @@ class BatchClient(Client):
     def _transaction(self) -> AbstractContextManager[None]:
         return self._store.transaction()
 
+    def _to_json_snapshot(self) -> dict[str, Any]:
+        return self._store.as_json()
+
     # Ax's own verbs, made whole or not at all
 
     configure_experiment = atomic(Client.configure_experiment)

@@ -1,11 +1,11 @@
 """Settings that travel on the trials, since Ax drops an experiment's properties.
 
-`Experiment.clone_with` leaves them out, and Ax's SQL saves write a new trial without them. Two
-places survive both, and a load in reduced state too: a trial's `run_metadata`, and a generator
-run's candidate metadata. The latter is the only one that a node can write.
+`Experiment.clone_with` leaves them out, and Ax's SQL saves write a new trial without them. So a
+trial carries a copy: in its `run_metadata`, or in `gen_metadata`, which a node can write.
 """
 
 import json
+import re
 import secrets
 import zlib
 from collections.abc import Iterator
@@ -21,12 +21,13 @@ from ax.utils.common.constants import Keys
 
 from ax_rho.cache import PerExperiment, cache_of
 from ax_rho.errors import InputError, NewerFormatError
-from ax_rho.experiment.batches import FORMAT, KEY, SEED
+from ax_rho.experiment.batches import BATCH_LABEL, FORMAT, KEY, SEED
 
 SETTINGS = "ax_rho_settings"
 # In place of a batch whose parts are in a table that only `BatchClient` reads.
 OPEN_BATCH = "ax_rho_open"
 _COPIED_EVERY_TIME = 4000  # characters; longer settings are copied only when they change
+_GENERATOR_KEY = re.compile(r"\(ax-rho, seed (-?\d+)(?:, batch (\d+))?\)$")
 _SEED_BITS = 32  # Ax hands the seed to NumPy's global generator, which takes no more.
 
 _SEEN: PerExperiment[set[str]] = PerExperiment(set)
@@ -41,15 +42,19 @@ def check_format(properties: dict[str, Any]) -> None:
         )
 
 
-def note_of(run: GeneratorRun) -> dict[str, Any]:
-    """What our node wrote on a generator run; empty for the runs of others."""
-    by_arm = run.candidate_metadata_by_arm_signature or {}
-    return (next(iter(by_arm.values()), None) or {}).get(KEY, {})
+def generator_key(node: str, report: dict[str, Any]) -> str:
+    """Repeats a run's seed and batch: a load in reduced state keeps this, not `gen_metadata`."""
+    batch = f", batch {report[BATCH_LABEL]}" if BATCH_LABEL in report else ""
+    return f"{node} (ax-rho, seed {report[SEED]}{batch})"
 
 
 def report_of(run: GeneratorRun) -> dict[str, Any]:
-    """A run's metadata; or, after a load in reduced state, the part that its note repeats."""
-    return run.gen_metadata or note_of(run)
+    """A run's metadata, or what its generator key repeats of it."""
+    if report := run.gen_metadata:
+        return report
+    found = _GENERATOR_KEY.search(run._generator_key or "")
+    values = zip((SEED, BATCH_LABEL), found.groups() if found else (), strict=False)
+    return {key: int(value) for key, value in values if value is not None}
 
 
 def settings_entry(experiment: Experiment, *, copy: bool = True) -> dict[str, Any]:
@@ -128,8 +133,8 @@ def recover(experiment: Experiment) -> None:
 
 
 def _entry_of(trial: BaseTrial) -> dict[str, Any]:
-    notes = (note_of(run).get(SETTINGS) for run in trial.generator_runs)
-    return trial.run_metadata.get(SETTINGS) or next(filter(None, notes), {})
+    planned = (report_of(run).get(SETTINGS) for run in trial.generator_runs)
+    return trial.run_metadata.get(SETTINGS) or next(filter(None, planned), {})
 
 
 def _entries(experiment: Experiment) -> Iterator[dict[str, Any]]:

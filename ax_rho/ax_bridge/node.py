@@ -24,7 +24,7 @@ from ax.utils.common.random import with_rng_seed
 from torch import Tensor
 
 from ax_rho.ax_bridge.adapter import BatchAdapter
-from ax_rho.ax_bridge.carried import SETTINGS, settings_entry
+from ax_rho.ax_bridge.carried import SETTINGS, generator_key, settings_entry
 from ax_rho.ax_bridge.private import (
     add_generator_run,
     experiment_of,
@@ -39,7 +39,7 @@ from ax_rho.batch.without_units import draw_one_arm, plan_weights
 from ax_rho.cache import Cache
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms, key_of
-from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, KEY, SEED, Batch, counts
+from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
 from ax_rho.experiment.settings import Settings
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
@@ -74,12 +74,16 @@ class BatchNode(GenerationNode):
         return codec.dumps((settings, allocator))
 
     @property
+    def _decoded(self) -> tuple[Settings, Any]:
+        return self._cache.get("strategy", self.strategy, lambda: codec.loads(self.strategy))
+
+    @property
     def settings(self) -> Settings:
-        return codec.loads(self.strategy)[0]
+        return self._decoded[0]
 
     @property
     def allocator(self) -> Any:
-        return codec.loads(self.strategy)[1]
+        return self._decoded[1]
 
     @property
     def generator_spec_to_gen_from(self) -> Any:
@@ -114,13 +118,13 @@ class BatchNode(GenerationNode):
         return [plan.report[BATCH_LABEL] for plan in own if BATCH_LABEL in plan.report]
 
     def new_trial_limit(self, raise_generation_errors: bool = False) -> int:
-        snapshot = snapshot_of(self.experiment, self.strategy)
-        settings = snapshot.settings
         if self.experiment.runner is not None:
             return 1  # Each batch must be on the experiment before the next is planned.
+        settings = self.settings
         if settings.batches is None or settings.batch_size is None:
             return -1
-        return max(1, settings.batches * settings.batch_size - len(self._single_labels(snapshot)))
+        drawn = self._single_labels(snapshot_of(self.experiment, self.strategy))
+        return max(1, settings.batches * settings.batch_size - len(drawn))
 
     def _gen(  # type: ignore[override]
         self,
@@ -155,13 +159,13 @@ class BatchNode(GenerationNode):
         else:
             planned = plan_weights(fixed, batches_left, most_arms=n)
             shares, report = planned.shares, planned.report
-        # A batch of units carries the settings in its run_metadata instead.
-        carried = settings_entry(experiment, copy=not call.arms_drawn) if units is None else None
+        if units is None:  # A batch of units carries them in its run_metadata.
+            metadata[SETTINGS] = settings_entry(experiment, copy=not call.arms_drawn)
         call.arms_drawn.append(int(shares.argmax()))
         # A slow model is not refitted for every batch of units just to note the best arm.
         best = _best_arm(snapshot) if units is None or is_gaussian(model_of(snapshot)) else None
         report = report | metadata | {"batches_left": batches_left}
-        return self._run(snapshot, shares, report, started, best, carried, whole_batch=n != 1)
+        return self._run(snapshot, shares, report, started, best, whole_batch=n != 1)
 
     def assign(self, snapshot: Snapshot, units: UnitTable) -> tuple[GeneratorRun, Assignment]:
         """Plan and draw a batch for units that are at hand, which Ax's `gen` has no place for."""
@@ -182,7 +186,6 @@ class BatchNode(GenerationNode):
         report: dict[str, Any],
         started: float,
         best: Any = None,
-        carried: dict[str, Any] | None = None,
         *,
         whole_batch: bool = True,
     ) -> GeneratorRun:
@@ -194,17 +197,13 @@ class BatchNode(GenerationNode):
         positions = shares.nonzero()[:, 0].tolist()
         arms = [snapshot.arms.ax_arm(position, snapshot.experiment) for position in positions]
         report = report | {SEED: snapshot.seed}
-        note = {key: report[key] for key in (SEED, BATCH_LABEL) if key in report}
         return GeneratorRun(
             arms=arms,
             weights=shares[positions].tolist(),
             best_arm_predictions=best,
             gen_time=time.monotonic() - started,
-            generator_key=self.name,
+            generator_key=generator_key(self.name, report),
             gen_metadata=report,
-            candidate_metadata_by_arm_signature={
-                arms[0].signature: {KEY: note | {SETTINGS: carried}}
-            },
             generation_node_name=self.name,
         )
 

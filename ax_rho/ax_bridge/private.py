@@ -93,6 +93,14 @@ def with_runs_from(strategy: GenerationStrategy, first: int) -> GenerationStrate
     return shell
 
 
+def without_adapter(strategy: GenerationStrategy) -> GenerationStrategy:
+    """A shallow copy: Ax's encoder would build our adapter just to see if there is one."""
+    shell = copy.copy(strategy)
+    shell._curr = copy.copy(strategy._curr)
+    shell._curr._generation_strategy = None
+    return shell
+
+
 def order_metrics(experiment: Experiment, names: Iterable[str]) -> None:
     metrics = experiment._metrics
     experiment._metrics = {name: metrics[name] for name in names if name in metrics} | metrics

@@ -24,7 +24,7 @@ from ax.storage.json_store.registry import (
     CORE_ENCODER_REGISTRY,
 )
 
-from ax_rho.ax_bridge.private import passing_as_small, with_values
+from ax_rho.ax_bridge.private import passing_as_small, with_values, without_adapter
 from ax_rho.errors import UnknownClassError, encoding
 
 
@@ -62,7 +62,7 @@ _ENCODERS: dict[type, Any] = {
     ChoiceParameter: lambda parameter: choice_parameter_to_dict(passing_as_small(parameter)),
     # Ax repeats the whole experiment inside the strategy, and never reads that copy back.
     GenerationStrategy: lambda strategy: (
-        generation_strategy_to_dict(strategy) | {"experiment": None, "db_id": None}
+        generation_strategy_to_dict(without_adapter(strategy)) | {"experiment": None, "db_id": None}
     ),
 }
 

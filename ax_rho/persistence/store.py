@@ -82,13 +82,15 @@ class Store:
             finally:
                 self._depth = depth
 
-    def save_file(self, filepath: str | os.PathLike[str]) -> None:
+    def as_json(self) -> dict[str, Any]:
         if (experiment := experiment_of(self._client)) is None:
             raise InputError("There is no experiment to save yet; call configure_experiment.")
+        return json_file.snapshot(experiment, strategy_of(self._client), self._config)
+
+    def save_file(self, filepath: str | os.PathLike[str]) -> None:
         path = Path(filepath).resolve()
+        state = self.as_json() | {_SAVED_IN: str(path.parent)}
         with encoding():
-            state = json_file.snapshot(experiment, strategy_of(self._client), self._config)
-            state[_SAVED_IN] = str(path.parent)
             self._digests[path] = write_json(state, path, expected=self._digests.get(path))
 
     def load_file(self, filepath: str | os.PathLike[str]) -> None:

@@ -132,6 +132,16 @@ def test_a_relative_database_is_in_the_directory_of_the_day(tmp_path, monkeypatc
     assert counts == [1, 0]
 
 
+@pytest.mark.parametrize("put_back", [shutil.copyfile, shutil.move])
+def test_a_restored_backup_is_noticed(tmp_path, put_back):
+    client = stored_in(f"sqlite:///{tmp_path}/ax.db")
+    shutil.copyfile(tmp_path / "ax.db", tmp_path / "backup.db")
+    client.get_next_batch(people(0))
+    put_back(tmp_path / "backup.db", tmp_path / "ax.db")
+    with pytest.raises(ConflictError):
+        client.add_units(people(1))
+
+
 def test_no_database_file_appears_by_mistake(tmp_path):
     url = f"sqlite:///{tmp_path}/ax.db"
     with pytest.raises(ObjectNotFoundError, match=r"no database .*ax\.db"):

@@ -66,6 +66,15 @@ def test_a_catalogue_and_its_added_arms(reloads, size):
         assert_frame_equal(loaded.get_next_batch(people(0, 20)), batch, check_exact=True)
 
 
+def test_an_experiment_is_saved_before_it_has_an_objective(reloads):
+    client = BatchClient()
+    client.configure_experiment([choice("arm", list("ABC"))], name="e")
+    client.set_generation_strategy(top_two_strategy(features=["x"]))
+    for loaded in reloads(client):
+        loaded.configure_optimization(objective="y")
+        assert len(loaded.get_next_batch(people(0))) == 200
+
+
 def test_axs_own_storage_takes_added_arms():
     client = new_client(top_two_strategy())
     client.add_arms(pd.DataFrame({"arm": ["D"]}))
@@ -117,7 +126,9 @@ def test_a_stock_clients_settings_survive_axs_sql_saves(sqlite):
         for _ in range(4):
             for index, arm in stock.get_next_trials(3).items():
                 stock.complete_trial(index, {"y": ({"A": 0, "B": 2, "C": 1}[arm["arm"]], 0.01)})
-        bare = load_experiment("e", reduced_state=True)
+        bare, reduced = load_experiment("e"), load_experiment("e", reduced_state=True)
+    with pytest.raises(InputError, match="dropped"):
+        handed(reduced).get_best_parameterization()
     for client in (BatchClient.load_from_database("e", sqlite), handed(bare)):
         assert client.get_best_parameterization()[0] == {"arm": "C"}  # B is over the budget.
         assert constraints(client) == [SUM]

@@ -1,8 +1,10 @@
 """Connections, transactions and tables."""
 
+import atexit
+import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from ax_rho.errors import ConflictError, InputError
 
 _SQLITE_LOCK_WAIT_SECONDS = 120
 _POSTGRESQL_SETUP_LOCK = int.from_bytes(b"ax_rho")
+# The SQLite connection that last wrote, and its file's state. A list, so that threads can pop it.
+_IDLE: list[tuple[sa.Connection, tuple]] = []
 
 REVISIONS = sa.Table(
     "ax_rho_revision",
@@ -71,27 +75,68 @@ class Database:
         return self.file is not None and not self.file.exists()
 
     @contextmanager
-    def transaction(self, *, write: bool, create: bool = False) -> Iterator[Session]:
-        """A session that sees one state of the database, and commits only if `write`."""
-        if self.is_absent and not create:
-            raise ConflictError(f"The database {self.file} is no longer there. Nothing was saved.")
-        if self.folder is not None and not self.folder.is_dir():
-            raise InputError(f"There is no folder {self.folder} for the database.")
-        engine = get_engine() if self.url is None else _engine(self.url, self.config.creator)
-        _require_supported(engine.url)
-        with Session(engine, autoflush=False, expire_on_commit=False) as session:
-            if engine.dialect.name == "sqlite":
-                connection = session.connection()
-                # Some builds zero each freed page, which doubles the cost of rewriting a batch.
-                connection.exec_driver_sql("PRAGMA secure_delete = FAST")
+    def transaction(self, *, write: bool, create: bool = False) -> Iterator[sa.Connection]:
+        """A connection that sees one state of the database, and commits only if `write`."""
+        with ExitStack() as stack:
+            connection = stack.enter_context(self._connect(create))
+            if connection.dialect.name == "sqlite":
                 # The driver would begin only at the first write, and leave reads and DDL outside.
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             else:
                 level = "READ COMMITTED" if write else "REPEATABLE READ"
-                session.connection(execution_options={"isolation_level": level})
-            yield session
+                connection.execution_options(isolation_level=level).begin()
+            yield connection
             if write:
-                session.commit()
+                connection.commit()
+                if (version := self._version()) is not None and os.name == "posix":
+                    _IDLE.append((connection, version))  # Windows could not move an open file.
+                    stack.pop_all()
+
+    def _connect(self, create: bool) -> sa.Connection:
+        """A new connection, unless the last one's file is just as this process left it.
+
+        SQLite parses the whole schema for each connection, which costs as much as a small write.
+        """
+        if (idle := _take_idle(version := self._version())) is not None:
+            return idle
+        if self.file is not None and version is None:
+            if not create:
+                raise ConflictError(
+                    f"The database {self.file} is no longer there. Nothing was saved."
+                )
+            if not self.file.parent.is_dir():
+                raise InputError(f"There is no folder {self.folder} for the database.")
+        engine = get_engine() if self.url is None else _engine(self.url, self.config.creator)
+        _require_supported(engine.url)
+        connection = engine.connect()
+        if engine.dialect.name == "sqlite":
+            # Some builds zero each freed page, which doubles the cost of rewriting a large batch.
+            connection.exec_driver_sql("PRAGMA secure_delete = FAST")
+        return connection
+
+    def _version(self) -> tuple | None:
+        if self.file is None or not self.file.exists():
+            return None
+        found = self.file.stat()
+        return os.getpid(), self.url, found.st_ino, found.st_size, found.st_ctime_ns
+
+
+def _take_idle(version: tuple | None) -> sa.Connection | None:
+    """The idle connection, if it left the file at `version`. Any other is closed."""
+    with suppress(IndexError):
+        connection, left_at = _IDLE.pop()
+        if left_at == version:
+            return connection
+        connection.close()
+    return None
+
+
+atexit.register(_take_idle, None)
+
+
+def session_on(connection: sa.Connection) -> Session:
+    """For Ax's mapped classes, within the connection's transaction."""
+    return Session(connection, autoflush=False, expire_on_commit=False)
 
 
 def _require_supported(url: sa.URL) -> None:
@@ -114,17 +159,16 @@ def _located(url: sa.URL) -> tuple[sa.URL, Path | None]:
     return url.set(database=file.as_uri() if is_uri else str(file)), file
 
 
-def create_tables(session: Session) -> None:
+def create_tables(connection: sa.Connection) -> None:
     """Create what is missing. Others who call this wait until the transaction ends."""
-    connection = session.connection()
     if connection.dialect.name == "postgresql":
-        session.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_SETUP_LOCK)))
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_SETUP_LOCK)))
     Base.metadata.create_all(connection)
     REVISIONS.create(connection, checkfirst=True)
 
 
-def has_table(session: Session, table: sa.Table) -> bool:
-    return sa.inspect(session.connection()).has_table(table.name)
+def has_table(connection: sa.Connection, table: sa.Table) -> bool:
+    return sa.inspect(connection).has_table(table.name)
 
 
 @cache
@@ -134,7 +178,7 @@ def _engine(address: sa.URL, creator: Callable[..., Any] | None) -> sa.Engine:
     if creator is not None:
         options["creator"] = creator
     if address.get_backend_name() == "sqlite":
-        options["connect_args"] = {"timeout": _SQLITE_LOCK_WAIT_SECONDS}
+        options["connect_args"] = {"timeout": _SQLITE_LOCK_WAIT_SECONDS, "check_same_thread": False}
         if address.database in (None, "", ":memory:"):
             options["poolclass"] = sa.StaticPool  # The database lives in its one connection.
     return sa.create_engine(address, **options)

@@ -18,7 +18,7 @@ from ax_rho.ax_bridge.carried import check_format
 from ax_rho.ax_bridge.private import order_metrics
 from ax_rho.errors import DamagedStateError, UnknownClassError, decoding
 from ax_rho.persistence.sql import parts
-from ax_rho.persistence.sql.database import REVISIONS, Database, has_table
+from ax_rho.persistence.sql.database import REVISIONS, Database, has_table, session_on
 from ax_rho.persistence.sql.rows import decoder_for, owned_rows
 from ax_rho.persistence.sql.save import NOTES, Stored
 
@@ -37,7 +37,7 @@ def load(database: Database, name: str) -> Loaded:
     if database.is_absent:
         raise ExperimentNotFoundError(f"There is no database {database.file} to hold {name!r}.")
     try:
-        with database.transaction(write=False) as session:
+        with database.transaction(write=False) as connection, session_on(connection) as session:
             return _read(session, decoder_for(database.config), name)
     except DatabaseError as error:
         # SQLite reports a corrupt file by the base class; subclasses mean locks, rights and so on.
@@ -77,14 +77,14 @@ def _whole_rows(session: Session, tables: dict[type, Any], name: str) -> tuple[A
     experiments, strategies = tables[Experiment], tables[GenerationStrategy]
     query = sa.select(experiments).filter_by(name=name)
     row = None
-    if has_table(session, experiments.__table__):
+    if has_table(session.connection(), experiments.__table__):
         row = session.scalars(query.options(lazyload(experiments.analysis_cards))).unique().first()
     if row is None:
         raise ExperimentNotFoundError(f"The database holds no experiment named {name!r}.")
     query = sa.select(strategies).filter_by(experiment_id=row.id).order_by(strategies.id.desc())
     strategy_row = session.scalars(query.limit(1)).first()
     revision = None
-    if has_table(session, REVISIONS):
+    if has_table(session.connection(), REVISIONS):
         revision = session.execute(REVISIONS.select().filter_by(experiment_id=row.id)).first()
 
     rows = [part for top in (row, strategy_row) if top is not None for part in owned_rows(top)]

@@ -28,6 +28,7 @@ PARTS = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("part", sa.Text, nullable=False),
 )
+_INSERT = PARTS.insert()
 
 
 def kept_apart(trial: BaseTrial) -> bool:
@@ -44,17 +45,22 @@ def outline(metadata: dict[str, Any]) -> dict[str, Any]:
 def write(connection: sa.Connection, trial_id: int, new: Sequence, old: Sequence) -> None:
     """Bring a trial's rows from `old` to `new`. A part that changes is a new object."""
     replaced = list(compress(count(), map(operator.is_not, new, old)))
-    ours = PARTS.c.trial_id == trial_id
     if not old:
         PARTS.create(connection, checkfirst=True)
     if not old or len(new) < len(old):
-        connection.execute(PARTS.delete().where(ours, PARTS.c.position >= min(len(new), len(old))))
+        connection.execute(
+            PARTS.delete().where(
+                PARTS.c.trial_id == trial_id, PARTS.c.position >= min(len(new), len(old))
+            )
+        )
     if replaced:
-        update = PARTS.update().where(ours, PARTS.c.position == sa.bindparam("at"))
+        update = PARTS.update().where(
+            PARTS.c.trial_id == trial_id, PARTS.c.position == sa.bindparam("at")
+        )
         connection.execute(update, [{"at": at, "part": json.dumps(new[at])} for at in replaced])
     if added := range(len(old), len(new)):
         rows = [{"trial_id": trial_id, "position": at, "part": json.dumps(new[at])} for at in added]
-        connection.execute(PARTS.insert(), rows)
+        connection.execute(_INSERT, rows)
 
 
 def rejoin(connection: sa.Connection, trial_rows: Sequence[Any]) -> frozenset[int]:

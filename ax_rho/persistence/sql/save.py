@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 import sqlalchemy as sa
@@ -17,10 +18,30 @@ from ax_rho.errors import ConflictError, InputError, encoding
 from ax_rho.experiment.batches import KEY
 from ax_rho.persistence.json_file import frame_to_json
 from ax_rho.persistence.sql import parts
-from ax_rho.persistence.sql.database import REVISIONS, Database, create_tables, has_table
+from ax_rho.persistence.sql.database import (
+    REVISIONS,
+    Database,
+    create_tables,
+    has_table,
+    session_on,
+)
 from ax_rho.persistence.sql.rows import as_text, encoder_for, unkeyed, without
 
 NOTES = "ax_rho_notes"  # In the properties of the experiment's row: what its loader has to know.
+# The statements of every call are built once: that costs more than running them.
+_CLAIM = REVISIONS.update().filter_by(
+    experiment_id=sa.bindparam("key"), revision=sa.bindparam("known")
+)
+
+
+@cache
+def _counting(column: sa.Column) -> sa.Select:
+    return sa.select(sa.func.count()).where(column == sa.bindparam("value"))
+
+
+@cache
+def _updating(table: sa.Table) -> sa.Update:
+    return table.update().filter_by(id=sa.bindparam("key"))
 
 
 @dataclass(frozen=True)
@@ -53,12 +74,12 @@ def save(database: Database, state: Checkpoint, stored: Stored, *, claim: bool =
         writer = _Writer(database, state.experiment, state, stored)
         if not claim and not writer.has_changes:
             return replace(stored, state=state)
-        with database.transaction(write=True, create=stored.experiment_id is None) as session:
-            return writer.write(session)
+        with database.transaction(write=True, create=stored.experiment_id is None) as connection:
+            return writer.write(connection)
 
 
 class _Writer:
-    session: Session
+    connection: sa.Connection
 
     def __init__(
         self, database: Database, experiment: Experiment, state: Checkpoint, stored: Stored
@@ -80,8 +101,12 @@ class _Writer:
         setup_changed = self.setup_text != self.stored.setup_text
         return bool(setup_changed or self.trials or self.data or self.strategy_changed)
 
-    def write(self, session: Session) -> Stored:
-        self.session, revision = session, secrets.token_hex(16)
+    @cached_property
+    def session(self) -> Session:
+        return session_on(self.connection)
+
+    def write(self, connection: sa.Connection) -> Stored:
+        self.connection, revision = connection, secrets.token_hex(16)
         experiment_id = self._claim(revision)
         for index, changes in self.trials.items():
             self._write_trial(experiment_id, index, changes)
@@ -108,25 +133,24 @@ class _Writer:
 
     def _claim(self, revision: str) -> int:
         """Take the experiment's next revision, which locks out other writers; write its row."""
-        experiment_id, connection = self.stored.experiment_id, self.session.connection()
+        experiment_id, connection = self.stored.experiment_id, self.connection
         values = {
             "revision": revision,
             "n_trials": len(self.state.trials),
             "has_strategy": self.state.strategy is not None,
         }
         if self.stored.revision is None:
-            create_tables(self.session)
+            create_tables(connection)
         if experiment_id is None:
             return self._create(values)
-        ours = REVISIONS.c.experiment_id == experiment_id
         if self.stored.revision is not None:
-            update = REVISIONS.update().where(ours, REVISIONS.c.revision == self.stored.revision)
-            claimed = connection.execute(update, values).rowcount == 1
-        elif claimed := self._count(REVISIONS, ours) == 0:  # So far only Ax itself has saved it.
+            known = {"key": experiment_id, "known": self.stored.revision}
+            claimed = connection.execute(_CLAIM, values | known).rowcount == 1
+        elif claimed := self._count(REVISIONS.c.experiment_id, experiment_id) == 0:
+            # So far only Ax itself has saved it.
             connection.execute(REVISIONS.insert().values(experiment_id=experiment_id, **values))
         # Ax's own save functions leave the revision alone, but their new trials show.
-        trials = self.tables[Trial].__table__
-        n_trials = self._count(trials, trials.c.experiment_id == experiment_id)
+        n_trials = self._count(self.tables[Trial].__table__.c.experiment_id, experiment_id)
         if not claimed or n_trials != len(self.stored.trial_ids):
             raise ConflictError(
                 f"Experiment {self.experiment.name!r} was changed in the database after this "
@@ -139,18 +163,20 @@ class _Writer:
 
     def _create(self, revision_values: dict[str, Any]) -> int:
         experiments = self.tables[Experiment]
-        if self._count(experiments, experiments.name == self.experiment.name):
+        if self._count(experiments.__table__.c.name, self.experiment.name):
             raise ConflictError(
                 f"The database already holds an experiment named {self.experiment.name!r}. "
                 "Nothing was saved. Resume it with `load_from_database`, or choose another name."
             )
         experiment_id = self._put(self.setup_row, None)
         # Ax's `delete_experiment` leaves our rows behind, and SQLite reuses their keys.
-        self.session.execute(REVISIONS.delete().where(REVISIONS.c.experiment_id == experiment_id))
-        if has_table(self.session, parts.PARTS):
+        self.connection.execute(
+            REVISIONS.delete().where(REVISIONS.c.experiment_id == experiment_id)
+        )
+        if has_table(self.connection, parts.PARTS):
             orphaned = parts.PARTS.c.trial_id.not_in(sa.select(self.tables[Trial].id))
-            self.session.execute(parts.PARTS.delete().where(orphaned))
-        self.session.execute(
+            self.connection.execute(parts.PARTS.delete().where(orphaned))
+        self.connection.execute(
             REVISIONS.insert().values(experiment_id=experiment_id, **revision_values)
         )
         return experiment_id
@@ -160,9 +186,8 @@ class _Writer:
         apart, was_apart = parts.kept_apart(trial), index in self.apart
         metadata = parts.outline(trial.run_metadata) if apart else trial.run_metadata
         if changes == {"metadata"}:
-            table = self.tables[Trial].__table__
-            update = table.update().where(table.c.id == key)
-            self.session.connection().execute(update, {"run_metadata": metadata})
+            update = _updating(self.tables[Trial].__table__)
+            self.connection.execute(update, {"key": key, "run_metadata": metadata})
         else:
             row = self.encoder.trial_to_sqa(trial, experiment_metrics=self.experiment.metrics)
             row.experiment_id, row.run_metadata = experiment_id, metadata
@@ -175,11 +200,11 @@ class _Writer:
         if apart or was_apart:
             new = trial.run_metadata[KEY]["pieces"] if apart else []
             old = self.stored.state.run_metadata(index)[KEY]["pieces"] if was_apart else []
-            parts.write(self.session.connection(), self.trial_ids[index], new, old)
+            parts.write(self.connection, self.trial_ids[index], new, old)
             (self.apart.add if apart else self.apart.remove)(index)
 
     def _write_data(self, experiment_id: int, index: int, data: Data) -> None:
-        self.session.execute(
+        self.connection.execute(
             sa.delete(self.tables[Data]).filter_by(experiment_id=experiment_id, trial_index=index)
         )
         if not data.empty:
@@ -193,7 +218,7 @@ class _Writer:
         if strategy is not self.stored.state.strategy:
             # Keep the earlier strategy's rows, since a trial may share its generator runs.
             earlier = sa.update(self.tables[GenerationStrategy])
-            self.session.execute(
+            self.connection.execute(
                 earlier.filter_by(experiment_id=experiment_id).values(experiment_id=None)
             )
             strategy_id, n_stored_runs = None, 0
@@ -217,6 +242,5 @@ class _Writer:
         self.session.flush()
         return row.id
 
-    def _count(self, table: Any, condition: Any) -> int:
-        query = sa.select(sa.func.count()).select_from(table).where(condition)
-        return self.session.connection().scalars(query).one()
+    def _count(self, column: sa.Column, value: object) -> int:
+        return self.connection.scalar(_counting(column), {"value": value})
