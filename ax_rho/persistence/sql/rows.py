@@ -70,12 +70,12 @@ def _mended(ours: type, theirs: type) -> type:
 
 def encoder_for(config: StorageConfig) -> Encoder:
     theirs: Any = config.registry_bundle.encoder if config.registry_bundle else Encoder(SQAConfig())
-    return _mended(_WholeEncoder, type(theirs))(theirs.config)
+    return _mended(_WholeEncoder, theirs.__class__)(theirs.config)
 
 
 def decoder_for(config: StorageConfig) -> Decoder:
     theirs: Any = config.registry_bundle.decoder if config.registry_bundle else Decoder(SQAConfig())
-    return _mended(_WholeDecoder, type(theirs))(theirs.config)
+    return _mended(_WholeDecoder, theirs.__class__)(theirs.config)
 
 
 def owned_rows(row: Any) -> Iterator[Any]:
