@@ -2,8 +2,9 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -24,9 +25,16 @@ from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.winner import winner_row
 from ax_rho.ax_bridge import catalogue
+from ax_rho.ax_bridge.log import attach_log
 from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
-from ax_rho.ax_bridge.private import experiment_of, own_properties, snapshot_of, strategy_of
+from ax_rho.ax_bridge.private import (
+    experiment_of,
+    own_properties,
+    snapshot_of,
+    stored_properties,
+    strategy_of,
+)
 from ax_rho.ax_bridge.runner import as_delivered
 from ax_rho.batch import assign, read_back, revision, upload
 from ax_rho.batch import outcomes as outcome_steps
@@ -46,8 +54,17 @@ from ax_rho.models.as_botorch import ArmModel, arm_model
 from ax_rho.partitioned import outcomes as partitioned_outcomes
 from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.partitioned.recommend import recommend_lazily
-from ax_rho.persistence.store import Store, atomic, one_call_at_a_time
+from ax_rho.persistence.store import Arguments, Result, Store, Verb, atomic, one_call_at_a_time
 from ax_rho.tables import parquet
+
+
+def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:
+    @wraps(verb)
+    def checked(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with self._revision():
+            return verb(self, *args, **kwargs)
+
+    return checked
 
 
 @one_call_at_a_time(except_for="run_trials")
@@ -95,23 +112,29 @@ class BatchClient(Client):
     def _to_json_snapshot(self) -> dict[str, Any]:
         return self._store.as_json()
 
+    @contextmanager
+    def _revision(self) -> Iterator[None]:
+        """A transaction that is undone if it would leave the experiment unable to answer."""
+        with self._transaction():
+            yield
+            if batches_of(self.experiment) or stored_properties(self.experiment).get("retired"):
+                revision.require_answerable(self._snapshot())
+
     # Ax's own verbs, made whole or not at all
 
     configure_experiment = atomic(Client.configure_experiment)
-    configure_optimization = atomic(Client.configure_optimization)
+    configure_optimization = _revising(Client.configure_optimization)
     configure_generation_strategy = atomic(Client.configure_generation_strategy)
     configure_runner = atomic(Client.configure_runner)
     configure_metrics = atomic(Client.configure_metrics)
-    configure_tracking_metrics = atomic(Client.configure_tracking_metrics)
+    configure_tracking_metrics = _revising(Client.configure_tracking_metrics)
     set_experiment = atomic(Client.set_experiment)
-    set_optimization_config = atomic(Client.set_optimization_config)
+    set_optimization_config = _revising(Client.set_optimization_config)
     get_next_trials = atomic(Client.get_next_trials)
     complete_trial = atomic(Client.complete_trial)
     attach_data = atomic(Client.attach_data)
     attach_trial = atomic(Client.attach_trial)
     attach_baseline = atomic(Client.attach_baseline)
-    mark_trial_failed = atomic(Client.mark_trial_failed)
-    mark_trial_abandoned = atomic(Client.mark_trial_abandoned)
     mark_trial_early_stopped = atomic(Client.mark_trial_early_stopped)
 
     # Setting up
@@ -153,7 +176,7 @@ class BatchClient(Client):
             >>> fresh.configure_experiment(parameters=[email])
             >>> fresh.set_status_quo({"email": "none"})
         """
-        with self._transaction():
+        with self._revision():
             catalogue.set_status_quo(self.experiment, parameters, arm_name)
 
     def set_generation_strategy(self, generation_strategy: GenerationStrategy) -> None:
@@ -168,12 +191,13 @@ class BatchClient(Client):
         Example:
             >>> client.set_generation_strategy(rho_strategy(batches=8, features=["age"]))
         """
-        with self._transaction():
+        with self._revision():
             super().set_generation_strategy(generation_strategy)
             if (ours := note_strategy(self.experiment, generation_strategy)) is not None:
                 new = Goals.metrics_in(ours.settings.constraints) - set(self.experiment.metrics)
                 if new and self.experiment.optimization_config:
                     self.configure_tracking_metrics(sorted(new))
+                revision.encode_new_features(self._snapshot())
                 revision.apply_strategy(self._snapshot())
 
     def store_rows_in(self, location: str | os.PathLike[str]) -> None:
@@ -202,7 +226,7 @@ class BatchClient(Client):
         Example:
             >>> client.add_arms(pd.DataFrame({"email": ["video"]}))
         """
-        with self._transaction():
+        with self._revision():
             catalogue.add_arms(self.experiment, table)
 
     def retire_arms(self, *arms: ArmSelector) -> None:
@@ -212,12 +236,12 @@ class BatchClient(Client):
             arms: Each is an arm's name, the value of its only parameter, or "size=2, colour=red".
 
         Raises:
-            InputError: If no arm matches, or none would be left.
+            InputError: If no arm matches, none would be left, or a limit needs the status quo.
 
         Example:
             >>> client.retire_arms("short")
         """
-        with self._transaction():
+        with self._revision():
             catalogue.retire_arms(self.experiment, arms)
 
     # Running
@@ -496,6 +520,88 @@ class BatchClient(Client):
         client._store.load_database(experiment_name)
         return client
 
+    def attach_log(
+        self,
+        table: pd.DataFrame,
+        *,
+        fixed_shares: bool = False,
+        probabilities: Mapping[ArmSelector, str] | None = None,
+        missing: Missing | Mapping[str, Missing] | None = None,
+        keep: Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """Take in an experiment that was run elsewhere. Each of its batches becomes a trial.
+
+        Every result can then be read, and the run can go on under any strategy. A batch that
+        was attached before is not attached again.
+
+        Args:
+            table: A row for each unit: the parameters, features and metrics, and `propensity`,
+                the probability of the arm that it got. `unit_id`, and `batch` or `trial_index`,
+                are optional. `get_log` gives such a table.
+            fixed_shares: Declare, in place of `propensity`, that everyone in a batch was
+                randomised with the same shares.
+            probabilities: For each arm, the column with every unit's probability of it, if known.
+            missing: What an empty outcome means, as in `close_batch`. By default a batch in
+                which over 1% are empty waits for them.
+            keep: The columns to store besides those that the strategy names; by default all.
+
+        Returns:
+            For each `batch`, its `trial_index`, `n_units`, and a `warning` if its propensities
+            contradict the numbers of units on its arms.
+
+        Raises:
+            InputError: If the table is at fault; the message names the column and row.
+
+        Example:
+            >>> fresh = BatchClient()
+            >>> fresh.configure_experiment(parameters=[email])
+            >>> fresh.configure_optimization(objective="visit")
+            >>> fresh.attach_log(client.get_log())["n_units"].tolist()
+            [600, 600, 600]
+        """
+        with self._revision():
+            return attach_log(
+                self.experiment,
+                table,
+                fixed_shares=fixed_shares,
+                probabilities=probabilities or {},
+                missing=missing,
+                keep=keep,
+            )
+
+    def mark_trial_failed(self, trial_index: int, failed_reason: str | None = None) -> None:
+        """Take a batch out of the model, the results and the horizon, even a complete one.
+
+        Its people count as treated: its costs stay spent, and under `sticky` they keep their arms.
+
+        Args:
+            trial_index: The batch.
+            failed_reason: Kept on the trial.
+
+        Raises:
+            InputError: If there is no such trial.
+
+        Example:
+            >>> client.mark_trial_failed(2, "the tracking pixel was down")
+        """
+        with self._transaction():
+            revision.discard(self.experiment, trial_index, failed_reason, failed=True)
+
+    def mark_trial_abandoned(self, trial_index: int) -> None:
+        """As `mark_trial_failed`, but under `sticky` the batch's people are free to get any arm.
+
+        Args:
+            trial_index: The batch.
+
+        Raises:
+            InputError: If there is no such trial.
+
+        Example:
+            >>> client.mark_trial_abandoned(2)
+        """
+        with self._transaction():
+            revision.discard(self.experiment, trial_index, None, failed=False)
+
     # Reading back
 
     def get_assignments(self, trial_index: int | None = None) -> pd.DataFrame:
@@ -576,7 +682,8 @@ class BatchClient(Client):
         """The best arm for each person, within eligibility and the outcome constraints.
 
         Args:
-            people: The strategy's features, and any columns that its limits name.
+            people: The strategy's features, and any columns that its limits name. With its
+                `cluster` column, the people of a cluster get one arm.
 
         Returns:
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and

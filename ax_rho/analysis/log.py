@@ -1,5 +1,6 @@
 """The flat log: a row for each unit in each batch."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from ax_rho.errors import InputError
 from ax_rho.estimation.logged import observed_metrics
 from ax_rho.experiment.observations import usable
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import LEFT_UNKNOWN, left_unknown
 from ax_rho.files import replacing
 from ax_rho.tables.ids import UNIT_ID
 
@@ -32,10 +34,12 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
     arms = arm_columns(snapshot, [*types, *metrics]).convert_dtypes()
     taken = ["trial_index", "arm_name", "propensity", *metrics]
     renamed = {name: f"{name}_feature" for name in taken}
+    # Without this column, `attach_log` would take a closed batch's gaps for outcomes yet to come.
+    gaps = {batch.index: left_unknown(snapshot, batch) for batch in snapshot.batches}
     for batch, part in parts:
         units = part.units.reindex(columns=list(types)).astype(types).reset_index(drop=True)
         counted = usable(snapshot, batch, part)
-        propensity = part.probabilities().gather(1, part.arm[:, None])[:, 0].numpy()
+        propensity = part.propensity().numpy()
         attached = part.attached.reindex(columns=metrics)
         outcomes = {name: np.where(counted, attached[name], np.nan) for name in metrics}
         columns = [
@@ -44,7 +48,8 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
             arms.iloc[part.arm.numpy()].reset_index(drop=True),
             pd.DataFrame({"propensity": propensity} | outcomes),
         ]
-        yield pd.concat(columns, axis=1)
+        closed = {LEFT_UNKNOWN: json.dumps(gaps[batch.index])} if any(gaps.values()) else {}
+        yield pd.concat(columns, axis=1).assign(**closed)
 
 
 def _common_types(samples: list[pd.DataFrame]) -> dict[str, object]:

@@ -75,7 +75,7 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     unlogged = sum(s.n_rows for s in batch_rows(snapshot, target) if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
     sentences = [
-        (unlogged, f"{unlogged:,} rows without propensities are left out."),
+        (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
         (cells.changing, "Effects differ between batches; these are averages over all units."),
     ]

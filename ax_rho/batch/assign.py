@@ -15,15 +15,16 @@ from ax_rho.batch.plan import Planned, plan_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
-from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
+from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart, counts
 from ax_rho.experiment.id_index import all_parts, id_index
-from ax_rho.experiment.people import People, PeopleReader, require_an_arm
+from ax_rho.experiment.people import People, PeopleReader, in_clusters, require_an_arm
 from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
 from ax_rho.limits.draw import draw
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.limits.shares import feasible_set, share_limits
+from ax_rho.models.fitting import check_size
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row, select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
@@ -101,12 +102,7 @@ class Draw:
         folder = snapshot.properties.get("rows") if units.outline is None else None
         if (column := snapshot.settings.cluster) is None:
             return cls(people, None, units.keys, salt, folder)
-        keys, index = np.unique(keys_of(units.frame[column]), return_inverse=True)
-        member = torch.from_numpy(index).to(people.size.device)
-        rows = people.merged(member)
-        if rows.allowed.dim() == 2:
-            require_an_arm(rows.allowed[member], units.frame, "the whole cluster of ")
-        return cls(rows, member, keys, salt, folder)
+        return cls(*in_clusters(people, units.frame, column), salt, folder)
 
     def order(self, purpose: int) -> Tensor:
         order = np.argsort(mix(self.keys, self.salt ^ purpose))
@@ -215,7 +211,8 @@ def assign_from_weights(snapshot: Snapshot, trial: BatchTrial, units: UnitTable)
 
 
 def stored_policy(snapshot: Snapshot, batch: Batch) -> BatchPolicy:
-    text = batch.stored["policy"]
+    if not (text := batch.stored["policy"]):
+        raise InputError(f"Trial {batch.index} came from a log, so its policy is not known.")
     policy: BatchPolicy = snapshot.cache.get("policy", text, lambda: codec.loads(text))
     n_arms = len(policy.offered)
     arms = snapshot.arms
@@ -232,8 +229,8 @@ def _require_new(snapshot: Snapshot, batch: Batch, units: UnitTable) -> None:
             f"{first_row(units.frame[UNIT_ID], again)}, which is already in the batch."
         )
     if (column := snapshot.settings.cluster) is not None:
-        seen = np.concatenate([keys_of(part.units[column]) for part in batch.parts])
-        if (split := np.isin(keys_of(units.frame[column]), seen)).any():
+        seen = [keys_of(part.units[column]) for part in batch.parts if column in part.units]
+        if seen and (split := np.isin(keys_of(units.frame[column]), np.concatenate(seen))).any():
             raise InputError(
                 f"{first_row(units.frame[column], split)}, a cluster that already has its arm. "
                 "Hand over each cluster whole."
@@ -281,16 +278,13 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
             "for more units, give get_next_batch `expected_units`."
         )
     _require_new(snapshot, batch, units)
-    encoding = snapshot.covering(units.frame).encoding
+    check_size(covering := snapshot.covering(units.frame))
+    encoding = covering.encoding
     policy = stored_policy(snapshot, batch)
     n_units = batch.n_units + len(units.frame)
     allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
     part = draw_part(snapshot, policy, units, allowances, (batch.index, len(batch.parts)))
-    stored = batch.stored | {
-        "pieces": [*batch.stored["pieces"], part],
-        "encoding": codec.dumps(encoding),
-    }
-    return batch.updated(**stored | {"crc32": Batch.checksum(stored)})
+    return batch.revised(pieces=[*batch.stored["pieces"], part], encoding=codec.dumps(encoding))
 
 
 def assignment_table(arms: Arms, part: BatchPart) -> pd.DataFrame:
@@ -299,10 +293,7 @@ def assignment_table(arms: Arms, part: BatchPart) -> pd.DataFrame:
     table = arms.table.take(arm.numpy()).reset_index(drop=True)
     table.insert(0, "trial_index", part.slot[0])
     table.insert(0, UNIT_ID, part.units[UNIT_ID])
-    propensity = part.cache.peek("propensity", part.token)
-    if propensity is None:
-        propensity = part.probabilities().gather(1, arm[:, None])[:, 0]
-    return table.assign(propensity=propensity.numpy())
+    return table.assign(propensity=part.propensity().numpy())
 
 
 def as_handed_over(arms: Arms, part: BatchPart, units: UnitTable) -> pd.DataFrame:
@@ -332,12 +323,23 @@ def in_order(
 
 def retried(snapshot: Snapshot, key: object, units: UnitTable) -> pd.DataFrame | None:
     """The assignment already made under `key`, in the order of `units`, or None."""
-    for part in all_parts(snapshot) if key is not None else ():
-        if part.stored["key"] == str(key):
-            if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
-                used_for = "a Dask table" if part.partitioned else "other units"
-                raise InputError(
-                    f"The key {key!r} was used for {used_for}, in trial {part.slot[0]}."
-                )
-            return table
+    for part in parts_with_key(snapshot, key):
+        if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
+            used_for = "a Dask table" if part.partitioned else "other units"
+            raise InputError(f"The key {key!r} was used for {used_for}, in trial {part.slot[0]}.")
+        return table
     return None
+
+
+def parts_with_key(snapshot: Snapshot, key: object) -> list[BatchPart]:
+    """What was assigned under `key`. A failed batch's is neither handed out nor drawn again."""
+    if key is None:
+        return []
+    parts = [part for part in all_parts(snapshot) if part.stored["key"] == str(key)]
+    if parts and not counts(trial := snapshot.batch(parts[0].slot[0]).trial):
+        raise InputError(
+            f"The key {key!r} belongs to trial {trial.index}, which was marked "
+            f"{trial.status.name.lower()}. To assign these units afresh, use a new key; "
+            f"get_assignments({trial.index}) shows what they got."
+        )
+    return parts

@@ -28,12 +28,18 @@ def probabilities(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
     for batch in _chosen(snapshot, trial_index):
         for part in batch.parts:
             values, ids = part.probabilities().contiguous().numpy(), part.units[UNIT_ID]
+            if part.propensity_only:
+                given = part.arm.numpy()[:, None] == np.arange(values.shape[1])
+                values = np.where(given, part.propensity().numpy()[:, None], np.nan)
             index = pd.MultiIndex.from_arrays(
                 [np.full(len(ids), batch.index), ids], names=["trial_index", UNIT_ID]
             )
             names = list(snapshot.arms.names[: values.shape[1]])
             tables.append(pd.DataFrame(values, index, names, copy=False))
-    return tables[0] if len(tables) == 1 else pd.concat(tables).fillna(0.0)
+    if len(tables) == 1:
+        return tables[0]
+    widest = max(tables, key=lambda table: table.shape[1]).columns
+    return pd.concat([table.reindex(columns=widest, fill_value=0.0) for table in tables])
 
 
 def plans(snapshot: Snapshot) -> pd.DataFrame:
@@ -44,7 +50,12 @@ def plans(snapshot: Snapshot) -> pd.DataFrame:
         report = {name: x for name, x in plan.report.items() if not name.startswith("ax_rho")}
         awaited = waiting.get(batch.index)
         rows.append(
-            {"trial_index": batch.index, "node": plan.node, "n_units": batch.n_units, **report}
+            {
+                "trial_index": batch.index,
+                "node": plan.node or "Log" * ("log" in batch.stored),
+                "n_units": batch.n_units,
+                **report,
+            }
             | {"unprotected_share": batch.stored["unprotected_share"]}
             | {"n_waiting": max(awaited.missing.values()) if awaited else 0}
             | {"waiting": awaited.message if awaited else ""}

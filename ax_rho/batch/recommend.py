@@ -14,7 +14,7 @@ from torch import Tensor
 from ax_rho.allocators.lookahead import Decision
 from ax_rho.estimation.arm_means import arm_means
 from ax_rho.experiment.goals import target_of
-from ax_rho.experiment.people import People, PeopleReader
+from ax_rho.experiment.people import People, PeopleReader, in_clusters
 from ax_rho.experiment.population import Enrolled, mean_context, sample_sizes, target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import waiting_note
@@ -115,24 +115,47 @@ def recommend(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:
     """See `BatchClient.recommend`."""
     require_evidence(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
-    frame = select(people, columns, "The people table", [UNIT_ID])
+    frame = select(people, columns, "The people table", id_columns(snapshot))
     snapshot = snapshot.covering(frame)
     return recommendations(snapshot, belief(snapshot, snapshot.goals.objective), frame)
+
+
+def id_columns(snapshot: Snapshot) -> list[str]:
+    """The columns that say who shares an arm, of which the first that a table has is used."""
+    return [*filter(None, [snapshot.settings.cluster]), UNIT_ID]
 
 
 def recommendations(snapshot: Snapshot, fitted: Belief, frame: pd.DataFrame) -> pd.DataFrame:
     """`choose` for a checked table of people, which the snapshot's encoding covers."""
     people = PeopleReader.of(snapshot).read(frame)
-    order = None
-    if snapshot.goals.constraints and UNIT_ID in frame:
-        order = torch.from_numpy(np.argsort(mix(keys_of(frame[UNIT_ID]), snapshot.salt("people"))))
     design, sign = people.design, snapshot.goals.reporting_sign
-    arm = choose(snapshot, fitted, people, order) if len(frame) else design[:, 0].long()
+    arm = _choose_for_table(snapshot, fitted, people, frame) if len(frame) else design[:, 0].long()
     mean, variance = (values.cpu().numpy() for values in under_arm(fitted, design, arm))
     table = snapshot.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
     if UNIT_ID in frame:
         table.insert(0, UNIT_ID, frame[UNIT_ID].array)
     return table.assign(mean=sign * mean, sem=abs(sign) * variance**0.5)
+
+
+def _choose_for_table(
+    snapshot: Snapshot, fitted: Belief, people: People, frame: pd.DataFrame
+) -> Tensor:
+    """A cluster gets the one arm that is best for its people together."""
+
+    def order(keys: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.argsort(mix(keys, snapshot.salt("people"))))
+
+    if (column := snapshot.settings.cluster) is None or column not in frame:
+        shuffled = snapshot.goals.constraints and UNIT_ID in frame
+        return choose(
+            snapshot, fitted, people, order(keys_of(frame[UNIT_ID])) if shuffled else None
+        )
+    rows, member, keys = in_clusters(people, frame, column)
+    if snapshot.settings.goal != "policy":
+        return choose(snapshot, fitted, rows)[member]
+    values = fitted.predict(people.design)
+    totals = values.new_zeros(len(rows), values.shape[1]).index_add_(0, member, values)
+    return choose_by_value(snapshot, totals / rows.size[:, None], rows, order(keys))[member]
 
 
 def choose(

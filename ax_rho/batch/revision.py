@@ -1,13 +1,82 @@
 """What a change in mid-run means for the batches so far, and which changes are refused."""
 
+from ax.core.experiment import Experiment
+
 from ax_rho.batch.outcomes import publish
+from ax_rho.errors import InputError
+from ax_rho.experiment.goals import Goals
+from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import recounted
+from ax_rho.models.fitting import check_size, known_coefficients
+from ax_rho.tables import codec
+
+
+def discard(experiment: Experiment, trial_index: int, reason: str | None, *, failed: bool) -> None:
+    """Mark a trial failed or abandoned, even once it is complete: bad data is noticed late."""
+    if (trial := experiment.trials.get(trial_index)) is None:
+        raise InputError(f"There is no trial {trial_index!r}.")
+    (trial.mark_failed if failed else trial.mark_abandoned)(reason, unsafe=True)
+
+
+def require_status_quo(snapshot: Snapshot) -> None:
+    """Refuse a retired status quo while a limit refers to it."""
+    control, config = snapshot.arms.status_quo, snapshot.experiment.optimization_config
+    if control is None or snapshot.arms.live[control]:
+        return
+    stated = [c.expression for c in config.outcome_constraints] if config else []
+    needs = Goals.relative_in([*stated, *snapshot.settings.constraints])
+    needs += ["control_share"] * (snapshot.settings.control_share is not None)
+    if needs:
+        raise InputError(
+            f"The status quo, {snapshot.arms.labels[control]}, cannot be out of use while "
+            f"{needs[0]!r} refers to it. Drop that limit, or name another status quo first."
+        )
+
+
+def require_answerable(snapshot: Snapshot) -> None:
+    """Refuse a state in which the batches so far could no longer be read."""
+    require_status_quo(snapshot)
+    if not snapshot.all_batches:
+        return  # While an experiment is being set up, its parts may come in any order.
+    settings, goals = snapshot.settings, snapshot.goals
+    for selector in (*settings.capacity, *(s.arm for s in settings.shares if s.arm is not None)):
+        snapshot.arms.select(selector)
+    PeopleReader.of(snapshot)
+    check_size(snapshot)
+    for target in (goals.objective, *(c.target for c in goals.constraints if not c.known)):
+        known_coefficients(snapshot, target)
 
 
 def apply_strategy(snapshot: Snapshot) -> None:
     """Bring the stored batches into line with a new strategy."""
+    _require_cost_columns(snapshot)
     for batch in snapshot.batches:
         begun = any(part.attached_metrics for part in batch.parts)
         if begun and (changed := recounted(snapshot, batch)) is not batch:
             publish(snapshot, changed)
+
+
+def encode_new_features(snapshot: Snapshot) -> None:
+    """A column that earlier batches stored is put to use as soon as it becomes a feature."""
+    encoding = snapshot.encoding
+    new = set(snapshot.features) - {feature.name for feature in encoding.features}
+    for part in (part for batch in snapshot.batches for part in batch.parts) if new else ():
+        if new & set(units := part.units):
+            encoding = encoding.extended(
+                units.reindex(columns=snapshot.features), snapshot.unit_terms
+            )
+    if encoding is not snapshot.encoding:
+        snapshot.batch().revised(encoding=codec.dumps(encoding))
+
+
+def _require_cost_columns(snapshot: Snapshot) -> None:
+    columns = snapshot.settings.cost_columns
+    for batch in snapshot.batches if columns else ():
+        for part in batch.parts[:: len(batch.parts) - 1 or 1] if batch.partitioned else batch.parts:
+            if lacking := [name for name in columns if name not in part.units]:
+                raise InputError(
+                    f"unit_costs needs the column {lacking[0]!r}, which trial {batch.index} did "
+                    "not store, so its costs cannot be told. Give the cost by arm, or start a new "
+                    "experiment with this one as its history."
+                )

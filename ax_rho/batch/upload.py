@@ -12,7 +12,7 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.id_index import IdIndex, all_parts, id_index
 from ax_rho.experiment.snapshot import OUTPUT_COLUMNS, Snapshot
-from ax_rho.tables.frames import as_text, first_row, numbers, respelled, select
+from ax_rho.tables.frames import as_pandas, as_text, first_row, numbers, respelled, select
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 TRIAL_INDEX = "trial_index"
@@ -57,6 +57,7 @@ def merge_outcomes(
     snapshot: Snapshot, outcomes: pd.DataFrame, upload: Upload
 ) -> tuple[list[Batch], pd.Series]:
     """Write outcomes into their batches, all or none. Returns what `store` does."""
+    outcomes = as_pandas(outcomes, "The outcomes table")
     table = checked(snapshot, outcomes)
     frame, position, row = locate(snapshot, with_ids(table, upload), id_index(snapshot), upload)
     parts, order = all_parts(snapshot), np.argsort(position, kind="stable")

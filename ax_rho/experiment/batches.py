@@ -41,6 +41,7 @@ class StoredPart(TypedDict):
     outcomes: codec.Blob | None
     outcomes_token: str | None
     counted: NotRequired[list[str]]
+    shares: NotRequired[list[float]]
     partition: NotRequired[dict[str, Any]]
 
 
@@ -56,6 +57,7 @@ class StoredBatch(TypedDict):
     unprotected_share: float
     accepting_units: bool
     closed: list[str]
+    log: NotRequired[dict[str, Any]]
     pieces: list[StoredPart]
 
 
@@ -193,7 +195,21 @@ class BatchPart:
 
     def probabilities(self) -> Tensor:
         """(n_units, n_arms at the time); later arms had probability 0."""
+        if self.propensity_only:
+            return torch.tensor(self.stored["shares"], dtype=torch.float64).expand(len(self), -1)
         return _tensor(self.stored["probabilities"]).expand(len(self), -1)
+
+    @property
+    def propensity_only(self) -> bool:
+        """Whether a log gave only `propensity`. `probabilities` is then the batch's shares."""
+        return "shares" in self.stored
+
+    def propensity(self) -> Tensor:
+        """Each unit's probability of the arm that it got, (n_units,)."""
+        if self.propensity_only:
+            return _tensor(self.stored["probabilities"]).flatten()
+        known = self.cache.peek("propensity", self.token)
+        return self.probabilities().gather(1, self.arm[:, None])[:, 0] if known is None else known
 
     @property
     def attached(self) -> pd.DataFrame:
@@ -285,6 +301,10 @@ class Batch:
         self.trial.update_run_metadata({KEY: {**self.stored, **changes}})
         return Batch(self.trial, self.trial.run_metadata[KEY], self.cache)
 
+    def revised(self, **changes: Any) -> "Batch":
+        """`updated`, for changes that the checksum covers."""
+        return self.updated(**changes, crc32=self.checksum({**self.stored, **changes}))  # type: ignore[typeddict-item]
+
     @property
     def index(self) -> int:
         return self.trial.index
@@ -309,6 +329,11 @@ class Batch:
     @property
     def abandoned_arms(self) -> set[str]:
         return self.trial.abandoned_arm_names if isinstance(self.trial, BatchTrial) else set()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What was found amiss in the log that the batch came from."""
+        return tuple(self.stored.get("log", {}).get("warnings", ()))
 
     def used(self, name: str) -> float:
         return sum(part.usage.get(name, 0.0) for part in self.parts)

@@ -73,6 +73,10 @@ class Goals:
     def metrics_in(expressions: Iterable[str]) -> set[str]:
         return {name for expression in expressions for name, _ in _parsed(expression)[0]}
 
+    @staticmethod
+    def relative_in(expressions: Iterable[str]) -> list[str]:
+        return [expression for expression in expressions if _parsed(expression)[3]]
+
     @classmethod
     def of(cls, experiment: Experiment, settings: Settings, known: Collection[str]) -> "Goals":
         config = experiment.optimization_config

@@ -17,10 +17,10 @@ from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, counts
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.id_index import repeating_trials
-from ax_rho.experiment.population import N_UNITS, enrolled_context
+from ax_rho.experiment.population import BATCH, N_UNITS, enrolled_context
 from ax_rho.experiment.search_space import parameters_in
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.tables.frames import numbers
+from ax_rho.tables.frames import numbers, select
 from ax_rho.tables.ids import keys_of, mix
 
 # A mean with a standard error and no count is taken for about this many units.
@@ -195,6 +195,25 @@ def summary_rows(
     return batch_rows
 
 
+def batch_column(snapshot: Snapshot, table: pd.DataFrame) -> str | None:
+    """The column of a log or a history that says which rows were assigned together."""
+    taken = {*snapshot.features, *snapshot.experiment.search_space.parameters}
+    names = [name for name in ("trial_index", BATCH) if name not in taken]
+    return next(iter(select(table.iloc[:0], [], "The table", names)), None)
+
+
+def batch_numbers(labels: pd.Series) -> np.ndarray:
+    """Each row's batch, from 0. Numbers and dates are sorted; other labels come as they appear."""
+    codes, distinct = pd.factorize(labels, use_na_sentinel=False)
+    values = pd.Series(distinct)
+    if isinstance(labels.dtype, pd.CategoricalDtype) and labels.dtype.ordered:
+        return values.cat.codes.to_numpy().argsort().argsort()[codes]
+    for dates in (False, True):
+        if not np.isnan(time := numbers(values, dates=dates, strict=False)).any():
+            return np.unique(time, return_inverse=True)[1][codes]
+    return codes
+
+
 def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
     history, discount = snapshot.settings.history, snapshot.settings.discount
     if history is None:
@@ -206,7 +225,10 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
     space = snapshot.experiment.search_space
     kinds = history.groupby([name for name in space.parameters if name in history], sort=False)
     listed = [snapshot.arms.index(arm) for arm in parameters_in(space, kinds.head(1), "history")]
-    batch = pd.factorize(history["trial_index"])[0] + 1 if "trial_index" in history else 0
+    batch: np.ndarray | int = 0
+    if (column := batch_column(snapshot, history)) is not None:
+        number = batch_numbers(history[column])
+        batch = number.max() + 1 - number
     table = pd.DataFrame(
         {
             "label": PAST - batch,

@@ -14,7 +14,7 @@ from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables import codec
 from ax_rho.tables.encoding import MAX_CATEGORIES, Encoding
 from ax_rho.tables.frames import flags, levels, numbers
-from ax_rho.tables.ids import UNIT_ID
+from ax_rho.tables.ids import UNIT_ID, keys_of
 
 Group = tuple[str, str]  # a column and one of its labels
 
@@ -189,6 +189,18 @@ class PeopleReader:
             known={name: self.known(frame, name).to(self.device) for name in self.arm_values},
             groups={group: members.to(design) for group, members in groups.items()},
         )
+
+
+def in_clusters(
+    people: People, frame: pd.DataFrame, column: str
+) -> tuple[People, Tensor, np.ndarray]:
+    """A row for each cluster, each person's row (n_people,), and the clusters' keys."""
+    keys, index = np.unique(keys_of(frame[column]), return_inverse=True)
+    member = torch.from_numpy(index).to(people.size.device)
+    rows = people.merged(member)
+    if rows.allowed.dim() == 2:
+        require_an_arm(rows.allowed[member], frame, "the whole cluster of ")
+    return rows, member, keys
 
 
 def require_an_arm(allowed: Tensor, frame: pd.DataFrame, whose: str = "") -> None:

@@ -205,7 +205,7 @@ def _strategy(experiment: Experiment, text: str | None, cache: Cache) -> tuple[S
     tables = {name: getattr(settings, name) for name in ("arms", "history")}
     if not (given := {name: table for name, table in tables.items() if table is not None}):
         return settings, allocator
-    names = _column_names(experiment, settings)
+    names = [*_column_names(experiment, settings), "batch", "trial_index"]
 
     def respell() -> Settings:
         return replace(settings, **{name: respelled(t, names) for name, t in given.items()})

@@ -13,6 +13,7 @@ from ax_rho.experiment.observations import usable
 from ax_rho.experiment.snapshot import Snapshot
 
 MOST_LISTED = 5
+LEFT_UNKNOWN = "left_unknown"  # a column of the log: `left_unknown` for each row's batch, as JSON
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ def missing_outcomes(snapshot: Snapshot, batch: Batch) -> dict[str, int]:
     by_part = _missing_by_part(snapshot, batch)
     totals = {name: sum(part[name] for part in by_part) for name in by_part[0]}
     return {name: n for name, n in totals.items() if n and name not in batch.stored["closed"]}
+
+
+def left_unknown(snapshot: Snapshot, batch: Batch) -> list[str]:
+    """The metrics that were closed without every unit's outcome."""
+    by_part = _missing_by_part(snapshot, batch) if batch.stored["closed"] else []
+    return [name for name in batch.stored["closed"] if any(part.get(name) for part in by_part)]
 
 
 def recounted(snapshot: Snapshot, batch: Batch) -> Batch:

@@ -16,11 +16,10 @@ from ax_rho.batch.assign import UnitTable
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
-from ax_rho.experiment.id_index import all_parts
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.partitioned.survey import Survey, id_sum, survey
 from ax_rho.partitioned.table import Table, count_parts
-from ax_rho.tables.ids import UNIT_ID, keys_of, require_distinct
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class PartitionedUnits:
 
     def retried(self, snapshot: Snapshot, key: str | None) -> list[BatchPart]:
         """The parts already assigned under `key`, which must hold these same units."""
-        parts = [p for p in all_parts(snapshot) if key is not None and p.stored["key"] == str(key)]
+        parts = assign.parts_with_key(snapshot, key)
         if parts and not parts[0].partitioned:
             raise InputError(f"The key {key!r} was used with a pandas table; retry with that one.")
         if parts and not self._same_units([part.stored for part in parts]):
@@ -89,9 +88,7 @@ class PartitionedUnits:
         task = workers.shipped(draw)
         tasks = [task(i, rows) for i, rows in enumerate(self.table.by_key(column, n_buckets))]
         if column != UNIT_ID:  # Otherwise equal ids meet in one part, which refuses them.
-            check = workers.shipped(_require_distinct_ids)
-            ids = self.table.mapped(lambda frame: frame[[UNIT_ID]])
-            tasks += [check(rows) for rows in ids.by_key(UNIT_ID, n_buckets)]
+            tasks += require_distinct_ids(self.table, n_buckets)
         parts = [part for part in workers.compute(tasks) if part is not None]
         if not self._same_units(parts):
             raise InputError(
@@ -126,5 +123,14 @@ class PartitionedUnits:
         return (n_rows, checksum) == (self.survey.n_rows, self.survey.id_sum)
 
 
-def _require_distinct_ids(rows: pd.DataFrame) -> None:
-    require_distinct(keys_of(rows[UNIT_ID]), rows[UNIT_ID], "A unit may be in a batch only once.")
+def require_distinct_ids(table: Table, n_buckets: int, within: str | None = None) -> list[Any]:
+    """Tasks that refuse an id which stands twice in the table, or in a group of `within`."""
+
+    def check(rows: pd.DataFrame) -> None:
+        keys = keys_of(rows[UNIT_ID])
+        if within is not None:
+            keys = mix(keys, 0) + pd.factorize(rows[within])[0].astype("uint64")
+        require_distinct(keys, rows[UNIT_ID], "A unit may be in a batch only once.")
+
+    ids = table.mapped(lambda frame: frame[[UNIT_ID, *filter(None, [within])]])
+    return list(map(workers.shipped(check), ids.by_key(UNIT_ID, n_buckets)))

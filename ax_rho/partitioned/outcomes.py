@@ -12,6 +12,7 @@ from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.id_index import IdIndex, all_parts, spread_index
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.partitioned.table import Table
+from ax_rho.tables.frames import as_pandas
 from ax_rho.tables.ids import UNIT_ID
 
 _ROW = "ax_rho row"
@@ -26,6 +27,7 @@ def merge_outcomes(
         table = Table.of(outcomes, [UNIT_ID], "The outcomes table", optional)
         table = table.mapped(lambda frame: pandas_path.checked(snapshot, frame))
     else:
+        outcomes = as_pandas(outcomes, "The outcomes table")
         table = Table.of_pandas(pandas_path.checked(snapshot, outcomes))
     lengths = list(map(workers.shipped(len), table.parts))
     table = table.mapped(lambda frame: pandas_path.with_ids(frame, upload))

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from ax_rho.batch.recommend import ranked_arms, recommendations, require_evidence
+from ax_rho.batch.recommend import id_columns, ranked_arms, recommendations, require_evidence
 from ax_rho.experiment.population import target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.guardrails import guardrails_for
@@ -18,7 +18,7 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     """A lazy Dask DataFrame, row for row with `people`."""
     require_evidence(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
-    table = Table.of(people, columns, "The people table", [UNIT_ID])
+    table = Table.of(people, columns, "The people table", id_columns(snapshot))
     found = survey(snapshot, table)
     snapshot = snapshot.covering(found.outline)
     fitted = belief(snapshot, snapshot.goals.objective)
@@ -32,11 +32,12 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     def choose(frame: pd.DataFrame) -> pd.DataFrame:
         return recommendations(snapshot, fitted, frame)
 
-    if not snapshot.goals.constraints:
+    column = next((name for name in id_columns(snapshot) if name in table.empty), None)
+    if not snapshot.goals.constraints and column in (UNIT_ID, None):
         return table.mapped(choose, summaries=summaries).to_dask()
     # Each bucket keeps to the bounds by itself, which costs little if it is a random sample.
     return table.through_buckets(
-        UNIT_ID if UNIT_ID in table.empty else None,
+        column,
         count_parts(found.n_rows, snapshot.encoding.width + len(snapshot.arms)),
         lambda _, frame: choose(frame),
         choose(table.empty),

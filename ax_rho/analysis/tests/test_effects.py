@@ -149,7 +149,7 @@ def test_old_rows_without_propensities_are_left_out_and_counted():
     run(client, 2, 300, y=by_arm(B=1))
     table = client.estimate_effects(level=0.99)
     assert holds(table, [0, 1])
-    assert set(table["note"]) == {"500 rows without propensities are left out."}
+    assert set(table["note"]) == {"500 rows given as history or as arms' means are left out."}
 
 
 def test_an_arm_barred_to_some_is_estimated_only_where_it_is_open():
