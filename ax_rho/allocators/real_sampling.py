@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.top_two import BARRED, GRID_CELLS, log_chance_best
+from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
 from ax_rho.core.linalg import by_row_blocks, quadratic_form
 from ax_rho.core.low_rank.posterior import LowRankFit
 from ax_rho.core.low_rank.rows import Rows
@@ -45,34 +45,41 @@ class FactorSamplingPolicy:
     outside_variance: Tensor  # (n_arms,)
     open_arms: Tensor  # (n_arms,), bool: the others win only for units with no open arm allowed
     spread: float = 1.0  # 1 is plain Thompson sampling
+    rough: bool = False  # see `log_chance_best`
 
     def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         inside = design @ self.directions
         outside = (design.square().sum(-1) - inside.square().sum(-1)).clamp_min(0)
         variance = quadratic_form(inside, self.covariance).addr_(outside, self.outside_variance)
-        variance = (variance * self.spread**2).clamp_min_(1e-200)
-        competing = self.open_arms.expand_as(variance)
+        variance = variance.mul_(self.spread**2).clamp_min_(1e-200)
+        competing = self.open_arms
         if allowed is not None:
             competing = competing & allowed
-            competing = competing.where(competing.any(-1, keepdim=True), allowed)
+            competing = competing | (allowed & ~competing.any(-1, keepdim=True))
+        # Masks are applied as 0s and 1s: selecting by a mask costs ten times a product.
+        left_out = (~competing).to(design)
         mean = design @ self.mean.T
-        top, leader = mean.where(competing, -math.inf).max(-1, keepdim=True)
-        gap = (top - mean) / (variance + variance.gather(-1, leader)).sqrt_()
-        gap = gap.where(competing, gap.clamp_min(2 * CONTENDER_GAP))
-        far = (-gap.square() / 2 - 2).clamp_min_(LEAST_LOG_CHANCE) - gap.log1p()
+        top, leader = mean.add(left_out, alpha=BARRED).max(-1, keepdim=True)
+        gap = (top - mean).mul_((variance + variance.gather(-1, leader)).rsqrt_())
+        gap = gap.clamp_min_(2 * CONTENDER_GAP * left_out).clamp_max_(1e30)
+        gap = gap.float() if self.rough else gap
+        far = gap.square().div_(-2).sub_(2).clamp_min_(LEAST_LOG_CHANCE).sub_(gap.log1p())
 
-        # Late in a run few of the arms contend for any one unit, so only those are integrated.
-        contends = gap < CONTENDER_GAP
-        most = int(contends.sum(-1).max()) if len(design) else 1
-        near = gap.topk(most, largest=False, sorted=False).indices
-        contends = contends.gather(-1, near)
-        near_mean = mean.gather(-1, near).where(contends, BARRED)
-        log_best = log_chance_best(near_mean, variance.gather(-1, near).sqrt_())
-        log_best = log_best.clamp_min_(-(CONTENDER_GAP**2))
-        return far.scatter_(-1, near, log_best.where(contends, far.gather(-1, near)))
+        is_far = gap.clone().ge_(CONTENDER_GAP)
+        mean, n_arms = mean.add_(is_far.to(mean), alpha=BARRED), len(self.mean)
+        most = n_arms - int(is_far.sum(-1).min()) if len(design) else 1
+        if self.rough and most > n_arms // 4:
+            log_best = log_chance_best(mean, variance.sqrt_(), rough=True)
+        else:  # Late in a run few of the arms contend for any one unit: integrate only those.
+            near = gap.topk(most, largest=False, sorted=False).indices
+            sd = variance.gather(-1, near).sqrt_()
+            log_near = log_chance_best(mean.gather(-1, near), sd, rough=self.rough)
+            log_best = torch.zeros_like(far).scatter_(-1, near, log_near)
+        return log_best.clamp_min_(-(CONTENDER_GAP**2)).lerp_(far, is_far).to(design)
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        return by_row_blocks(self._log_weights, len(self.mean) * GRID_CELLS // 4, design, allowed)
+        width = grid_width(len(self.mean), rough=True)
+        return by_row_blocks(self._log_weights, width, design, allowed)
 
 
 def tempered_spread(batches_left: int | None) -> float:

@@ -14,48 +14,108 @@ from ax_rho.errors import InputError
 from ax_rho.models.base import require_small
 from ax_rho.tables import codec
 
-GRID_CELLS = 16
-GRID_REACH = 4.0  # standard deviations
+# The grid's cells, and its reach in standard deviations, in double and in single precision.
+GRID_CELLS, GRID_REACH = 16, 4.0
+ROUGH_CELLS, ROUGH_REACH = 8, 3.0
+# Batches with more units times arms than this are scored roughly, which is several times faster.
+MOST_PRECISE_SCORES = 100_000
 # Below this chance that the leader loses, the grid misses the tail and pairwise odds take over.
 TAIL_MASS = 2e-3
 # Above these shares of contrast variance from shared terms, arms are too tied for quadrature.
 TIED_SHARE, TIED_SHARE_ONE_CONTEXT = 0.3, 0.03
 DRAWS, DRAWS_ONE_CONTEXT = 256, 4096
 BARRED = -1e100
+# Smaller chances are raised to these, as their products would be slow denormals, or zero.
+LEAST_CHANCE = {torch.float64: 1e-300, torch.float32: 1e-30}
 
 
-def log_chance_best(mean: Tensor, sd: Tensor) -> Tensor:
+def _minus_log_cdf(points: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
+    """`-log F(points)` for the distribution function F of each normal."""
+    if sd.dtype == torch.float64:
+        slope = (sd * math.sqrt(2)).reciprocal_()
+        # Clamped where an arm's chance of lying above is already lost in rounding.
+        argument = torch.addcmul(mean * slope, slope, -points).clamp_min_(-6)
+        return argument.erfc_().mul_(0.5).log_().neg_()
+    # A least-squares fit, `2^(a - b u - u^3)` with u linear in the standard score, gives F
+    # within 0.003 at a fraction of the cost of erfc and log.
+    a, b, scale, shift = sd.new_tensor([2.2723, 2.6053, 0.3516, 0.8423])
+    slope = scale / sd
+    u = torch.addcmul(torch.addcmul(shift, mean, slope, value=-1), slope, points).clamp_max_(3.3)
+    cubic = torch.addcmul(b, u, u)
+    return torch.addcmul(a, cubic, u, value=-1, out=cubic).exp2_()
+
+
+def _log_tail(gap: Tensor) -> Tensor:
+    """The log of the chance that a standard normal exceeds `gap` >= 0."""
+    if gap.dtype == torch.float64:
+        return torch.special.log_ndtr(-gap)
+    # The density times a bound on Mills' ratio, which is exact at 0 and within 6% throughout.
+    square = gap.square()
+    return (
+        (square + 8 / math.pi)
+        .sqrt_()
+        .add_(gap)
+        .mul_(math.sqrt(math.pi / 2))
+        .log_()
+        .neg_()
+        .sub_(square, alpha=0.5)
+    )
+
+
+def _grid(behind: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """Points (n_cells + 1, ..., 1) that span the maximum, and the means on the same scale.
+
+    The maximum starts with the arm whose lower reach is highest. Cells are finest around that
+    arm, and widen above it, where only wider arms can be.
+    """
+    rough = sd.dtype == torch.float32
+    cells, reach = (ROUGH_CELLS, ROUGH_REACH) if rough else (GRID_CELLS, GRID_REACH)
+    anchor = torch.sub(behind, sd, alpha=reach).max(-1, keepdim=True).indices
+    mean, unit = behind - behind.gather(-1, anchor), 2 * sd.gather(-1, anchor)
+    high = (torch.add(mean, sd, alpha=reach).amax(-1, keepdim=True) / unit).asinh_()
+    low = torch.full_like(high, math.asinh(-reach / 2))
+    if rough:  # The maximum of many arms starts far above any one's reach: waste no cells there.
+        inner = torch.lerp(low, high, 0.4)
+        log_all_below = -_minus_log_cdf(unit * inner.sinh(), mean, sd).sum(-1, keepdim=True)
+        low = inner.where(log_all_below < math.log(2 * TAIL_MASS), low)
+    steps = torch.linspace(0, 1, cells + 1, dtype=sd.dtype, device=sd.device)
+    growth = torch.addcmul(low, high - low, steps.view(-1, *[1] * sd.dim())).exp_()
+    return (growth - 1 / growth).mul_(unit / 2), mean
+
+
+def log_chance_best(mean: Tensor, sd: Tensor, *, rough: bool = False) -> Tensor:
     """Log probability that each of independent normals (..., n_arms) is the largest.
 
-    The range of the maximum is cut into cells, and each cell's mass is shared among the arms
-    in proportion to their hazards there, so the result always sums to one.
+    The range of the maximum is cut into cells. With F_a arm a's distribution function, F their
+    product and d the change over a cell,
+
+        chance_a = sum over cells of dF * d(log F_a) / d(log F),
+
+    which always sums to one. With `rough`, cells are fewer and the result is single precision.
     """
     top, leader = mean.max(-1, keepdim=True)
     behind = mean - top
-    # The maximum starts with the arm whose lower reach is highest. Cells are finest around that
-    # arm, and widen above it, where only wider arms can be.
-    anchor = (behind - GRID_REACH * sd).argmax(-1, keepdim=True)
-    mean, unit = behind - behind.gather(-1, anchor), 2 * sd.gather(-1, anchor)
-    low, high = -GRID_REACH / 2 * unit, (mean + GRID_REACH * sd).amax(-1, keepdim=True)
-    steps = torch.linspace(0, 1, GRID_CELLS + 1, dtype=mean.dtype, device=mean.device)
-    grid = unit * torch.lerp((low / unit).asinh(), (high / unit).asinh(), steps).sinh()
-    slope = (sd * math.sqrt(2)).reciprocal()
-    # Clamped where an arm's chance of lying above is already lost in rounding.
-    argument = torch.addcmul((mean * slope)[..., None], slope[..., None], -grid[..., None, :])
-    log_below = argument.clamp_min_(-6).erfc_().mul_(0.5).log_()
-    log_all_below = log_below.sum(-2)
-    share = log_all_below.exp().diff() / log_all_below.diff().clamp_min(1e-300)
+    if rough:
+        widest = sd.amax(-1, keepdim=True)
+        behind = behind.div_(widest).clamp_min_(-1e6).float()
+        sd = (sd / widest).float().clamp_min_(1e-6)
+    grid, mean = _grid(behind, sd)
+    by_arm = _minus_log_cdf(grid, mean, sd)
+    log_all_below = -by_arm.sum(-1, keepdim=True)
+    least = LEAST_CHANCE[sd.dtype]
+    share = log_all_below.exp().diff(dim=0) / log_all_below.diff(dim=0).clamp_min(least)
     # Summation by parts: differencing the short vector is cheaper than differencing every arm.
-    edge = torch.nn.functional.pad(share, (1, 1)).diff().neg_()
-    chance = log_below.mul_(edge[..., None, :]).sum(-1).clamp_min_(0)
-    chance /= chance.sum(-1, keepdim=True)
+    none = torch.zeros_like(share[:1])
+    edge = share.diff(dim=0, prepend=none, append=none)
+    chance = by_arm.mul_(edge).sum(0).clamp_min_(0)
+    log_chance = chance.div_(chance.sum(-1, keepdim=True)).clamp_min_(least).log_()
 
-    beats_leader = behind / sd.square().add_(sd.gather(-1, leader).square()).sqrt_()
-    log_chance = chance.clamp_min_(1e-300).log_()
     decided = (log_chance.gather(-1, leader) > -TAIL_MASS).squeeze(-1)
     if decided.any():
-        pairwise = torch.special.log_ndtr(beats_leader[decided].clamp_min(-1e4))
-        log_chance[decided] = pairwise.scatter(-1, leader[decided], 0.0).log_softmax(-1)
+        behind, sd, leader = behind[decided], sd[decided], leader[decided]
+        gap = behind.neg_().div_(sd.square().add_(sd.gather(-1, leader).square()).sqrt_())
+        pairwise = _log_tail(gap.clamp_max_(1e4)).scatter_(-1, leader, 0.0)
+        log_chance[decided] = pairwise.log_softmax(-1)
     return log_chance
 
 
@@ -63,14 +123,16 @@ def top_two(log_best: Tensor, coin: float) -> Tensor:
     """Log of `p_a (coin + (1 - coin) sum_{b != a} p_b / (1 - p_b))`, from log p (..., n_arms)."""
     if coin == 1 or log_best.shape[-1] == 1:
         return log_best
+    least = math.log(LEAST_CHANCE[log_best.dtype])
     log_top, leader = log_best.max(-1, keepdim=True)
     log_rivals = log_best.scatter(-1, leader, -math.inf)
     # The leader's odds overflow as its p nears 1, but p_a / (1 - p_leader) never does.
-    challenger, rivals = log_rivals.softmax(-1), log_rivals.exp()
-    odds = rivals / (1 - rivals)
+    challenger = (log_rivals - log_rivals.amax(-1, keepdim=True)).clamp_min_(least).exp_()
+    challenger *= (1 - coin) * log_top.exp() / challenger.sum(-1, keepdim=True)
+    best = log_best.clamp_min(least).exp_()
+    odds = best.div(1 - best).scatter_(-1, leader, 0.0)
     others = odds.sum(-1, keepdim=True) - odds
-    second = log_best.exp() * others + log_top.exp() * challenger
-    return (coin * log_best.exp() + (1 - coin) * second).clamp_min_(1e-300).log_()
+    return challenger.addcmul_(best, others.mul_(1 - coin).add_(coin)).log_()
 
 
 @codec.registered("TopTwoPolicy")
@@ -86,34 +148,44 @@ class TopTwoPolicy:
     covariance: Tensor  # (..., n_arms, n_columns, n_columns)
     draws: Tensor  # (..., n_draws, n_arms, n_columns); n_draws may be 0
     coin: float
+    rough: bool = False  # see `log_chance_best`
 
     def log_best(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         """Log probability that each allowed arm is the unit's best, (..., n_units, n_arms)."""
-        n_draws, n_arms = self.draws.shape[-3:-1]
         mean = design @ self.mean.mT
         variance = quadratic_form(design, self.covariance)
         # A unit on which the arms cannot differ would divide by zero.
-        sd = variance.maximum(1e-12 * variance.amax(-1, keepdim=True)).add_(1e-60).sqrt_()
-        log_best = log_chance_best(mean if allowed is None else mean.where(allowed, BARRED), sd)
-        if allowed is not None:
-            log_best = log_best.where(allowed, BARRED)
-        if n_draws == 0:
+        sd = variance.clamp_min_(1e-12 * variance.amax(-1, keepdim=True)).add_(1e-60).sqrt_()
+        barred = None if allowed is None else (~allowed).to(mean).mul_(BARRED)
+        log_best = log_chance_best(mean if barred is None else mean + barred, sd, rough=self.rough)
+        if barred is not None:
+            log_best = (log_best + barred).clamp_min_(-1e30).to(log_best)
+        if (n_draws := self.draws.shape[-3]) == 0:
             return log_best
-        drawn = (design @ self.draws.flatten(-3, -2).mT).unflatten(-1, (n_draws, n_arms))
-        if allowed is not None:
-            drawn.masked_fill_(~allowed.unsqueeze(-2), BARRED)
-        winner = drawn.max(-1).indices
-        wins = torch.zeros_like(mean).scatter_add_(-1, winner, mean.new_ones(()).expand_as(winner))
-        return torch.logaddexp(wins.log(), log_best) - math.log(n_draws + 1)
+        wins = by_row_blocks(self._wins, self.draws.shape[-3:-1].numel() // 2, design, barred)
+        return torch.logaddexp(wins.to(log_best).log_(), log_best) - math.log(n_draws + 1)
+
+    def _wins(self, design: Tensor, barred: Tensor | None) -> Tensor:
+        """How many of the joint draws each arm wins, (..., n_units, n_arms)."""
+        by_arm = self.draws.transpose(-3, -2)
+        drawn = (design @ by_arm.flatten(-3, -2).mT).unflatten(-1, by_arm.shape[-3:-1])
+        if barred is not None:
+            drawn += barred[..., None]
+        won = drawn.ge_(drawn.amax(-2, keepdim=True))
+        return (won @ won.sum(-2).reciprocal_()[..., None]).squeeze(-1)  # Ties share a draw.
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        n_draws, n_arms = self.draws.shape[-3:-1]
         return by_row_blocks(
-            lambda rows, mask: top_two(self.log_best(rows, mask), self.coin),
-            n_arms * max(GRID_CELLS, n_draws // 4),
+            lambda rows, mask: top_two(self.log_best(rows, mask), self.coin).to(rows),
+            grid_width(self.mean.shape[-2], self.rough),
             design,
             allowed,
         )
+
+
+def grid_width(n_arms: int, rough: bool) -> int:
+    """How many doubles' worth of memory `log_chance_best` works through for one unit."""
+    return n_arms * (ROUGH_CELLS // 2 if rough else GRID_CELLS)
 
 
 def _joint_draws(posterior: Posterior, n_draws: int, generator: torch.Generator) -> Tensor:
@@ -128,9 +200,12 @@ def _joint_draws(posterior: Posterior, n_draws: int, generator: torch.Generator)
 
 
 def top_two_policy(
-    posterior: Posterior, generator: torch.Generator, *, coin: float = 0.5
+    posterior: Posterior, generator: torch.Generator, *, coin: float = 0.5, n_units: float = 1
 ) -> TopTwoPolicy:
-    """Top-Two sampling of each unit's best arm; `coin=1` is plain Linear Thompson sampling."""
+    """Top-Two sampling of each unit's best arm; `coin=1` is plain Linear Thompson sampling.
+
+    `n_units` is the size of the batch that it will be applied to.
+    """
     own = posterior.own @ posterior.own.mT
     own_size = own.diagonal(dim1=-2, dim2=-1).sum(-1)
     # What all arms share cannot change the winner. The rest is measured from a precision-weighted
@@ -149,7 +224,9 @@ def top_two_policy(
         draws = _joint_draws(posterior, n_draws, generator)
     else:
         draws = posterior.mean.unsqueeze(-3)[..., :0, :, :]
-    return TopTwoPolicy(posterior.mean, own + tied, draws, coin)
+    return TopTwoPolicy(
+        posterior.mean, own + tied, draws, coin, n_units * n_arms > MOST_PRECISE_SCORES
+    )
 
 
 def deconfounded_policy(

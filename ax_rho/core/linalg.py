@@ -9,9 +9,16 @@ from torch import Tensor
 
 # Rows are processed in blocks of about this many numbers, which keeps temporaries in cache.
 BLOCK_ELEMENTS = 1 << 18
+# An accelerator needs large blocks to be kept busy; these take about 1 GB a temporary.
+ACCELERATOR_BLOCK_ELEMENTS = 1 << 27
 SHORT_ROW = 16
 
 Holder = TypeVar("Holder")
+
+
+def block_elements(device: torch.device) -> int:
+    """How many numbers to work on at a time."""
+    return BLOCK_ELEMENTS if device.type == "cpu" else ACCELERATOR_BLOCK_ELEMENTS
 
 
 def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | None) -> Tensor:
@@ -19,7 +26,7 @@ def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | 
     first = tables[0]
     assert first is not None
     n_rows = first.shape[-2]
-    size = max(16, BLOCK_ELEMENTS // (width * max(1, first.shape[:-2].numel())))
+    size = max(16, block_elements(first.device) // (width * max(1, first.shape[:-2].numel())))
     if n_rows <= size:
         return compute(*tables)
     result = None
@@ -50,6 +57,18 @@ def outer_rows(design: Tensor) -> Tensor:
 def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
     """x' M_a x for rows (..., n, p) and matrices (..., n_arms, p, p) -> (..., n, n_arms)."""
     n_arms, width = matrices.shape[-3], matrices.shape[-1]
+    if 2 * width <= n_arms and design.shape[-2] > 8 * width:
+        # Each product of two columns is needed only once, which halves the work.
+        first, second = torch.triu_indices(width, width, device=design.device)
+        folded = (matrices + matrices.mT.triu(1))[..., first, second].mT
+
+        def by_pairs(x: Tensor) -> Tensor:
+            columns = x.mT.contiguous()
+            return (
+                columns.index_select(-2, first).mul_(columns.index_select(-2, second)).mT @ folded
+            )
+
+        return by_row_blocks(by_pairs, max(len(first), n_arms), design)
     if width <= n_arms:
         flat = matrices.flatten(-2).mT
         return by_row_blocks(lambda x: outer_rows(x) @ flat, max(width**2, n_arms), design)
