@@ -1,7 +1,7 @@
 """The default exploration: tempered posterior sampling, on a few arms until they teach the rest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,11 +46,21 @@ class FactorSamplingPolicy:
     open_arms: Tensor  # (n_arms,), bool: the others win only for units with no open arm allowed
     spread: float = 1.0  # 1 is plain Thompson sampling
     rough: bool = False  # see `log_chance_best`
+    noise_variance: Tensor | None = None  # (); None leaves the variances as they are
+    typical_variance: Tensor | None = None  # (n_arms,): `variance`, averaged over people
 
-    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+    def variance(self, design: Tensor) -> Tensor:
+        """The uncertainty of each unit's mean under each arm, (n_units, n_arms)."""
         inside = design @ self.directions
         outside = (design.square().sum(-1) - inside.square().sum(-1)).clamp_min(0)
-        variance = quadratic_form(inside, self.covariance).addr_(outside, self.outside_variance)
+        return quadratic_form(inside, self.covariance).addr_(outside, self.outside_variance)
+
+    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        variance = self.variance(design)
+        if self.typical_variance is not None:
+            typical = self.typical_variance.clamp_min(1e-200)
+            scale = typical / (typical / self.noise_variance).log1p()
+            variance = variance.clamp_min_(0).div_(self.noise_variance).log1p_().mul_(scale)
         variance = variance.mul_(self.spread**2).clamp_min_(1e-200)
         competing = self.open_arms
         if allowed is not None:
@@ -125,10 +135,15 @@ def sampling_policy(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> Fa
     deviations = deviations - torch.tensordot(rows.arm_weight / rows.weight.sum(), deviations, 1)
     inside = deviations @ directions
     outside = (deviations.norm(dim=-1).square() - inside.square().sum(-1)).mean(-1).clamp_min(0)
-    return FactorSamplingPolicy(
+    policy = FactorSamplingPolicy(
         mean=fit.belief.mean,
         directions=directions,
         covariance=inside.mT @ inside / inside.shape[1],
         outside_variance=outside / max(1, n_columns - n_directions),
         open_arms=open_arms(fit, rows, count, live),
+    )
+    return replace(
+        policy,
+        noise_variance=directions.new_tensor(fit.noise_variance),
+        typical_variance=policy.variance(rows.sample_design()).mean(0),
     )
