@@ -8,8 +8,7 @@ import botorch.models
 import torch
 from gpytorch.models import ExactGP
 
-from ax_rho.allocators.base import Allocator, NextBatch, Plan
-from ax_rho.allocators.rho import steady_sample
+from ax_rho.allocators.base import Allocator, NextBatch, Plan, steady_sample
 from ax_rho.core.model import fit
 from ax_rho.core.statistics import summarise
 from ax_rho.errors import InputError

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, Plan, default_floor, with_floor
+from ax_rho.allocators.base import NextBatch, Plan, default_floor, steady_sample, with_floor
 from ax_rho.allocators.real import Real, RowsSoFar
-from ax_rho.allocators.rho import Rho, steady_sample
+from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.scores import Logged

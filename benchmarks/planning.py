@@ -9,9 +9,9 @@ import torch
 from scipy.optimize import minimize
 
 from ax_rho.allocators import rho
-from ax_rho.allocators.base import NextBatch
+from ax_rho.allocators.base import NextBatch, steady_sample
 from ax_rho.allocators.lookahead import Decision
-from ax_rho.allocators.rho import Rho, steady_sample
+from ax_rho.allocators.rho import Rho
 from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
 from ax_rho.core.model import Prior, fit
 from ax_rho.core.statistics import combine, summarise

@@ -1,7 +1,8 @@
 """What an allocator is given, and the plan that it returns."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,11 +10,19 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.lookahead import Decision
-from ax_rho.core.linalg import quadratic_form, row_softmax
+from ax_rho.core.linalg import by_row_blocks, quadratic_form, row_softmax
+from ax_rho.experiment.population import PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.experiment.settings import Goal
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.models.base import Basis, LinearBelief, Observations, OutcomeModel
 from ax_rho.tables import codec
+
+LEAST_SCORE = -700.0  # Its exponential is still above zero.
+# Policies that wrap another work in blocks of a few thousand rows, as if each had this width.
+WRAPPER_BLOCK_WIDTH = 64
+# A plan that gains less than this share of the standard error of the leader's margin is not worth
+# the wider intervals that it gives the other arms.
+NEGLIGIBLE_GAIN = 0.002
 
 
 @runtime_checkable
@@ -42,12 +51,20 @@ class Policy(Protocol):
 @codec.registered("SoftmaxPolicy")
 @dataclass(frozen=True)
 class SoftmaxPolicy:
-    """Scores `x' W_a x` on the leading columns of x; with one column, fixed arm shares."""
+    """Scores `z' W_a z + x' slopes_a`; with one column, fixed arm shares.
 
-    weights: Tensor  # (..., n_arms, n_columns, n_columns)
+    z is the leading columns of a unit's row x, or else `x @ columns`.
+    """
+
+    weights: Tensor  # (..., n_arms, width, width)
+    columns: Tensor | None = None  # (..., n_columns, width)
+    slopes: Tensor | None = None  # (..., n_arms, n_columns)
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        return quadratic_form(design[..., : self.weights.shape[-1]], self.weights)
+        width = self.weights.shape[-1]
+        rows = design[..., :width] if self.columns is None else design @ self.columns
+        scores = quadratic_form(rows, self.weights)
+        return scores if self.slopes is None else scores.add_(design @ self.slopes.mT)
 
 
 @codec.registered("PolicyInBasis")
@@ -59,7 +76,53 @@ class PolicyInBasis:
     basis: Basis
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        return self.policy.log_weights(self.basis(design), allowed)
+        def compute(rows: Tensor, mask: Tensor | None) -> Tensor:
+            return self.policy.log_weights(self.basis(rows), mask)
+
+        return by_row_blocks(compute, WRAPPER_BLOCK_WIDTH, design, allowed)
+
+
+@codec.registered("MeasuringPolicy")
+@dataclass(frozen=True)
+class MeasuringPolicy:
+    """A policy under which the two `kept` arms have at least their even share, for every unit.
+
+    With q the inner policy's probabilities and m the number of arms that a unit may get, an arm
+    has `c q_a`, and a kept arm `max(1 / m, c q_a)`, for the c at which these sum to one.
+    """
+
+    policy: Policy
+    kept: Tensor  # (..., 2), long
+    charges: Tensor | None = None  # (..., n_arms): what limits would take from the scores anyway
+
+    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        scores = self.policy.log_weights(design, allowed)
+        scores = scores if self.charges is None else scores - self.charges.unsqueeze(-2)
+        kept = self.kept.unsqueeze(-2).expand(*scores.shape[:-1], 2)
+        least = scores.new_full(kept.shape, 1 / scores.shape[-1])
+        if allowed is not None:
+            scores, allowed = scores.where(allowed, -math.inf), allowed.expand_as(scores)
+            least = allowed.gather(-1, kept) / allowed.sum(-1, keepdim=True).to(scores)
+        scores = scores.log_softmax(-1).clamp_min_(LEAST_SCORE)
+        # Raise one kept arm, the other or both: the smallest c of these is the one that fits.
+        raised = scores.new_tensor([[1, 0, 1], [0, 1, 1]])
+        rest = (1 - scores.gather(-1, kept).exp() @ raised).clamp_min_(1e-12)
+        scale = ((1 - least @ raised) / rest).amin(-1, keepdim=True).clamp_(1e-12, 1)
+        return scores.add_(scale.log_()).scatter_reduce_(-1, kept, least.log(), "amax")
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        return by_row_blocks(self._log_weights, WRAPPER_BLOCK_WIDTH, design, allowed)
+
+
+@dataclass(frozen=True)
+class _EvenWhere:
+    """For simulations side by side: a policy, or else equal shares in those marked `even`."""
+
+    policy: Policy
+    even: Tensor  # (...,), bool
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        return self.policy.log_weights(design, allowed).masked_fill(self.even[..., None, None], 0)
 
 
 def in_basis(policy: Policy, belief: LinearBelief) -> Policy:
@@ -68,7 +131,7 @@ def in_basis(policy: Policy, belief: LinearBelief) -> Policy:
 
 def fixed_policy(log_weights: Tensor) -> SoftmaxPolicy:
     """The same weights (..., n_arms) for every unit."""
-    return SoftmaxPolicy(log_weights.clamp_min(-700)[..., None, None])
+    return SoftmaxPolicy(log_weights.clamp_min(LEAST_SCORE)[..., None, None])
 
 
 def uniform_policy(n_arms: int, like: Tensor) -> SoftmaxPolicy:
@@ -115,6 +178,26 @@ class PlanningSample:
     floor: float = 0.0
     feasible: FeasibleSet | None = None  # includes the floor
     pending: Tensor | None = None  # (..., n_arms, n_columns, n_columns)
+
+
+def steady_sample(
+    design: Tensor,
+    batches_left: int,
+    *,
+    batch_size: float | None = None,
+    goal: Goal = "policy",
+    floor: float = 0.0,
+) -> PlanningSample:
+    """A batch (..., n_units, n_columns) that later ones, and the target population, resemble.
+
+    `batches_left` counts this one. `batch_size` is given where `design` is only a sample.
+    """
+    sample = design[..., : PLANNING_UNITS if design.shape[-1] > 1 else 1, :]
+    now = torch.full_like(sample[..., 0], (batch_size or design.shape[-2]) / sample.shape[-2])
+    targets = sample[..., :PLANNING_TARGETS, :]
+    if goal == "best_arm":
+        targets = design.mean(-2, keepdim=True)
+    return PlanningSample(sample, now, now * (batches_left - 1), Decision(targets), goal, floor)
 
 
 def _no_rows() -> Observations:
@@ -192,6 +275,24 @@ class NextBatch:
         offset, best_k = self.sample.decision.offset, self.sample.decision.best_k
         choices = len(self.live) if offset is None else offset.isfinite().sum(-1).max()
         return self.even_plan(stop_reason="no choice") if choices <= best_k else None
+
+    def even_where(self, even: Tensor, plan: Plan) -> Plan:
+        """`plan`, or the even plan where planning gains next to nothing; `even` is (...,)."""
+        if even.all():
+            return self.even_plan(**plan.diagnostics | {"stop_reason": "next to nothing to gain"})
+        return replace(plan, policy=_EvenWhere(plan.policy, even)) if even.any() else plan
+
+    def measuring(self, plan: Plan, charges: Tensor | None = None) -> Plan:
+        """`plan`, with at least an even share for the status quo and for the leading other arm.
+
+        The variance of a lift is the sum of one over each arm's share, so the winner's is then
+        measured at least as tightly as by an even split. Limits are applied afterwards, and win.
+        """
+        if self.control is None:
+            return plan
+        leader = self.sample.decision.leader(self.belief.posterior, besides=self.control)
+        kept = torch.stack([torch.full_like(leader, self.control), leader], -1)
+        return replace(plan, policy=MeasuringPolicy(plan.policy, kept, charges))
 
 
 @codec.registered("Uniform")

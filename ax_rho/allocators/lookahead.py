@@ -16,11 +16,13 @@ from ax_rho.core.posterior import Posterior
 
 # Pairs of a target context and a draw. With few arms they are cheap, and their number doubles.
 LEAST_PAIRS, DOUBLING_ARMS = 4096, (8, 4)
-LEAST_DRAWS = 64  # for each target
+# For each target. Many targets with few draws beat the reverse: a plan overfits its targets.
+LEAST_DRAWS = 16
 # With very many arms, draws are cut back to keep this many scores, but never below the fewest.
 MOST_SCORES, FEWEST_DRAWS = 2_000_000, 8
-TARGETS_PER_DRAW = 16
+TARGETS_PER_DRAW = 32
 FEW_ARMS = 24
+DOUBT_TARGETS = 64
 # The maximum is softened at this share of the spread between the leader and its nearest rival.
 # Softer is less noisy and more biased, so it eases off where each target has many draws.
 SOFTNESS, SOFTNESS_WITH_MANY_DRAWS = 0.11, 0.05
@@ -38,6 +40,48 @@ class Decision:
     weight: Tensor | None = None  # (..., n_targets), summing to one; None is equal
     offset: Tensor | None = None  # (..., n_targets, n_arms): minus prices; -inf bars an arm
     best_k: int = 1
+
+    def means(self, posterior: Posterior) -> Tensor:
+        """Each target's expected outcome, net of prices, (..., n_targets, n_arms)."""
+        means = posterior.predict(self.targets)
+        return means if self.offset is None else means + self.offset
+
+    def _average(self, by_target: Tensor, some: slice = slice(None)) -> Tensor:
+        """(..., n_targets, any) -> (..., any)."""
+        if self.weight is None:
+            return by_target.mean(-2)
+        weight = self.weight[..., some, None]
+        return (weight * by_target).sum(-2) / weight.sum(-2)
+
+    def leader(self, posterior: Posterior, besides: int) -> Tensor:
+        """The arm (...,) with the greatest lift over `besides`, among those who may get it."""
+        means = self.means(posterior)
+        allowed = means.isfinite()
+        lift = (means - posterior.predict(self.targets)[..., [besides]]).where(allowed, 0.0)
+        lift = (self._average(lift) / self._average(allowed.to(lift))).nan_to_num(-math.inf)
+        lift[..., besides] = -math.inf
+        return lift.argmax(-1)
+
+    def doubt(self, posterior: Posterior) -> tuple[Tensor, Tensor]:
+        """The standard error of the closest margin, and the most that any data could gain.
+
+        Each is a mean over the targets, (...,). An arm whose margin from the last one chosen is
+        z standard errors s could gain at most `s (pdf(z) - z (1 - cdf(z)))`.
+        """
+        some = slice(None, None, math.ceil(self.targets.shape[-2] / DOUBT_TARGETS))
+        means, rows = self.means(posterior)[..., some, :], self.targets[..., some, :]
+        top, chosen = (part[..., -1:] for part in means.topk(self.best_k))
+        own, shared = (
+            (rows.unsqueeze(-3) @ root).transpose(-3, -2)
+            for root in (posterior.own, posterior.shared)
+        )
+        own = own.square_().sum(-1)
+        shared = shared - shared.take_along_dim(chosen[..., None], -2)
+        sd = (own + own.gather(-1, chosen) + shared.square_().sum(-1)).sqrt_()
+        z = ((means - top).abs() / sd).nan_to_num(math.inf).scatter(-1, chosen, math.inf)
+        closest, z = sd.gather(-1, z.argmin(-1, keepdim=True)), z.clamp_max(30)
+        gain = sd * ((-z * z / 2).exp() / math.sqrt(2 * math.pi) - z * torch.special.ndtr(-z))
+        return self._average(closest, some)[..., 0], self._average(gain, some).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -78,9 +122,7 @@ class Lookahead:
             weight = self.own.new_full((n_targets,), 1 / n_targets)
         self.weight = torch.nn.functional.pad(weight, (0, padded - n_targets))
         self.targets = decision.targets[..., rows, :]
-        means = self.targets @ posterior.mean.mT
-        if decision.offset is not None:
-            means = means + decision.offset[..., rows, :]
+        means = decision.means(posterior)[..., rows, :]
         best = means.topk(self.best_k).values
         self.value_now = (self.weight * best.mean(-1)).sum(-1)
         self.gaps = means - best[..., -1:]

@@ -173,7 +173,7 @@ class Real:
         return {
             "fitted": batch.fingerprint,
             **_named(CHAIN, fit.memory),
-            **_named("policy", {name: t for name, t in policy.items() if name != "spread"}),
+            **_named("policy", {name: t for name, t in policy.items() if isinstance(t, Tensor)}),
         }
 
     def _published(self, batch: RowsSoFar) -> Plan:

@@ -57,7 +57,7 @@ class FactorSamplingPolicy:
 
     def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         variance = self.variance(design)
-        if self.typical_variance is not None:
+        if self.typical_variance is not None and self.noise_variance is not None:
             typical = self.typical_variance.clamp_min(1e-200)
             scale = typical / (typical / self.noise_variance).log1p()
             variance = variance.clamp_min_(0).div_(self.noise_variance).log1p_().mul_(scale)

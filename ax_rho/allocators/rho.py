@@ -4,6 +4,7 @@ The gradient in a unit's probability of arm a is a quadratic form in its feature
 from uniform keeps the plan a softmax of one: a small policy that applies to any unit.
 """
 
+import math
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import ClassVar, NamedTuple, Self
@@ -12,19 +13,18 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.base import (
+    NEGLIGIBLE_GAIN,
     NextBatch,
     Plan,
-    PlanningSample,
     SoftmaxPolicy,
     in_basis,
     with_floor,
 )
+from ax_rho.allocators.few_columns import in_few_columns
 from ax_rho.allocators.lookahead import Decision, Lookahead
 from ax_rho.core.linalg import narrowed, quadratic_form, weighted_gram
 from ax_rho.core.posterior import Posterior
 from ax_rho.errors import InputError
-from ax_rho.experiment.population import PLANNING_TARGETS, PLANNING_UNITS
-from ax_rho.experiment.settings import Goal
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
 from ax_rho.tables import codec
@@ -37,6 +37,11 @@ PROJECTION_TOLERANCE = 1e-5
 RESTART_ARMS, RESTART_TARGETS = 8, 4
 # Of problems solved together, the finished ones are set aside once this share is left.
 STILL_ACTIVE = 0.8
+# On a sample of targets, further steps would mostly fit that sample.
+TOLERANCE, TOLERANCE_ON_SAMPLE = 0.003, 0.02
+# Planning is exact up to this many arms times columns squared. Beyond it, it is done in a few
+# mixtures of the columns: this many, or fewer to keep that product within the last figure.
+EXACT_SIZE, PLANNING_COLUMNS, PLANNING_SIZE = 20_000, 32, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Solution:
     uniform_value: Tensor  # (...,): the same for the most even plan that the limits allow
     steps: Tensor  # (...,): accepted
     stop: Tensor  # (...,): index into STOP_REASONS
+    margin_sd: Tensor  # (...,): the standard error of the decision's closest margin, as of now
 
 
 def earnings_weight(batch_units: float, later_units: float, *, earn: float) -> float:
@@ -73,14 +79,15 @@ def follow_up(batch_units: float, later_units: float, *, earn: float) -> float:
 class _Problem:
     """The planning objective as a function of a policy.
 
-    A policy, or a change in one, is a flat vector: its scores on the sampled units, then the
-    quadratic form that gives them.
+    A policy, or a change in one, is a flat vector: its scores on the sampled units, then what
+    gives them: a quadratic form, and a multiple of the units' expected outcomes.
     """
 
     def __init__(
         self,
-        posterior: Posterior,
+        noise_variance: Tensor,
         design: Tensor,
+        means: Tensor,
         units: Tensor,
         lookahead: Lookahead,
         feasible: FeasibleSet | None,
@@ -89,33 +96,30 @@ class _Problem:
     ) -> None:
         self.design, self.units, self.lookahead = design, units[..., None], lookahead
         self.feasible, self.floor = feasible, floor
-        self.precision = posterior.noise_variance.reciprocal()[..., None, None]
+        self.precision = noise_variance.reciprocal()[..., None, None]
         self.learning = 1 - earnings_weight
-        total = self.units.sum(-2, keepdim=True)
-        self.share = self.units / total
-        self.earnings = design @ posterior.mean.mT * (earnings_weight * self.share)
-        # Column 0 is constant, so a linear term is the first row of a quadratic form.
-        self.earnings_form = torch.zeros_like(lookahead.own)
-        advantage = posterior.mean - posterior.mean.mean(-2, keepdim=True)
-        self.earnings_form[..., 0, :] = advantage * (earnings_weight / total)
-        self.n_scores = self.earnings.shape[-2:].numel()
+        self.share = self.units / self.units.sum(-2, keepdim=True)
+        self.means, self.earnings_weight = means, earnings_weight
+        self.earnings = means * (earnings_weight * self.share)
+        self.n_scores = means.shape[-2:].numel()
 
     def narrowed(self, rows: Tensor) -> Self:
-        axes = dict(design=2, units=2, share=2, earnings=2, precision=3, earnings_form=3)
+        axes = dict(design=2, units=2, share=2, means=2, earnings=2, precision=3)
         part = narrowed(self, rows, axes)
         part.lookahead = self.lookahead.narrowed(rows)
         if isinstance(self.feasible, StackedLimits):
             part.feasible = self.feasible.narrowed(rows)
         return part
 
-    def vector(self, form: Tensor) -> Tensor:
-        return torch.cat([quadratic_form(self.design, form).flatten(-2), form.flatten(-3)], -1)
+    def vector(self, form: Tensor, on_means: float = 0.0) -> Tensor:
+        scores = quadratic_form(self.design, form).add_(self.means, alpha=on_means).flatten(-2)
+        return torch.cat([scores, form.flatten(-3), torch.full_like(scores[..., :1], on_means)], -1)
 
     def scores(self, vector: Tensor) -> Tensor:
-        return vector[..., : self.n_scores].unflatten(-1, self.earnings.shape[-2:])
+        return vector[..., : self.n_scores].unflatten(-1, self.means.shape[-2:])
 
     def form(self, vector: Tensor) -> Tensor:
-        return vector[..., self.n_scores :].unflatten(-1, self.earnings_form.shape[-3:])
+        return vector[..., self.n_scores : -1].unflatten(-1, self.lookahead.own.shape[-3:])
 
     def move_to(self, policy: Tensor) -> None:
         if self.feasible is None:
@@ -135,14 +139,14 @@ class _Problem:
         return self.learning * self.lookahead.value(self.outlook) + self.earned
 
     def gradient(self) -> Tensor:
-        form = self.lookahead.gradient(self.outlook) * (self.learning * self.precision)
-        return self.vector(form + self.earnings_form) * self.units.sum(-2)
+        scale = self.learning * self.precision * self.units.sum(-2)[..., None, None]
+        return self.vector(self.lookahead.gradient(self.outlook) * scale, self.earnings_weight)
 
     def giving_up_smallest_arm(self) -> Tensor:
         """A move that all but drops the least of the arms that are not yet at the floor."""
         shares = (self.free() * self.share).sum(-2)
         smallest = shares.where(shares > 0.02, 2.0).argmin(-1, keepdim=True)
-        form = torch.zeros_like(self.earnings_form)
+        form = torch.zeros_like(self.lookahead.own)
         form[..., 0, 0] = torch.zeros_like(shares).scatter(-1, smallest, -7.0)
         return self.vector(form)
 
@@ -279,6 +283,23 @@ def _ascend(
     return _continued(problem, at, max_steps, tolerance)
 
 
+def _best_climb(problem: _Problem, max_steps: int, tolerance: float) -> tuple[_Climb, Tensor]:
+    """The climb from the most even plan, or from a second start; and the even plan's value."""
+    policy = problem.vector(torch.zeros_like(problem.lookahead.own))
+    start = problem.evaluate(policy)
+    uniform_value = problem.value()
+    climb = _ascend(problem, policy, start, start, max_steps, tolerance)
+    n_targets, n_arms = problem.lookahead.gaps.shape[-2:]
+    if n_targets <= RESTART_TARGETS and 2 < n_arms <= RESTART_ARMS:
+        # Information is worth little until there is enough of it to change the decision, so
+        # giving up on a small arm can beat the local optimum that keeps it.
+        problem.move_to(climb.policy)
+        restart = climb.policy + problem.giving_up_smallest_arm()
+        other = _ascend(problem, restart, problem.evaluate(restart), start, max_steps, tolerance)
+        climb = _either(other.best > climb.best, other, climb)
+    return climb, uniform_value
+
+
 @torch.inference_mode()  # Planning is many small steps, and this trims the overhead of each.
 def solve(
     posterior: Posterior,
@@ -292,7 +313,7 @@ def solve(
     pending: Tensor | None = None,
     earnings_weight: float = 0.0,
     max_steps: int = 40,
-    tolerance: float = 0.003,
+    tolerance: float | None = None,
 ) -> Solution:
     """The fixed allocation of the coming units that most improves `decision`.
 
@@ -305,54 +326,35 @@ def solve(
         earnings_weight: Weight of the planned units' own mean outcome.
         tolerance: Stop after two moves that promise less than this share of the gain so far.
     """
-    if pending is not None:
-        pending = pending / posterior.noise_variance[..., None, None]
+    n_arms, n_columns = posterior.mean.shape[-2:]
+    average = posterior.mean.mean(-2, keepdim=True)  # Left in, it would cost the scores digits.
+    advantage, columns = posterior.mean - average, None
+    means = design @ advantage.mT
+    earned_anyway = ((design @ average.mT)[..., 0] * units).sum(-1) / units.sum(-1)
+    width = min(PLANNING_COLUMNS, math.isqrt(PLANNING_SIZE // n_arms))
+    if n_arms * n_columns**2 > EXACT_SIZE and n_columns > 1.25 * width:
+        columns, posterior, decision = in_few_columns(posterior, design, decision, width)
+        design = design @ columns
+        if pending is not None:
+            pending = columns.mT.unsqueeze(-3) @ pending @ columns.unsqueeze(-3)
+    noise = posterior.noise_variance
+    pending = None if pending is None else pending / noise[..., None, None]
     lookahead = Lookahead(posterior, decision, generator, pending)
-    problem = _Problem(posterior, design, units, lookahead, feasible, floor, earnings_weight)
-    policy = torch.zeros_like(
-        torch.cat([problem.earnings.flatten(-2), problem.earnings_form.flatten(-3)], -1)
-    )
-    start = problem.evaluate(policy)
-    uniform_value = problem.value()
-    climb = _ascend(problem, policy, start, start, max_steps, tolerance)
-    if (
-        decision.targets.shape[-2] <= RESTART_TARGETS
-        and 2 < posterior.mean.shape[-2] <= RESTART_ARMS
-    ):
-        # Information is worth little until there is enough of it to change the decision, so
-        # giving up on a small arm can beat the local optimum that keeps it.
-        problem.move_to(climb.policy)
-        restart = climb.policy + problem.giving_up_smallest_arm()
-        other = _ascend(problem, restart, problem.evaluate(restart), start, max_steps, tolerance)
-        climb = _either(other.best > climb.best, other, climb)
-    uniform = (climb.best <= start) | (climb.value < uniform_value)
+    if tolerance is None:
+        tolerance = TOLERANCE if lookahead.n_groups == 1 else TOLERANCE_ON_SAMPLE
+    problem = _Problem(noise, design, means, units, lookahead, feasible, floor, earnings_weight)
+    climb, uniform_value = _best_climb(problem, max_steps, tolerance)
+    uniform = (climb.best <= climb.start) | (climb.value < uniform_value)
+    policy = climb.policy * ~uniform[..., None]
+    slopes = policy[..., -1, None, None] * advantage if earnings_weight else None
     return Solution(
-        policy=SoftmaxPolicy(problem.form(climb.policy) * ~uniform[..., None, None, None]),
-        value=climb.value.maximum(uniform_value),
-        uniform_value=uniform_value,
+        policy=SoftmaxPolicy(problem.form(policy), columns, slopes),
+        value=climb.value.maximum(uniform_value) + earnings_weight * earned_anyway,
+        uniform_value=uniform_value + earnings_weight * earned_anyway,
         steps=climb.steps * ~uniform,
         stop=torch.where(uniform, 2, (~climb.active).long()),
+        margin_sd=decision.doubt(posterior)[0],
     )
-
-
-def steady_sample(
-    design: Tensor,
-    batches_left: int,
-    *,
-    batch_size: float | None = None,
-    goal: Goal = "policy",
-    floor: float = 0.0,
-) -> PlanningSample:
-    """A batch (..., n_units, n_columns) that later ones, and the target population, resemble.
-
-    `batches_left` counts this one. `batch_size` is given where `design` is only a sample.
-    """
-    sample = design[..., : PLANNING_UNITS if design.shape[-1] > 1 else 1, :]
-    now = torch.full_like(sample[..., 0], (batch_size or design.shape[-2]) / sample.shape[-2])
-    targets = sample[..., :PLANNING_TARGETS, :]
-    if goal == "best_arm":
-        targets = design.mean(-2, keepdim=True)
-    return PlanningSample(sample, now, now * (batches_left - 1), Decision(targets), goal, floor)
 
 
 @codec.registered("Rho")
@@ -397,15 +399,32 @@ class Rho:
             earnings_weight=earnings_weight(*sizes, earn=self.earn),
             max_steps=self.max_steps,
         )
-        policy = in_basis(solution.policy, batch.belief)
-        if solution.value.dim():
-            return Plan(policy)
-        return Plan(
-            policy,
-            {
-                "value": float(solution.value),
-                "uniform_value": float(solution.uniform_value),
-                "steps": int(solution.steps),
-                "stop_reason": STOP_REASONS[int(solution.stop)],
-            },
-        )
+        plan = Plan(in_basis(solution.policy, batch.belief), _diagnostics(solution))
+        if self.earn:
+            return plan
+        gain = solution.value - solution.uniform_value
+        if self.myopic:  # Each later batch would gain about as much again.
+            gain = gain * sum(sizes) / sizes[0]
+        plan = batch.measuring(plan, _charges(solution.policy, batch))
+        return batch.even_where(gain <= NEGLIGIBLE_GAIN * solution.margin_sd, plan)
+
+
+def _diagnostics(solution: Solution) -> dict[str, float | int | str]:
+    if solution.value.dim():
+        return {}
+    return {
+        "value": float(solution.value),
+        "uniform_value": float(solution.uniform_value),
+        "steps": int(solution.steps),
+        "stop_reason": STOP_REASONS[int(solution.stop)],
+    }
+
+
+def _charges(policy: SoftmaxPolicy, batch: NextBatch) -> Tensor | None:
+    """Each arm's mean price under the limits, which the planned scores were made to offset."""
+    sample, feasible = batch.sample, batch.sample.feasible
+    if batch.control is None or feasible is None or not feasible.limits:
+        return None
+    feasible.project(policy.log_weights(sample.design, None), PROJECTION_TOLERANCE)
+    share = sample.units_now / sample.units_now.sum(-1, keepdim=True)
+    return (share[..., None] * feasible.charges()).sum(-2) / (feasible.temper or 1.0)

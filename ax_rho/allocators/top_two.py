@@ -7,7 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, Plan, Policy, fixed_policy, in_basis
+from ax_rho.allocators.base import NEGLIGIBLE_GAIN, NextBatch, Plan, Policy, fixed_policy, in_basis
 from ax_rho.core.linalg import by_row_blocks, normal_draws, quadratic_form
 from ax_rho.core.posterior import Posterior
 from ax_rho.errors import InputError
@@ -25,6 +25,8 @@ TAIL_MASS = 2e-3
 TIED_SHARE, TIED_SHARE_ONE_CONTEXT = 0.3, 0.03
 DRAWS, DRAWS_ONE_CONTEXT = 256, 4096
 BARRED = -1e100
+# With over twice this many columns, each arm's variance comes from this many mixtures of them.
+SKETCH_COLUMNS = 48
 # Smaller chances are raised to these, as their products would be slow denormals, or zero.
 LEAST_CHANCE = {torch.float64: 1e-300, torch.float32: 1e-30}
 
@@ -145,15 +147,23 @@ class TopTwoPolicy:
     """
 
     mean: Tensor  # (..., n_arms, n_columns)
-    covariance: Tensor  # (..., n_arms, n_columns, n_columns)
+    covariance: Tensor | None  # (..., n_arms, n_columns, n_columns), or else `roots`
     draws: Tensor  # (..., n_draws, n_arms, n_columns); n_draws may be 0
     coin: float
     rough: bool = False  # see `log_chance_best`
+    roots: Tensor | None = None  # (..., n_arms, n_columns, any): the covariance is R R'
+    tied: Tensor | None = None  # (...,), bool: of problems side by side, those that use `draws`
+
+    def variance(self, design: Tensor) -> Tensor:
+        if self.covariance is not None:
+            return quadratic_form(design, self.covariance)
+        assert self.roots is not None
+        return torch.linalg.vector_norm(design.unsqueeze(-3) @ self.roots, dim=-1).square_().mT
 
     def log_best(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         """Log probability that each allowed arm is the unit's best, (..., n_units, n_arms)."""
         mean = design @ self.mean.mT
-        variance = quadratic_form(design, self.covariance)
+        variance = self.variance(design)
         # A unit on which the arms cannot differ would divide by zero.
         sd = variance.clamp_min_(1e-12 * variance.amax(-1, keepdim=True)).add_(1e-60).sqrt_()
         barred = None if allowed is None else (~allowed).to(mean).mul_(BARRED)
@@ -163,7 +173,8 @@ class TopTwoPolicy:
         if (n_draws := self.draws.shape[-3]) == 0:
             return log_best
         wins = by_row_blocks(self._wins, self.draws.shape[-3:-1].numel() // 2, design, barred)
-        return torch.logaddexp(wins.to(log_best).log_(), log_best) - math.log(n_draws + 1)
+        drawn = torch.logaddexp(wins.to(log_best).log_(), log_best) - math.log(n_draws + 1)
+        return drawn if self.tied is None else drawn.where(self.tied[..., None, None], log_best)
 
     def _wins(self, design: Tensor, barred: Tensor | None) -> Tensor:
         """How many of the joint draws each arm wins, (..., n_units, n_arms)."""
@@ -199,34 +210,70 @@ def _joint_draws(posterior: Posterior, n_draws: int, generator: torch.Generator)
     return draws.movedim(-1, -3).contiguous()
 
 
+def independent_ties(posterior: Posterior) -> Tensor:
+    """Loadings (..., n_arms, n_columns, n_factors) that may be treated as each arm's own.
+
+    What all arms share cannot change the winner. The rest is measured from a precision-weighted
+    centre and scaled so that, for two arms, the contrast's variance is exact.
+    """
+    own_size = torch.linalg.matrix_norm(posterior.own, keepdim=True).square()
+    pull = own_size.clamp_min(1e-300).log().neg().softmax(-3)
+    centred = posterior.shared - (pull * posterior.shared).sum(-3, keepdim=True)
+    return centred.mul_((1 - pull).clamp_min(1e-12).rsqrt())
+
+
+def _sketch(roots: Tensor, context: Tensor, generator: torch.Generator) -> Tensor:
+    """`SKETCH_COLUMNS` mixtures of each root's columns, with the same `|x' R|^2` on average.
+
+    That is exact at `context` (..., n_columns), and within about a fifth elsewhere.
+    """
+    exact = torch.nn.functional.normalize(context[..., None, None, :] @ roots, dim=-1, eps=1e-150)
+    mix = torch.randn(roots.shape[-1], SKETCH_COLUMNS - 1, generator=generator).to(roots)
+    mix = (mix - exact.mT @ (exact @ mix)) / math.sqrt(SKETCH_COLUMNS - 1)
+    return roots @ torch.cat([exact.mT, mix], -1)
+
+
 def top_two_policy(
-    posterior: Posterior, generator: torch.Generator, *, coin: float = 0.5, n_units: float = 1
+    posterior: Posterior,
+    generator: torch.Generator,
+    *,
+    coin: float = 0.5,
+    n_units: float = 1,
+    context: Tensor | None = None,
 ) -> TopTwoPolicy:
     """Top-Two sampling of each unit's best arm; `coin=1` is plain Linear Thompson sampling.
 
-    `n_units` is the size of the batch that it will be applied to.
+    `n_units` is the size of the batch that it is for. Given that batch's mean `context`, the
+    variances are sketched.
     """
-    own = posterior.own @ posterior.own.mT
-    own_size = own.diagonal(dim1=-2, dim2=-1).sum(-1)
-    # What all arms share cannot change the winner. The rest is measured from a precision-weighted
-    # centre and scaled so that, for two arms, the contrast's variance is exact.
-    pull = own_size.clamp_min(1e-300).log().neg().softmax(-1)[..., None, None]
-    centred = posterior.shared - (pull * posterior.shared).sum(-3, keepdim=True)
-    tied = centred @ centred.mT / (1 - pull).clamp_min(1e-12)
-    tied_size = tied.diagonal(dim1=-2, dim2=-1).sum(-1)
-    share = float((tied_size / (tied_size + own_size).clamp_min(1e-300)).mean())
+    tied = independent_ties(posterior)
+    own_size, tied_size = (torch.linalg.matrix_norm(r).square() for r in (posterior.own, tied))
+    share = (tied_size / (tied_size + own_size).clamp_min(1e-300)).mean(-1)
 
     n_arms, n_columns = posterior.mean.shape[-2:]
     limit, n_draws = (TIED_SHARE, DRAWS)
     if n_columns == 1:
         limit, n_draws = (TIED_SHARE_ONE_CONTEXT, DRAWS_ONE_CONTEXT)
-    if n_arms > 2 and share > limit:
+    is_tied = (share > limit) & (n_arms > 2)
+    draws = posterior.mean.unsqueeze(-3)[..., :0, :, :]
+    if is_tied.any():
         draws = _joint_draws(posterior, n_draws, generator)
-    else:
-        draws = posterior.mean.unsqueeze(-3)[..., :0, :, :]
-    return TopTwoPolicy(
-        posterior.mean, own + tied, draws, coin, n_units * n_arms > MOST_PRECISE_SCORES
-    )
+    only = is_tied if is_tied.dim() else None
+    roots, rough = torch.cat([posterior.own, tied], -1), n_units * n_arms > MOST_PRECISE_SCORES
+    if context is None:
+        return TopTwoPolicy(posterior.mean, roots @ roots.mT, draws, coin, rough, None, only)
+    roots = _sketch(roots, context, generator) if roots.shape[-1] > SKETCH_COLUMNS else roots
+    return TopTwoPolicy(posterior.mean, None, draws, coin, rough, roots, only)
+
+
+def sampled_for(
+    batch: NextBatch, posterior: Posterior, generator: torch.Generator, coin: float
+) -> Policy:
+    """`top_two_policy` for the next batch, from a posterior in its belief's basis."""
+    wide = posterior.mean.shape[-1] > 2 * SKETCH_COLUMNS
+    context = batch.sample.design.mean(-2) if wide else None
+    policy = top_two_policy(posterior, generator, coin=coin, n_units=batch.n_units, context=context)
+    return in_basis(policy, batch.belief)
 
 
 def deconfounded_policy(
@@ -276,17 +323,20 @@ class TopTwo:
         allowed = None if decision.offset is None else decision.offset.isfinite().any(-2)
         units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
         if sample.goal == "policy" and units_differ:
-            return Plan(
-                in_basis(top_two_policy(posterior, generator, coin=self.coin), batch.belief)
-            )
-        context = decision.targets[..., 0, :]
-        return Plan(
-            deconfounded_policy(
+            policy = sampled_for(batch, posterior, generator, self.coin)
+        else:
+            policy = deconfounded_policy(
                 posterior,
-                context,
+                decision.targets[..., 0, :],
                 generator,
                 coin=self.coin,
                 best_k=decision.best_k,
                 allowed=allowed,
             )
-        )
+        if self.coin == 1:  # Plain Thompson sampling is for earning.
+            return Plan(policy)
+        plan = batch.measuring(Plan(policy))
+        if self.coin > 0.5:  # A coin that favours the leader asks for earnings too.
+            return plan
+        margin_sd, most_gain = decision.doubt(posterior)
+        return batch.even_where(most_gain <= NEGLIGIBLE_GAIN * margin_sd, plan)

@@ -18,7 +18,7 @@ from ax_rho.tables.ids import mix, smallest
 
 BATCH, N_UNITS = "batch", "n_units"
 # Plans are made on at most this many units and targets.
-PLANNING_UNITS, PLANNING_TARGETS = 1024, 256
+PLANNING_UNITS, PLANNING_TARGETS = 1024, 512
 
 
 def sample_sizes(n_arms: int) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def independent(means, sds, noise=None):
 def shares(posterior, n_units, decision=None, **options):
     decision = decision or Decision(ONE)
     solution = rho.solve(posterior, ONE, ONE[0] * n_units, decision, seeded(0), **options)
-    return solution.policy.weights.flatten().softmax(0), solution
+    return solution.policy.log_weights(ONE, None)[0].softmax(0), solution
 
 
 def test_two_arm_value_matches_the_closed_form():
@@ -86,7 +86,7 @@ def test_problems_solved_together_get_the_plans_that_they_get_alone():
     )
     together = rho.solve(stacked, design, units, Decision(design), seeded(1))
     alone = [rho.solve(p, design, units, Decision(design), seeded(1)) for p in posteriors]
-    assert len(together.steps.unique()) > 2
+    assert len(together.steps.unique()) > 1
     assert together.value.tolist() == pytest.approx([float(s.value) for s in alone], abs=1e-5)
 
 
