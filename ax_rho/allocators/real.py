@@ -156,7 +156,7 @@ class Real:
 
         memory = self._refit(batch, generator) if batch.refit_due else {}
         state = memory or batch.memory
-        policy = FactorSamplingPolicy(**section(state, "policy"), spread=spread)
+        policy = FactorSamplingPolicy(**section(state, "policy"), spread=spread, rough=False)
         diagnostics: dict[str, float | int | str] = {
             "spread": spread,
             "open_arms": int((policy.open_arms & batch.live).sum()),

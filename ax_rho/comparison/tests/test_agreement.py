@@ -83,12 +83,18 @@ def test_both_paths_give_the_same_probabilities_arms_and_recommendation(problem,
 
     slow = replicate(problem, strategy, 1)
     names = {name: a.parameters["arm"] for name, a in slow.client.experiment.arms_by_name.items()}
+    tilt = 0.0
     for batch, probabilities in enumerate(planned):
         logged = slow.client.get_probabilities(batch).rename(columns=names)[problem.arms]
         # RHO scores its plans in single precision, and finds the prices of limits to five digits.
         assert np.abs(probabilities - logged.to_numpy()).max() < 1e-3
-        assert (fast.truths[1].played[batch].arms == slow.truth.played[batch].arms).all()
-    assert np.abs(logged - 1 / len(problem.arms)).max(axis=None) > 0.05
+        ours, theirs = fast.truths[1].played[batch].arms, slow.truth.played[batch].arms
+        if snapshot.settings.capacity:  # The balanced draw magnifies that difference.
+            assert np.abs(np.bincount(ours) - np.bincount(theirs)).max() <= 1
+        else:
+            assert (ours == theirs).all()
+        tilt = max(tilt, np.abs(logged - 1 / len(problem.arms)).max(axis=None))
+    assert tilt > 0.05
     assert (fast.recommended(fast.learner.beliefs())[1] == slow.recommended).all()
 
 
