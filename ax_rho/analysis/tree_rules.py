@@ -31,7 +31,8 @@ def sample_units(snapshot: Snapshot) -> pd.DataFrame:
 
 def _plain_columns(encoding: Encoding) -> dict[Factor, int]:
     """The design's columns that are not products, by position."""
-    return {column[0]: i for i, column in enumerate(encoding.columns, 1) if len(column) == 1}
+    single = ((column[0], i) for i, column in enumerate(encoding.columns, 1) if len(column) == 1)
+    return {factor: i for factor, i in single if not encoding.is_as_given(factor)}
 
 
 def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
@@ -73,6 +74,7 @@ def _conditions(encoding: Encoding, factor: Factor, threshold: float) -> tuple[s
         return f"{name} is not {level or 'missing'}", f"{name} is {level or 'missing'}"
     feature = next(feature for feature in encoding.features if feature.name == name)
     # Rounded so that a threshold of 0 does not come back from the scaling as 1e-17.
-    cut = round(feature.origin / (feature.scale or 1) + threshold, 9) * (feature.scale or 1) + 0.0
+    step = abs(feature.value_at(threshold + 1e-3) - feature.value_at(threshold)) * 1e3
+    cut = round(feature.value_at(threshold) / step, 9) * step + 0.0
     above = f"{name} > {format_number(cut)}"
     return f"{name} ≤ {format_number(cut)}", f"({above} or missing)" if feature.labels else above

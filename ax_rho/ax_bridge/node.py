@@ -147,7 +147,7 @@ class BatchNode(GenerationNode):
             _wait_for_outcomes(snapshot)
         units = runner.next_units(snapshot) if isinstance(runner, UnitRunner) and n != 1 else None
         if units is not None:
-            snapshot = snapshot.covering(units.to_encode)
+            snapshot = snapshot.enrolling(units.to_encode)
         fixed = _with_fixed(snapshot, fixed_features)
         if units is not None:
             call.assignment = assignment = assign_batch(fixed, units, batches_left, most_arms=n)
@@ -174,7 +174,7 @@ class BatchNode(GenerationNode):
             own_properties(snapshot.experiment)["strategy"] = self.strategy
             snapshot = snapshot_of(snapshot.experiment)
         _require_batches_left(snapshot, batches_left := self._batches_left(snapshot))
-        assignment = assign_batch(snapshot.covering(units.to_encode), units, batches_left)
+        assignment = assign_batch(snapshot.enrolling(units.to_encode), units, batches_left)
         planned = assignment.planned
         report = planned.report | {ASSIGNED: assignment.token, "batches_left": batches_left}
         return self._run(snapshot, planned.shares, report, started), assignment

@@ -199,7 +199,7 @@ def adopt(snapshot: Snapshot, trial: BaseTrial, assignment: Assignment) -> Batch
 
 def assign_from_weights(snapshot: Snapshot, trial: BatchTrial, units: UnitTable) -> Assignment:
     """Draw from the weights of a trial that another generator made, within the same limits."""
-    snapshot = snapshot.covering(units.to_encode)
+    snapshot = snapshot.enrolling(units.to_encode)
     weights = torch.zeros(len(snapshot.arms), dtype=torch.float64)
     for arm, weight in trial.arm_weights.items():
         weights[snapshot.arms.index(arm.parameters)] += weight
@@ -278,7 +278,7 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
             "for more units, give get_next_batch `expected_units`."
         )
     _require_new(snapshot, batch, units)
-    check_size(covering := snapshot.covering(units.frame))
+    check_size(covering := snapshot.enrolling(units.frame))
     encoding = covering.encoding
     policy = stored_policy(snapshot, batch)
     n_units = batch.n_units + len(units.frame)

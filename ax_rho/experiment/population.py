@@ -70,7 +70,8 @@ def profiles(snapshot: Snapshot, parts: list[BatchPart]) -> list[tuple[Tensor, p
         rows = smallest(keys, PLANNING_TARGETS)
         return total, part.units.iloc[rows].set_axis(keys[rows])
 
-    return workers.by_part("profile", parts, lambda part: part.token, profile)
+    scales = snapshot.encoding.scales
+    return workers.by_part("profile", parts, lambda part: (part.token, scales), profile)
 
 
 def _enrolled_sum(snapshot: Snapshot) -> Tensor:

@@ -17,13 +17,15 @@ from ax.core.experiment import Experiment
 
 from ax_rho.cache import Cache, cache_of
 from ax_rho.errors import InputError
+from ax_rho.experiment import workers
 from ax_rho.experiment.arms import Arms, assemble, key_of, listed_arms
-from ax_rho.experiment.batches import BATCH_LABEL, SEED, Batch, batches_of, counts
+from ax_rho.experiment.batches import BATCH_LABEL, SEED, Batch, BatchPart, batches_of, counts
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.search_space import Parameters, parameters_in
 from ax_rho.experiment.settings import Settings
 from ax_rho.tables import codec, formula
 from ax_rho.tables.encoding import Encoding
+from ax_rho.tables.features import SAMPLE_ROWS, Feature, outline
 from ax_rho.tables.frames import respelled, select
 from ax_rho.tables.ids import UNIT_ID
 
@@ -137,12 +139,37 @@ class Snapshot:
 
     def covering(self, frame: pd.DataFrame) -> "Snapshot":
         """A view whose encoding also has columns for the categories in `frame`."""
-        encoding = self.encoding.extended(frame, self.unit_terms)
+        return self._covering_plans(self.encoding.extended(frame, self.unit_terms))
+
+    def _covering_plans(self, encoding: Encoding) -> "Snapshot":
         for what in ("forecast", "target"):
             table = getattr(self.settings, what)
             if table is not None and (described := self.described(table, what)) is not None:
                 encoding = encoding.extended(described, self.unit_terms)
         return self if encoding is self.encoding else replace(self, encoding=encoding)
+
+    @property
+    def known_features(self) -> dict[str, Feature | None]:
+        """Each feature as it is encoded, or None if it has not been seen yet."""
+        return dict.fromkeys(self.features) | {f.name: f for f in self.encoding.features}
+
+    def enrolling(self, frame: pd.DataFrame) -> "Snapshot":
+        """As `covering`, for units about to be assigned, who may also revise features' scales."""
+        parts, known = [part for b in self.batches for part in b.parts], self.known_features
+        n_earlier = sum(map(len, parts))
+
+        def of_part(part: BatchPart) -> pd.DataFrame:
+            # Twice its share of the sample, which it all but never exceeds.
+            return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_earlier)
+
+        def with_earlier() -> pd.DataFrame:
+            history = self.settings.history
+            past = None if history is None else self.described(history, "history")
+            here = [outline(table, known) for table in (frame, past) if table is not None]
+            return pd.concat([*here, *workers.each(of_part, parts, workers.any_partitioned(parts))])
+
+        encoding = self.encoding.enrolling(frame, self.unit_terms, n_earlier, with_earlier)
+        return self._covering_plans(encoding)
 
     def offering(self, live: torch.Tensor) -> "Snapshot":
         """A view in which the arms in use are those of a mask (n_arms,)."""
@@ -179,9 +206,10 @@ class Snapshot:
 
     @property
     def memory_signature(self) -> int:
-        """Changes with the settings and the objective, under which alone a memory holds."""
+        """Changes with the settings, objective and scales, under which alone a memory holds."""
         texts = self.strategy, self.properties.get("catalogue"), repr(self.goals.objective)
-        return zlib.crc32("".join(text or "" for text in texts).encode())
+        scales = repr(self.encoding.scales)
+        return zlib.crc32("".join(text or "" for text in (*texts, scales)).encode())
 
     def memory(self, before: int | None = None) -> dict[str, torch.Tensor]:
         """What the allocator last asked to keep, having seen only trials `before` an index."""
@@ -301,7 +329,7 @@ def _encoding(text: str | None, settings: Settings, terms: list[formula.Term]) -
         raise InputError(f"Earlier batches used the feature {min(dropped)!r}; keep it.")
     if encoding.features and encoding.raw != raw:
         raise InputError("`prior` cannot be added or removed after a batch with features.")
-    encoding = replace(encoding, raw=raw)
+    encoding = replace(encoding, raw=raw).with_costs(settings.cost_columns, terms)
     if settings.history is None:
         return encoding
     past = _described(settings.history, "history", features, settings.rule_columns)

@@ -176,7 +176,6 @@ class _Adjusted:
 def known_coefficients(snapshot: Snapshot, target: Target) -> Tensor:
     """The known metrics' part of a target, as coefficients (n_arms, n_columns) on the design."""
     reader, encoding = PeopleReader.of(snapshot), snapshot.encoding
-    numbers = {feature.name: feature for feature in encoding.features if feature.is_number}
     coefficients = torch.zeros(len(snapshot.arms), encoding.width, dtype=torch.float64)
     for metric, weight in target:
         if metric not in snapshot.known_metrics:
@@ -188,10 +187,10 @@ def known_coefficients(snapshot: Snapshot, target: Target) -> Tensor:
                     f"{metric!r} is summed with learned metrics and varies with the column "
                     f"{column!r}; add that column to `features`."
                 )
-            if (feature := numbers.get(column)) is not None:
-                position = 1 + encoding.columns.index(((column, None),))
-                coefficients[:, 0] += weight * feature.origin * factor
-                coefficients[:, position] += weight * feature.scale * factor
+            if (found := encoding.exact_column(column)) is not None:
+                position, origin, scale = found
+                coefficients[:, 0] += weight * origin * factor
+                coefficients[:, position] += weight * scale * factor
     return coefficients
 
 

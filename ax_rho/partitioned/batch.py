@@ -18,7 +18,7 @@ from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.partitioned.survey import Survey, id_sum, survey
-from ax_rho.partitioned.table import Table, count_parts
+from ax_rho.partitioned.table import Table, count_parts, with_categories
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 
@@ -65,14 +65,14 @@ class PartitionedUnits:
             self.survey.n_rows,
             self.keep,
         )
-        column = snapshot.settings.cluster or UNIT_ID
+        column, categories = snapshot.settings.cluster or UNIT_ID, self.table.categories
         n_buckets = count_parts(n_rows, snapshot.encoding.width + len(snapshot.arms))
 
         def draw(bucket: int, rows: pd.DataFrame) -> StoredPart | None:
             if len(rows) == 0:
                 return None
             # Rows arrive in any order, and sums in another order differ in their last bits.
-            rows = rows.iloc[keys_of(rows[UNIT_ID]).argsort()]
+            rows = with_categories(rows.iloc[keys_of(rows[UNIT_ID]).argsort()], categories)
             units = UnitTable.of(snapshot, rows, keep)
             allowances = [
                 budget.allowance(n_rows) * (len(rows) / n_rows) for budget in policy.budgets

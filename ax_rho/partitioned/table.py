@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ class Table:
     parts: list[Delayed]  # each gives a pandas DataFrame
     empty: pd.DataFrame  # their columns, types and index, without rows
     divisions: tuple
+    # Categorical columns travel as plain values, since their codes differ between parts.
+    categories: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -46,7 +48,12 @@ class Table:
         frame = frame[list(frame.columns[found.to_numpy(int)[0]])].optimize()
         names = list(found.columns)
         parts = [dask.delayed(_plain)(part, names) for part in frame.to_delayed()]
-        return cls(parts, _plain(frame._meta, names), frame.divisions)
+        categories = {
+            name: frame[label].dtype if frame[label].cat.known else "category"
+            for name, label in zip(names, frame.columns, strict=True)
+            if isinstance(frame[label].dtype, pd.CategoricalDtype)
+        }
+        return cls(parts, _plain(frame._meta, names), frame.divisions, categories)
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame) -> "Table":
@@ -103,19 +110,17 @@ class Table:
         return dd.from_delayed(self.parts, self.empty, self.divisions, verify_meta=False)
 
 
+def with_categories(frame: pd.DataFrame, categories: dict[str, Any]) -> pd.DataFrame:
+    """Rows of a `Table` with its categorical columns as the user gave them."""
+    return frame.astype({name: dtype for name, dtype in categories.items() if name in frame})
+
+
 def _plain(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Under the wanted names, and without categoricals, whose codes differ between parts."""
-    frame = frame.set_axis(names, axis=1)
-    frame = select(frame, names, "The table")
-    values = {
-        name: "Float64"
-        if dtype.categories.dtype.kind in "bf"
-        else "Int64"
-        if dtype.categories.dtype.kind in "iu"
-        else "str"
-        for name, dtype in frame.dtypes.items()
-        if isinstance(dtype, pd.CategoricalDtype)
-    }
+    """Under the wanted names, and without categoricals."""
+    frame = select(frame.set_axis(names, axis=1), names, "The table")
+    coded = (name for name, dtype in frame.dtypes.items() if isinstance(dtype, pd.CategoricalDtype))
+    # Nullable types, since a missing value would turn whole numbers into floats.
+    values = {name: frame[name].cat.categories.to_series().convert_dtypes().dtype for name in coded}
     return frame.astype(values) if values else frame
 
 

@@ -1,9 +1,11 @@
-"""From feature columns to a design matrix that only ever gains columns."""
+"""From feature columns to a design matrix."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,30 +14,20 @@ from torch import Tensor
 
 from ax_rho.errors import InputError
 from ax_rho.tables import codec
-from ax_rho.tables.frames import kind_of, levels, numbers, plain_columns
+from ax_rho.tables.features import MAX_CATEGORIES as MAX_CATEGORIES
+from ax_rho.tables.features import SAMPLE_ROWS, SETTLED, Bulk, ranked, sampled, signed_log
+from ax_rho.tables.features import Factor as Factor
+from ax_rho.tables.features import Feature as Feature
+from ax_rho.tables.frames import Kind, levels, plain_columns
 
-MAX_CATEGORIES = 500
 MAX_COLUMNS = 2_000
-# Text with more distinct values than this, nearly one to a row, is an id.
-_LIKELY_ID = 60
+AS_GIVEN = "(as given)"  # The level of a number that is neither capped nor bent.
+# A number is fitted again once this much more of a batch is outside its caps, and the
+# experiment has grown by a tenth: then all refits together cost a few passes over the rows.
+_DRIFT, _GROWTH = 0.05, 1.1
+_BLOCK_NUMBERS = 1 << 17
 
-# A factor is a feature and one of its levels. For a number, None is its value and "" is missing.
-Factor = tuple[str, str | None]
-
-
-@codec.registered("Feature")
-@dataclass(frozen=True)
-class Feature:
-    name: str
-    is_number: bool
-    origin: float = 0.0
-    scale: float = 0.0  # 0 while every value seen has been the origin
-    labels: tuple[str, ...] = ()
-
-    @property
-    def factors(self) -> list[Factor]:
-        value: list[Factor] = [(self.name, None)] if self.is_number else []
-        return value + [(self.name, label) for label in self.labels]
+Terms = Sequence[Sequence[str]]
 
 
 @codec.registered("Encoding")
@@ -43,13 +35,14 @@ class Feature:
 class Encoding:
     """Column 0 is the constant; each later one is a product of factors.
 
-    Numbers keep the origin and scale of the batch that first showed them, and new categories
-    are appended, so sums over earlier batches stay valid. With `raw`, numbers are left as given.
+    While `scales` stays the same, columns are only appended, so sums over earlier batches stay
+    valid. With `raw`, numbers are left as given.
     """
 
     raw: bool = False
     features: tuple[Feature, ...] = ()
     columns: tuple[tuple[Factor, ...], ...] = ()
+    costs: tuple[str, ...] = ()  # features that also need a column AS_GIVEN
 
     @property
     def width(self) -> int:
@@ -62,95 +55,235 @@ class Encoding:
 
         return ["constant", *(":".join(label(*f) for f in column) for column in self.columns)]
 
+    @cached_property
+    def scales(self) -> tuple:
+        """A key that changes whenever the design of rows already encoded may change."""
+        each = ((f.name, f.origin, f.scale, f.bulk, f.given_scale) for f in self.features)
+        return (*each, tuple(f.is_number for f in self.features), self.costs)
+
     def columns_of(self, term: Sequence[str]) -> tuple[int, ...]:
         """Design columns of a product of features; the constant for an empty one."""
         if not term:
             return (0,)
-        named = enumerate(self.columns, start=1)
-        return tuple(i for i, column in named if {name for name, _ in column} == set(term))
-
-    def extended(self, frame: pd.DataFrame, terms: Sequence[Sequence[str]]) -> "Encoding":
-        """The encoding that also covers `frame`; `terms` are the wanted products of features."""
-        features = {feature.name: feature for feature in self.features}
-        plain = plain_columns(frame)
-        for name in dict.fromkeys(itertools.chain(*terms)):
-            # A number whose scale is settled can only gain a column for missing values.
-            if not (name in plain and name in features and features[name].scale):
-                features[name] = self._seen(features.get(name), frame[name])
-        factors = [[features[n].factors for n in t] for t in terms]
-        if (width := sum(math.prod(map(len, term)) for term in factors)) > MAX_COLUMNS:
-            raise InputError(f"The features make {width:,} columns; the limit is {MAX_COLUMNS:,}.")
-        products = (column for term in factors for column in itertools.product(*term))
-        columns = tuple(dict.fromkeys([*self.columns, *products]))
-        extended = replace(self, features=tuple(features.values()), columns=columns)
-        return self if extended == self else extended  # Memo keys then compare by identity.
-
-    def _seen(self, feature: Feature | None, column: pd.Series) -> Feature:
-        name = str(column.name)
-        untyped = Feature(name, False, labels=("",))  # Only ever missing, so far.
-        was_missing = feature == untyped
-        if feature is None or was_missing:
-            if column.isna().all():
-                return untyped
-            feature = None
-        if not (
-            kind_of(column) == "number" or column.dtype.kind == "M"
-            if feature is None
-            else feature.is_number
-        ):
-            _, labels = levels(column, MAX_CATEGORIES, fold=True)
-            if feature is None and len(labels) > max(_LIKELY_ID, 0.95 * len(column)):
-                levels(column, _LIKELY_ID)
-            merged = tuple(
-                dict.fromkeys([*(feature.labels if feature else [""] * was_missing), *labels])
-            )
-            if len(merged) > MAX_CATEGORIES:
-                raise InputError(f"Column {name!r} has passed {MAX_CATEGORIES} categories.")
-            return Feature(name, False, labels=merged)
-        values = numbers(column)
-        present = values[~np.isnan(values)] if np.isnan(values.sum()) else values
-        if self.raw:
-            feature = feature or Feature(name, True, scale=1.0)
-        if feature is None or (feature.scale == 0 and len(present)):
-            ordered = np.sort(present)  # Sums of sorted values do not depend on row order.
-            centre = ordered[0] if ordered[0] == ordered[-1] else ordered.mean()
-            feature = feature or Feature(name, True, origin=float(centre))
-            distance = np.abs(ordered - feature.origin)
-            if (most := distance.max()) > 0:
-                feature = replace(
-                    feature, scale=float(most * np.mean((distance / most) ** 2) ** 0.5)
-                )
-        return (
-            replace(feature, labels=("",)) if was_missing or len(present) < len(values) else feature
+        return tuple(
+            position
+            for position, column in enumerate(self.columns, start=1)
+            if {name for name, _ in column} == set(term) and not self.is_as_given(column[0])
         )
 
+    def is_as_given(self, factor: Factor) -> bool:
+        return factor[1] == AS_GIVEN and factor[0] in self.costs
+
+    def exact_column(self, name: str) -> tuple[int, float, float] | None:
+        """(position, origin, scale) with cost = origin + scale * design[position], once seen."""
+        if (feature := next((f for f in self._numbers if f.name == name), None)) is None:
+            return None
+        if feature.bulk == Bulk():
+            return 1 + self.columns.index(((name, None),)), feature.origin, feature.scale or 1.0
+        position = 1 + self.columns.index(((name, AS_GIVEN),))
+        return position, feature.given_origin, feature.given_scale
+
+    def with_costs(self, names: Iterable[str], terms: Terms) -> "Encoding":
+        """The encoding from which the features among `names` can be read back exactly."""
+        costs = tuple(dict.fromkeys([*self.costs, *(n for n in names if (n,) in terms)]))
+        if costs == self.costs:
+            return self
+        return replace(self, costs=costs)._with({f.name: f for f in self.features}, [])
+
+    def extended(self, frame: pd.DataFrame, terms: Terms) -> "Encoding":
+        """The encoding that also covers `frame`; `terms` are the wanted products of features."""
+        features = {feature.name: feature for feature in self.features}
+        names, plain = dict.fromkeys(itertools.chain(*terms)), plain_columns(frame)
+        if new := [n for n in names if n not in features or features[n].is_untyped]:
+            frame = ranked(frame)
+        for name in new:
+            fitted = Feature.of(frame, name, None, raw=self.raw)
+            features[name] = fitted.with_labels([""] * (name in features))
+        for name in names:
+            features[name] = _covering(features[name], frame, plain.get(name))
+        return self._with(features, terms)
+
+    def enrolling(
+        self,
+        frame: pd.DataFrame,
+        terms: Terms,
+        n_earlier: int,
+        with_earlier: Callable[[], pd.DataFrame],
+    ) -> "Encoding":
+        """As `extended`, for units that join `n_earlier` others.
+
+        Features that were fitted on too few values, or that these units have drifted from, are
+        fitted again on `with_earlier()`, the outline of all the rows.
+        """
+        total, plain = n_earlier + min(len(frame), SAMPLE_ROWS), plain_columns(frame)
+        features = {feature.name: feature for feature in self.features}
+        due: dict[str, Kind] = {}
+        for name, feature in features.items():
+            if feature.n_values < SETTLED and (kind := feature.other_kind(frame[name])):
+                due[name] = kind
+            elif feature.is_number and not self.raw:
+                if _is_due(feature, frame, plain.get(name), n_earlier, total):
+                    due[name] = "date" if feature.is_date else "number"
+            elif feature.n_values < SETTLED and not feature.is_untyped:
+                seen = feature.n_values + int(frame[name].count())
+                features[name] = replace(feature, n_values=min(seen, SETTLED))
+        rows = with_earlier() if due else frame
+        for name, kind in due.items():
+            fitted = replace(Feature.of(rows, name, kind, raw=self.raw), fitted_at=total)
+            features[name] = _covering(
+                fitted.with_labels([""] * ("" in features[name].labels)), rows
+            )
+        encoding = self._with(features, []).extended(frame, terms)
+        stamped = {
+            f.name: f if f.name in features else replace(f, fitted_at=total)
+            for f in encoding.features
+        }
+        return encoding._with(stamped, [])
+
+    def _with(self, features: dict[str, Feature], terms: Terms) -> "Encoding":
+        factors = [[features[name].factors for name in term] for term in terms]
+        if (width := sum(math.prod(map(len, term)) for term in factors)) > MAX_COLUMNS:
+            raise InputError(f"The features make {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+        tamed = (f for name in self.costs if (f := features.get(name)) and f.bulk != Bulk())
+        exact = [((feature.name, AS_GIVEN),) for feature in tamed]
+        alive = {factor for feature in features.values() for factor in feature.factors}
+        kept = (column for column in self.columns if alive.issuperset(column) or column in exact)
+        products = (column for term in factors for column in itertools.product(*term))
+        columns = tuple(dict.fromkeys([*kept, *products, *exact]))
+        changed = replace(self, features=tuple(features.values()), columns=columns)
+        return self if changed == self else changed  # Cache keys then compare by identity.
+
+    @cached_property
+    def _numbers(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.is_number]
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        return Encoder(self)
+
+    def wild_counts(self, frame: pd.DataFrame) -> dict[str, int]:
+        """For each number, how many of a table's values are so far out as to count as missing."""
+        present = (feature for feature in self._numbers if feature.name in frame)
+        return {f.name: int(f.bulk.is_wild(f.read(frame[f.name])).sum()) for f in present}
+
     def design(self, frame: pd.DataFrame) -> Tensor:
-        """(n_rows, width) in float64. A feature that `frame` lacks counts as missing."""
-        factors: dict[Factor, np.ndarray] = {}
-        plain = plain_columns(frame)
-        for feature in self.features:
-            if feature.is_number and feature.name in plain:
-                factors[feature.name, None] = plain[feature.name].astype(float, copy=False)
-            elif feature.name not in frame:
-                continue
-            elif feature.is_number:
-                values = factors[feature.name, None] = numbers(frame[feature.name])
-                if feature.labels or np.isnan(values.sum()):
-                    factors[feature.name, ""] = missing = np.isnan(values)
-                    factors[feature.name, None] = np.where(missing, feature.origin, values)
+        """(n_rows, width) in float64. The columns of a feature that `frame` lacks are 0."""
+        values, codes, plain = [], [], plain_columns(frame)
+        for feature in (*self.encoder.numbers, *self.encoder.categories):
+            if (name := feature.name) not in frame:
+                found = np.zeros(len(frame), "int16")
+            elif not feature.is_number:
+                found, labels = levels(frame[name], MAX_CATEGORIES, fold=True)
+                place = {label: position for position, label in enumerate(feature.labels)}
+                found = np.array([place.get(label, -1) for label in labels], "int16")[found]
+            elif name in plain and not feature.is_date:
+                found = plain[name]
             else:
-                codes, labels = levels(frame[feature.name], MAX_CATEGORIES, fold=True)
-                factors |= {(feature.name, x): codes == i for i, x in enumerate(labels)}
-        units = {(f.name, None): (f.origin, f.scale or 1.0) for f in self.features}
-        design = np.zeros((self.width, len(frame)))
-        design[0] = 1
-        for row, column in zip(design[1:], self.columns, strict=True):
-            if all(factor in factors for factor in column):
-                for position, factor in enumerate(column):
-                    origin, scale = units.get(factor, (0.0, 1.0))  # type: ignore[arg-type]
-                    if position == 0:
-                        np.subtract(factors[factor], origin, out=row)
-                    else:
-                        row *= factors[factor] - origin
-                    row *= 1 / scale
-        return torch.from_numpy(design).T.contiguous()
+                found = feature.read(frame[name])
+            (values if feature.is_number else codes).append(found)
+        design = torch.empty(len(frame), self.width, dtype=torch.float64)
+        step = max(1024, _BLOCK_NUMBERS // self.width)
+        for start in range(0, len(frame), step):
+            rows = slice(start, min(start + step, len(frame)))
+            design[rows] = self.encoder(_block(values, rows, "f8"), _block(codes, rows, "i2"))
+        if lacking := {feature.name for feature in self.features if feature.name not in frame}:
+            named = enumerate(self.columns, start=1)
+            design[:, [i for i, column in named if lacking & {name for name, _ in column}]] = 0
+        return design
+
+
+def _block(columns: list[np.ndarray], rows: slice, dtype: str) -> Tensor:
+    block = np.array([column[rows] for column in columns], dtype)
+    return torch.from_numpy(block.reshape(len(columns), rows.stop - rows.start))
+
+
+def _covering(feature: Feature, frame: pd.DataFrame, values: np.ndarray | None = None) -> Feature:
+    """The feature with a label for all in `frame`. `values` are its numbers, if at hand."""
+    if not feature.is_number:
+        return feature.with_labels(levels(frame[feature.name], MAX_CATEGORIES, fold=True)[1])
+    if values is None or feature.is_date:
+        values = feature.read(frame[feature.name])
+    if not feature.scale:
+        feature = feature.varied(values)
+    if feature.labels or len(values) == 0:
+        return feature
+    usual = feature.bulk.wild_below <= float(values.min()) <= float(values.max())
+    return feature.with_labels([""] * (not usual or float(values.max()) > feature.bulk.wild_above))
+
+
+def _is_due(
+    feature: Feature, frame: pd.DataFrame, values: np.ndarray | None, n_earlier: int, total: int
+) -> bool:
+    """Whether a number should be fitted again, now that `frame` brings the units to `total`."""
+    discarded = feature.fitted_at > n_earlier
+    if discarded or (feature.n_values < SETTLED and total >= 2 * feature.fitted_at):
+        return True
+    values = feature.read(frame[feature.name]) if values is None else values
+    if not feature.bulk.is_outside(values).any():
+        return False
+    outside = feature.bulk.is_outside(feature.read(sampled(frame, feature.name)))
+    drifted = outside.mean() > feature.share_outside + _DRIFT
+    return not feature.scale or (drifted and total >= _GROWTH * feature.fitted_at)
+
+
+class Encoder:
+    """An encoding's arithmetic, in torch operations that can be traced for export."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        numbers = [feature for feature in encoding.features if feature.is_number]
+        self.numbers = numbers = sorted(numbers, key=lambda feature: feature.bulk.width > 0)
+        self.categories = [feature for feature in encoding.features if not feature.is_number]
+        self.n_straight = sum(not feature.bulk.width for feature in numbers)
+
+        def by_number(read: Callable[[Feature], Any]) -> Tensor:
+            return torch.from_numpy(np.array([read(f) for f in numbers], float))
+
+        fields = by_number(lambda f: list(vars(f.bulk).values())).reshape(-1, 6).T[..., None]
+        self.least, self.most, self.wild_below, self.wild_above = fields[:4]
+        self.centre, self.width = fields[4:, self.n_straight :]
+        self.origin = by_number(lambda f: f.origin)[:, None]
+        self.per_unit = by_number(lambda f: 1 / (f.scale or 1))[:, None]
+        self.given_origin = by_number(lambda f: f.given_origin)[:, None]
+        self.given_scale = by_number(lambda f: f.given_scale)[:, None]
+        self.gappy = [i for i, feature in enumerate(numbers) if feature.labels]
+        self.costs = [i for i, feature in enumerate(numbers) if feature.name in encoding.costs]
+        pairs = [(i, j) for i, f in enumerate(self.categories) for j in range(len(f.labels))]
+        self.category, level = torch.from_numpy(np.array(pairs, "int64").reshape(-1, 2).T)
+        self.level = level[:, None].short()
+        factors: list[Factor] = [
+            *((feature.name, None) for feature in numbers),
+            *((numbers[i].name, "") for i in self.gappy),
+            *((numbers[i].name, AS_GIVEN) for i in self.costs),
+            *(factor for feature in self.categories for factor in feature.factors),
+        ]
+        row = {factor: position for position, factor in enumerate(factors, start=1)}
+        rows = [[0], *([row[factor] for factor in column] for column in encoding.columns)]
+        self.factors = torch.from_numpy(np.array([*itertools.zip_longest(*rows, fillvalue=0)]))
+
+    def __call__(self, values: Tensor, codes: Tensor) -> Tensor:
+        """The design, (n_rows, width).
+
+        Args:
+            values: (len(numbers), n_rows), with NaN for a missing one.
+            codes: (len(categories), n_rows): positions among the labels, or -1 for a new one.
+        """
+        factors = [torch.ones(1, values.shape[1], dtype=torch.float64)]
+        if self.numbers:
+            usual = (values >= self.wild_below) & (values <= self.wild_above)
+            tamed = torch.minimum(torch.maximum(values, self.least), self.most)
+            if self.n_straight < len(self.numbers):
+                bent = signed_log((tamed[self.n_straight :] - self.centre) / self.width)
+                tamed = torch.cat([tamed[: self.n_straight], bent])
+            factors.append(torch.where(usual, (tamed - self.origin) * self.per_unit, 0.0))
+            if self.gappy:
+                factors.append((~usual[self.gappy]).double())
+            if self.costs:
+                given = ((values - self.given_origin) / self.given_scale)[self.costs]
+                factors.append(torch.where(given.isnan(), 0.0, given))
+        if len(self.level):
+            factors.append((codes.index_select(0, self.category) == self.level).double())
+        table = torch.cat(factors)
+        design = table.index_select(0, self.factors[0])
+        for position in range(1, len(self.factors)):
+            design = design * table.index_select(0, self.factors[position])
+        return design.T
