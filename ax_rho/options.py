@@ -14,7 +14,7 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.population import BATCH, N_UNITS
 from ax_rho.experiment.settings import Options, Settings
 from ax_rho.extension import storable_model
-from ax_rho.tables.frames import first_row, numbers, select, storable
+from ax_rho.tables.frames import as_pandas, first_row, is_table, numbers, select, storable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,7 +82,9 @@ def _forecast_table(forecast: Any, batches: int | None) -> pd.DataFrame:
     """One table with a `batch` column. A list gives the last batches of the run, in order."""
     if batches is None:
         raise InputError("A forecast needs `batches`.")
-    if not isinstance(forecast, pd.DataFrame):
+    if is_table(forecast):
+        forecast = as_pandas(forecast, "The forecast")
+    else:
         if not isinstance(forecast, Collection) or isinstance(forecast, str) or len(forecast) == 0:
             raise InputError(
                 f"forecast is {forecast!r}; give a table, or a list of them or of sizes."
@@ -92,7 +94,8 @@ def _forecast_table(forecast: Any, batches: int | None) -> pd.DataFrame:
                 f"The forecast lists {len(forecast)} batches, and `batches` is {batches}."
             )
         tables = [
-            x if isinstance(x, pd.DataFrame) else pd.DataFrame({N_UNITS: [x]}) for x in forecast
+            as_pandas(x, "The forecast") if is_table(x) else pd.DataFrame({N_UNITS: [x]})
+            for x in forecast
         ]
         numbered = enumerate(tables, start=batches - len(tables) + 1)
         forecast = pd.concat([table.assign(batch=i) for i, table in numbered], ignore_index=True)
@@ -122,9 +125,8 @@ def settings_from(batches: int | None, options: Mapping[str, Any]) -> Settings:
     if isinstance(given.get("history"), Experiment):
         given["history"] = history_table(given["history"])
     for name in given.keys() & {"arms", "forecast", "history", "target"}:
-        table = given[name]
-        if not isinstance(table, pd.DataFrame) or len(table := table.dropna(how="all")) == 0:
-            raise InputError(f"{name} must be a pandas DataFrame with at least one row.")
+        if len(table := as_pandas(given[name], name).dropna(how="all")) == 0:
+            raise InputError(f"{name} must be a table with at least one row.")
         given[name] = storable(table.rename(columns=lambda label: str(label).strip()))
     if "model" in given:
         given["model"] = storable_model(given["model"])

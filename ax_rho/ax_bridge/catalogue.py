@@ -20,7 +20,7 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.search_space import MAX_ARMS, parameters_in
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.tables import codec
-from ax_rho.tables.frames import as_text, first_row, holds_numbers, select, storable
+from ax_rho.tables.frames import as_pandas, as_text, first_row, holds_numbers, select, storable
 
 ID_NAMES = ("arm", "arm_id", "id", "name")
 
@@ -36,6 +36,7 @@ def catalogue_experiment(
     table: pd.DataFrame, id_column: str | None, name: str | None
 ) -> Experiment:
     """An experiment with one parameter, the arm's id, that keeps the table."""
+    table = as_pandas(table, "The arms table")
     table = select(table, [str(label) for label in table], "The arms table").dropna(how="all")
     if not 2 <= len(table) <= MAX_ARMS:
         raise InputError(f"The arms table has {len(table):,} rows; give 2 to {MAX_ARMS:,}.")
@@ -70,6 +71,7 @@ def set_status_quo(experiment: Experiment, parameters: TParameterization, arm_na
 
 def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
     """Give choice parameters the new values in `table`, and a catalogue its new rows."""
+    table = as_pandas(table, "The arms table")
     space, properties = experiment.search_space.clone(), own_properties(experiment)
     if not (names := [name for name in space.parameters if name in table]):
         raise InputError(f"The table has no column for any of {list(space.parameters)}.")

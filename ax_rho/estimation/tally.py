@@ -34,7 +34,7 @@ class Tally(Sums):
 def tally(snapshot: Snapshot) -> Tally:
     """Totals for each of `snapshot.records`, which must not be empty."""
     key = [(batch.index, batch.version) for batch in snapshot.batches], len(snapshot.arms)
-    return snapshot.cache.get("tally", key, lambda: _tally(snapshot))
+    return snapshot.cache.get("tally", (key, snapshot.encoding), lambda: _tally(snapshot))
 
 
 def _tally(snapshot: Snapshot) -> Tally:

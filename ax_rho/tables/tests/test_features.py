@@ -98,8 +98,11 @@ def test_a_cost_can_be_read_back_exactly():
 @pytest.mark.parametrize("first", [[40.0], [40, 40.001], [None, None], [30, 999999], ["35", "41"]])
 def test_a_tiny_first_batch_fixes_nothing(first):
     later = RNG.uniform(18, 72, 1000).round(1)
-    design = enrol(first, later).design(pd.DataFrame({"x": later}))
-    np.testing.assert_allclose(design[:, 1], standardised(later), atol=0.02)
+    encoding = enrol(first, later)
+    design = encoding.design(pd.DataFrame({"x": later}))
+    np.testing.assert_allclose(
+        design[:, encoding.labels.index("x")], standardised(later), atol=0.02
+    )
 
 
 def test_a_few_numeric_codes_may_turn_out_to_be_labels():
