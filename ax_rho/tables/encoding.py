@@ -168,7 +168,9 @@ class Encoding:
 
     def design(self, frame: pd.DataFrame) -> Tensor:
         """(n_rows, width) in float64. The columns of a feature that `frame` lacks are 0."""
-        values, codes, plain = [], [], plain_columns(frame)
+        values: list[np.ndarray] = []
+        codes: list[np.ndarray] = []
+        plain = plain_columns(frame)
         for feature in (*self.encoder.numbers, *self.encoder.categories):
             if (name := feature.name) not in frame:
                 found = np.zeros(len(frame), "int16")
