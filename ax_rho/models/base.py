@@ -97,7 +97,7 @@ class Observations:
     @cached_property
     def layout(self) -> object:
         """One object for as long as arms and columns are only appended, and old rows' sums hold."""
-        layout = self.encoding.features, self.encoding.columns, self.arms.parameters
+        layout = self.encoding.scales, self.encoding.columns, self.arms.parameters
         before = self.cache.peek("layout", None)
         token = before[0] if before and _extends(layout, before[1]) else object()
         self.cache.put("layout", None, (token, layout))
@@ -129,9 +129,7 @@ class Observations:
 
 
 def _extends(layout: tuple, earlier: tuple) -> bool:
-    scales = {f.name: (f.origin, f.scale) for f in layout[0]}
-    same_units = all(scales.get(f.name) == (f.origin, f.scale) for f in earlier[0] if f.scale)
-    return same_units and all(
+    return layout[0] == earlier[0] and all(
         a[: len(b)] == b for a, b in zip(layout[1:], earlier[1:], strict=True)
     )
 

@@ -70,7 +70,7 @@ def pandas_twin(client, path):
         results = pd.concat([piece.outcomes for piece in pieces], ignore_index=True)
         if len(results.columns):
             whole = BatchPart(whole, record.cache, (record.index, 0)).with_outcomes(results)
-        record.updated(pieces=[whole])
+        record.updated(pieces=[whole | {"counted": pieces[0].metrics}])
     return twin
 
 
