@@ -24,8 +24,8 @@ from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.winner import winner_row
-from ax_rho.ax_bridge import catalogue
 from ax_rho.ax_bridge.log import attach_log
+from ax_rho.ax_bridge import catalogue, derived
 from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
 from ax_rho.ax_bridge.private import (
@@ -56,6 +56,7 @@ from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.partitioned.recommend import recommend_lazily
 from ax_rho.persistence.store import Arguments, Result, Store, Verb, atomic, one_call_at_a_time
 from ax_rho.tables import parquet
+from ax_rho.tables.derived import Capped, Ratio
 
 
 def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:
@@ -178,6 +179,53 @@ class BatchClient(Client):
         """
         with self._revision():
             catalogue.set_status_quo(self.experiment, parameters, arm_name)
+
+    def configure_ratio(self, name: str, *, numerator: str, denominator: str) -> None:
+        """Define a metric as one metric's mean over another's, such as revenue per order.
+
+        It is reported by the delta method, and can be the objective or be constrained.
+
+        Args:
+            name: The new metric. You attach its two parts, and never the ratio itself.
+            numerator: A metric; one that is not tracked yet is added.
+            denominator: The same. For the mean among those who bought, a 0/1 metric.
+
+        Raises:
+            InputError: If `name` has outcomes of its own, or a part is a ratio or a known cost.
+
+        Example:
+            >>> client.configure_ratio("order_value", numerator="revenue", denominator="orders")
+            >>> client.configure_optimization(objective="order_value")
+        """
+        self._define(name, Ratio(numerator, denominator))
+
+    def configure_cap(
+        self, name: str, *, metric: str, at: float | None = None, quantile: float | None = None
+    ) -> None:
+        """Define a metric as another whose largest values are lowered to one cap for all arms.
+
+        Args:
+            name: The new metric.
+            metric: The one to cap; if it is not tracked yet, it is added.
+            at: The cap.
+            quantile: In place of `at`, and by default 0.99: that quantile of all the positive
+                outcomes so far, rounded up to two significant digits.
+
+        Raises:
+            InputError: If `name` has outcomes of its own, or the cap is not valid.
+
+        Example:
+            >>> client.configure_cap("revenue_capped", metric="revenue", at=500)
+        """
+        self._define(name, derived.capped(metric, at, quantile))
+
+    def _define(self, name: str, metric: Ratio | Capped) -> None:
+        with self._transaction():
+            stands_for_it = derived.define(self.experiment, name, metric)
+            new = [n for n in (*metric.inputs, name) if n not in self.experiment.metrics]
+            self.configure_tracking_metrics(new)
+            self.configure_metrics([stands_for_it])
+            derived.summarise_so_far(self.experiment)
 
     def set_generation_strategy(self, generation_strategy: GenerationStrategy) -> None:
         """Choose the strategy. In mid-run, this revises the horizon, the forecast or the limits.

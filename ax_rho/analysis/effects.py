@@ -14,13 +14,15 @@ from ax_rho.core.inference.cells import ROUNDING
 from ax_rho.core.inference.intervals import holm, interval, lift, p_value
 from ax_rho.errors import InputError
 from ax_rho.estimation.layouts import Layout, PoolsOption, layouts_for
-from ax_rho.estimation.logged import observed_metrics
-from ax_rho.estimation.measures import KnownMean, Mean, Measure
+from ax_rho.estimation.logged import reported_metrics
+from ax_rho.estimation.measures import KnownMean, Mean, Measure, RatioOfMeans
 from ax_rho.estimation.pools import Effects, estimate_pools
 from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.goals import Target, target_of
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import waiting_note
+from ax_rho.tables.derived import Ratio
 
 ALL_UNITS = "all units"
 MEAN = ["mean", "ci_low", "ci_high"]
@@ -36,7 +38,8 @@ class NoOutcomes(InputError, DataRequiredError):
 
     @classmethod
     def in_(cls, snapshot: Snapshot) -> "NoOutcomes":
-        return cls("No batch of units has an outcome yet, so there is nothing to estimate.")
+        words = "No batch of units has outcomes that count yet, so there is nothing to estimate."
+        return cls(f"{words} {waiting_note(snapshot)}".strip())
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def _names(option: str | Sequence[str] | None) -> list[str]:
 
 def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Target]:
     name, objective, _ = objective_as_stated(snapshot)
-    observed = {metric: target_of(metric) for metric in observed_metrics(snapshot)}
+    observed = {metric: target_of(metric) for metric in reported_metrics(snapshot)}
     if not observed:
         raise NoOutcomes.in_(snapshot)
     available = {name: objective} | observed
@@ -117,7 +120,10 @@ def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Tar
 
 
 def measure_of(snapshot: Snapshot, target: Target) -> Measure:
-    return Mean(WorkingModel(snapshot, target))
+    ratio = snapshot.derived.get(target[0][0])
+    if len(target) > 1 or not isinstance(ratio, Ratio):
+        return Mean(WorkingModel(snapshot, target))
+    return RatioOfMeans(*(WorkingModel(snapshot, target_of(name)) for name in ratio.inputs))
 
 
 def cost_metric(snapshot: Snapshot, cost: str | None) -> str | None:
@@ -125,7 +131,7 @@ def cost_metric(snapshot: Snapshot, cost: str | None) -> str | None:
     known = snapshot.known_metrics
     if cost is None:
         return known[0] if len(known) == 1 else None
-    if cost not in (choices := [*known, *observed_metrics(snapshot)]):
+    if cost not in (choices := [*known, *reported_metrics(snapshot)]):
         raise InputError(f"cost is {cost!r}, which is not one of the metrics {choices}.")
     return cost
 
@@ -195,7 +201,7 @@ def with_costs(
     snapshot: Snapshot, table: pd.DataFrame, name: str, costs: pd.DataFrame | None, cost: str
 ) -> pd.DataFrame:
     """`table` with the totals had all the units it describes got the arm, and the cost of each."""
-    if name == cost or costs is None:
+    if name == cost or costs is None or isinstance(snapshot.derived.get(name), Ratio):
         return table
     objective, _, sign = objective_as_stated(snapshot)
     gains, spent = table[DIFFERENCE].to_numpy().T, costs[DIFFERENCE].to_numpy().T

@@ -1,6 +1,6 @@
 """The words that result tables and cards share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,8 @@ from ax_rho.core.inference.estimator import Estimates
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import batch_rows
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.waiting import waiting_note
+from ax_rho.tables.derived import Capped, attached_inputs
 from ax_rho.tables.frames import as_text
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
@@ -78,8 +80,20 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
         (cells.changing, "Effects differ between batches; these are averages over all units."),
+        *((True, words) for words in _caps(snapshot, dict(target))),
+        (
+            waiting := waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target))),
+            waiting,
+        ),
     ]
     return " ".join(sentence for holds, sentence in sentences if holds)
+
+
+def _caps(snapshot: Snapshot, names: Iterable[str]) -> Iterator[str]:
+    for metric in filter(None, map(snapshot.derived.get, names)):
+        if isinstance(metric, Capped) and metric.at is not None:
+            yield f"{metric.metric} is capped at {format_number(metric.at)}."
+        yield from _caps(snapshot, metric.inputs)
 
 
 def format_number(value: float) -> str:

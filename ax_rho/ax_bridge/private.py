@@ -13,6 +13,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.ax_bridge.carried import recover, report_of
 from ax_rho.errors import InputError
+from ax_rho.estimation.derived import with_derived
 from ax_rho.experiment.batches import KEY, SEED
 from ax_rho.experiment.search_space import Parameters
 from ax_rho.experiment.snapshot import PastPlan, Properties, Snapshot
@@ -44,9 +45,10 @@ def snapshot_of(
             "Load it with BatchClient.load_from_database, or clone it with "
             "properties_to_keep=['ax_rho'], or call set_generation_strategy with its strategy."
         )
-    return Snapshot.take(
+    snapshot = Snapshot.take(
         experiment, properties, plans, strategy=strategy, data=data, extra_arms=extra_arms
     )
+    return with_derived(snapshot) if "derived" in properties else snapshot
 
 
 def stored_properties(experiment: Experiment) -> Properties:

@@ -187,7 +187,8 @@ class KnownMetric(Metric):
         return True
 
     def _record_outcomes(self, trial: BaseTrial) -> None:
-        if self.name not in snapshot_of(trial.experiment).known_metrics:
+        snapshot = snapshot_of(trial.experiment)
+        if self.name not in {*snapshot.known_metrics, *snapshot.derived}:
             raise InputError(f"The arms table has no column {self.name!r}.")
 
     def fetch_trial_data(self, trial: BaseTrial, **kwargs: Any) -> MetricFetchResult:
@@ -284,7 +285,8 @@ def require_outcome_sources(experiment: Experiment) -> None:
     if config is None:
         raise InputError("There is no objective yet; call configure_optimization first.")
     has_units = isinstance(experiment.runner, UnitRunner)
-    known = snapshot_of(experiment).known_metrics if has_units else []
+    snapshot = snapshot_of(experiment)
+    known = [*snapshot.known_metrics, *snapshot.derived] if has_units else []
     for name in metrics if has_units else config.objective.metric_names:
         kind = type(metrics[name])
         is_bare = kind in (Metric, MapMetric, KnownMetric)

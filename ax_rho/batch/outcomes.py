@@ -12,6 +12,7 @@ from ax.core.data import Data, DataRow
 from ax_rho.batch.upload import Upload, merge_outcomes, observed_metrics
 from ax_rho.core.moments import moments_by_group, noisy_variances, pooled
 from ax_rho.errors import InputError
+from ax_rho.estimation.derived import summary_reader
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.people import PeopleReader
@@ -86,9 +87,12 @@ def metric_values(snapshot: Snapshot, part: BatchPart, metric: str) -> np.ndarra
 def arm_data(snapshot: Snapshot, batch: Batch, metrics: Iterable[str]) -> Data:
     """Ax's mean, sem and n for each arm that has outcomes in a batch."""
     rows, names, metrics = [], snapshot.arms.names, list(metrics)
+    derived = {m: summary_reader(snapshot, batch, m) for m in metrics if m in snapshot.derived}
 
     def moments(part: BatchPart) -> list[np.ndarray]:
-        columns = (metric_values(snapshot, part, metric) for metric in metrics)
+        columns = (
+            derived[m](part) if m in derived else metric_values(snapshot, part, m) for m in metrics
+        )
         return [moments_by_group(part.arm.numpy(), values, len(names)) for values in columns]
 
     by_part = workers.each(moments, batch.parts, batch.partitioned)

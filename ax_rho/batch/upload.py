@@ -46,7 +46,8 @@ class Merged:
 
 
 def observed_metrics(snapshot: Snapshot) -> list[str]:
-    return [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
+    computed = {*snapshot.known_metrics, *snapshot.derived}
+    return [name for name in snapshot.experiment.metrics if name not in computed]
 
 
 def optional_columns(snapshot: Snapshot) -> list[str]:

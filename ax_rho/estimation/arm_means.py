@@ -18,18 +18,21 @@ from ax_rho.core.inference.sums import stack_sums
 from ax_rho.core.inference.two_way import fit_two_way, ratio
 from ax_rho.estimation.logged import LoggedUnits, map_blocks, related_keys
 from ax_rho.experiment.batches import Batch
-from ax_rho.experiment.goals import Target
-from ax_rho.experiment.observations import BatchRows, UnitRows, learned_part, unit_rows
+from ax_rho.experiment.goals import Target, target_of
+from ax_rho.experiment.observations import BatchRows, UnitRows, batch_rows, learned_part, unit_rows
 from ax_rho.experiment.population import stated_target
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.models.base import LinearBelief, Observations
 from ax_rho.models.fitting import BUILT_IN, DEFAULT_MODEL, linear_belief, model_of, target_context
 from ax_rho.models.structure import kernel_structure
+from ax_rho.tables.derived import Ratio
 from ax_rho.tables.encoding import Encoding
 
 # Units are compared with others who could get the same arms. In a block of rows, rarer sets of
 # arms than these many are lumped together, and count for the arms that were open to all of them.
 MOST_ARM_SETS = 16
+# Keeps the ratio of an arm with next to no denominator finite.
+LEAST_SCALE = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,19 @@ def checked_means(snapshot: Snapshot, target: Target, before: int | None = None)
     """
     fitted = linear_belief(snapshot, target, before)
     mean, covariance = _at(fitted, target_context(snapshot, fitted))
-    if _is_taken_at_its_word(snapshot) or (found := model_check(snapshot, target, before)) is None:
+    if not _is_taken_at_its_word(snapshot) and (found := model_check(snapshot, target, before)):
+        mean, covariance = mean + found.shift, covariance + found.covariance
+    (name, weight), *others = target
+    if others or not isinstance(metric := snapshot.derived.get(name), Ratio):
         return ArmMeans(mean, covariance)
-    return ArmMeans(mean + found.shift, covariance + found.covariance)
+    if not batch_rows(snapshot, below := target_of(metric.denominator), before):
+        return ArmMeans(mean, covariance)  # Only the ratio's own means were attached.
+    # The model's outcome has one scale for all arms. An arm's ratio has its own denominator's.
+    stretch = 1 / (checked_means(snapshot, below, before).mean / metric.scale).clamp(
+        min=LEAST_SCALE
+    )
+    point = weight * metric.point
+    return ArmMeans(point + stretch * (mean - point), stretch[:, None] * covariance * stretch)
 
 
 def model_check(snapshot: Snapshot, target: Target, before: int | None = None) -> Correction | None:

@@ -91,6 +91,7 @@ class _EarlierParts(Batch):
                 p.slot,
                 step.parts_of(snapshot, cluster_keys(snapshot, p)) >= step.part,
                 step,
+                derived=p.derived,
             )
             for p in snapshot.batch(self.index).parts
         ]

@@ -19,6 +19,7 @@ from ax_rho.experiment.id_index import id_index, repeats
 from ax_rho.experiment.observations import learned_part, outcome_of, usable
 from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.derived import attached_inputs
 from ax_rho.tables.ids import UNIT_ID
 
 
@@ -150,3 +151,9 @@ def observed_metrics(snapshot: Snapshot) -> list[str]:
     parts = (part for batch in snapshot.batches for part in batch.parts)
     seen = dict.fromkeys(name for part in parts for name in part.metrics)
     return [name for name in dict.fromkeys([*snapshot.goals.required, *seen]) if name in seen]
+
+
+def reported_metrics(snapshot: Snapshot) -> list[str]:
+    """`observed_metrics`, and the ratios and capped metrics that are worked out from them."""
+    seen, derived = observed_metrics(snapshot), snapshot.derived
+    return seen + [name for name in derived if set(attached_inputs(derived, [name])) <= set(seen)]

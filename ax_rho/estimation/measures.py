@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ax_rho.core.inference.cells import ROUNDING
 from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
 from ax_rho.core.inference.scores import Logged
-from ax_rho.core.inference.two_way import ratio
 from ax_rho.estimation.logged import LoggedUnits
 from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.goals import Target
+from ax_rho.tables.derived import linearised
 
 Group = tuple[str, ...]
 MeansOf = Callable[["Measure"], dict[Group, Estimates]]
@@ -91,6 +92,7 @@ class RatioOfMeans(Measure):
     points: dict[Group, Tensor] = field(default_factory=dict)  # (2, n_arms): R and D
     # (n_targets,) how many events a denominator as precise as this one would be the count of.
     events: dict[Group, Tensor] = field(default_factory=dict)
+    signed: frozenset[Group] = frozenset()  # where either part has negative outcomes
 
     @property
     def targets(self) -> list[Target]:
@@ -102,34 +104,38 @@ class RatioOfMeans(Measure):
         points, events = {}, {}
         for group in above.keys() & below.keys():
             top, bottom = (found[group].value[means].nan_to_num() for found in (above, below))
+            least = ROUNDING * bottom.abs().max()
+            bottom = bottom.where(bottom.abs() > least, 0.0)
             point = torch.stack([(top / bottom).where(bottom != 0, 0.0), bottom])
             points[group] = point @ members.to(point)
             sides = below[group].sides
-            # A side that is exactly 0 has no events, and one without any variance has endless ones.
-            events[group] = (sides.value.square() / sides.variance.clamp(min=0)).nan_to_num(0.0)
-        return replace(self, points=points, events=events)
+            events[group] = (sides.value.square() / sides.variance.clamp(min=0)).where(
+                sides.value.abs() > least, 0.0
+            )
+        parts = [*above.items(), *below.items()]
+        signed = frozenset(group for group, found in parts if found.cells.sums.negative.any())
+        return replace(self, points=points, events=events, signed=signed)
 
     def logged(self, block: LoggedUnits, group: Group) -> Logged | None:
         if not (self.numerator.covers(block) and self.denominator.covers(block)):
             return None
         top, bottom = self.numerator.logged(block), self.denominator.logged(block)
         point, size = self.points[group]
-        scale = ratio(size.sign(), size.abs())
-
-        def linear(above: Tensor, below: Tensor, arm: Tensor | slice) -> Tensor:
-            return point[arm] + (above - point[arm] * below) * scale[arm]
-
+        size = size.where(size != 0, torch.inf)
         return replace(
             top,
-            outcome=linear(top.outcome, bottom.outcome, block.arm),
-            prediction=linear(top.prediction, bottom.prediction, slice(None)),
+            outcome=linearised(top.outcome, bottom.outcome, point[block.arm], size[block.arm]),
+            prediction=linearised(top.prediction, bottom.prediction, point, size),
         )
 
     def finished(self, group: Group, estimates: Estimates) -> Estimates:
         """A ratio rests on its denominator's events, such as orders, and not on its units."""
         events = self.events[group].where(estimates.sides.used, torch.inf).amin(-1)
+        sums = estimates.cells.sums
+        sums = replace(sums, negative=sums.negative * (group in self.signed))
         return replace(
             estimates,
+            cells=replace(estimates.cells, sums=sums),
             value=estimates.value.where(events > 0, torch.nan),
             degrees_of_freedom=estimates.degrees_of_freedom.minimum(events - 1).clamp(min=1),
             trusted=estimates.trusted & (events >= MIN_EFFECTIVE_UNITS),

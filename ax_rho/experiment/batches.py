@@ -3,7 +3,7 @@
 import json
 import secrets
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Final, NotRequired, TypedDict
 
@@ -19,6 +19,7 @@ from torch import Tensor
 from ax_rho.cache import Cache, cache_of
 from ax_rho.errors import DamagedStateError, NewerFormatError
 from ax_rho.tables import codec, parquet
+from ax_rho.tables.derived import Derived, values_of
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.ids import UNIT_ID, keys_of
 
@@ -96,6 +97,7 @@ class BatchPart:
     stored: StoredPart
     cache: Cache
     slot: tuple[int, int]  # the trial's index, and the part's position in it
+    derived: Derived = field(default_factory=dict, kw_only=True)  # ratios and capped metrics
 
     @classmethod
     def pack(
@@ -160,7 +162,7 @@ class BatchPart:
 
     @property
     def version(self) -> tuple[str, str | None]:
-        return self.token, f"{self.stored['outcomes_token']} {self.stored.get('counted', [])}"
+        return self.token, f"{self.stored['outcomes_token']} {self.metrics} {self.derived}"
 
     @property
     def usage(self) -> dict[str, float]:
@@ -238,6 +240,10 @@ class BatchPart:
         return attached if attached.shape[1] == len(self.metrics) else attached[self.metrics]
 
     def outcome(self, metric: str) -> np.ndarray:
+        return values_of(self.derived, metric, self.attached_outcome)
+
+    def attached_outcome(self, metric: str) -> np.ndarray:
+        """A column of `outcomes`; NaN if it has none that count."""
         outcomes = self.outcomes
         return outcomes[metric].to_numpy() if metric in outcomes else np.full(len(self), np.nan)
 
@@ -249,6 +255,7 @@ class Batch:
     trial: BaseTrial
     stored: StoredBatch
     cache: Cache
+    derived: Derived = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def of(cls, trial: BaseTrial, cache: Cache) -> "Batch | None":
@@ -299,7 +306,7 @@ class Batch:
 
     def updated(self, **changes: Any) -> "Batch":
         self.trial.update_run_metadata({KEY: {**self.stored, **changes}})
-        return Batch(self.trial, self.trial.run_metadata[KEY], self.cache)
+        return replace(self, stored=self.trial.run_metadata[KEY])
 
     def revised(self, **changes: Any) -> "Batch":
         """`updated`, for changes that the checksum covers."""
@@ -312,7 +319,10 @@ class Batch:
     @cached_property
     def parts(self) -> list[BatchPart]:
         stored = enumerate(self.stored["pieces"])
-        return [BatchPart(part, self.cache, (self.index, position)) for position, part in stored]
+        return [
+            BatchPart(part, self.cache, (self.index, position), derived=self.derived)
+            for position, part in stored
+        ]
 
     @property
     def partitioned(self) -> bool:

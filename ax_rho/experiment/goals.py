@@ -12,6 +12,7 @@ from ax.exceptions.core import UnsupportedError
 
 from ax_rho.errors import InputError
 from ax_rho.experiment.settings import Settings
+from ax_rho.tables.derived import Derived, attached_inputs
 
 # A weighted sum of metrics, as (name, weight) pairs.
 Target = tuple[tuple[str, float], ...]
@@ -78,7 +79,9 @@ class Goals:
         return [expression for expression in expressions if _parsed(expression)[3]]
 
     @classmethod
-    def of(cls, experiment: Experiment, settings: Settings, known: Collection[str]) -> "Goals":
+    def of(
+        cls, experiment: Experiment, settings: Settings, known: Collection[str], derived: Derived
+    ) -> "Goals":
         config = experiment.optimization_config
         if config is None:
             raise InputError("There is no objective yet; call configure_optimization first.")
@@ -107,7 +110,7 @@ class Goals:
                 Constraint(expression, target, sign, value * (not relative), change, is_known)
             )
         metrics = dict.fromkeys(n for t in (objective, *(b.target for b in bounds)) for n, _ in t)
-        required = tuple(name for name in metrics if name not in known)
+        required = tuple(name for name in attached_inputs(derived, metrics) if name not in known)
         if unknown := [name for name in required if name not in experiment.metrics]:
             raise InputError(f"{unknown[0]!r} is not a metric; use configure_tracking_metrics.")
         if unpriced := [name for name in settings.total_budget if name not in known]:

@@ -21,6 +21,7 @@ from ax_rho.experiment.population import BATCH, N_UNITS, enrolled_context
 from ax_rho.experiment.search_space import parameters_in
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.frames import numbers, select
+from ax_rho.tables.derived import attached_inputs, values_of
 from ax_rho.tables.ids import keys_of, mix
 
 # A mean with a standard error and no count is taken for about this many units.
@@ -218,7 +219,8 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
     history, discount = snapshot.settings.history, snapshot.settings.discount
     if history is None:
         return []
-    if lacking := [name for name, _ in target if name not in history]:
+    inputs = attached_inputs(snapshot.derived, dict(target))
+    if lacking := [name for name in inputs if name not in history]:
         if target == learned_part(snapshot, snapshot.goals.objective):
             raise InputError(f"The history has no column {lacking[0]!r}.")
         return []
@@ -233,7 +235,9 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
         {
             "label": PAST - batch,
             "arm": np.array(listed)[kinds.ngroup()],
-            "mean": sum(weight * numbers(history[name]) for name, weight in target),
+            "mean": sum(
+                w * values_of(snapshot.derived, n, lambda m: numbers(history[m])) for n, w in target
+            ),
         }
     )
     present = table["mean"].notna().to_numpy()
@@ -253,7 +257,7 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
         )
 
     groups = {label: rows[present[rows]] for label, rows in table.groupby("label").indices.items()}
-    version = snapshot.strategy, tuple(listed)
+    version = snapshot.strategy, tuple(listed), repr(snapshot.derived)
     return [BatchRows(i, version, len(r), (partial(read, r),)) for i, r in groups.items() if len(r)]
 
 
@@ -262,7 +266,7 @@ def batch_rows(snapshot: Snapshot, target: Target, before: int | None = None) ->
     target = learned_part(snapshot, target)
     by_unit = unit_rows(snapshot, target)
     # Where there are unit rows, Ax's data is only their summary.
-    names = {name for name, _ in target}
+    names = set(attached_inputs(snapshot.derived, dict(target)))
     skip = {
         b.index for b in snapshot.batches if any(names & {*p.attached_metrics} for p in b.parts)
     }

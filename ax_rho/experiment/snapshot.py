@@ -4,7 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -24,6 +24,7 @@ from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.search_space import Parameters, parameters_in
 from ax_rho.experiment.settings import Settings
 from ax_rho.tables import codec, formula
+from ax_rho.tables.derived import Derived
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.features import SAMPLE_ROWS, Feature, outline
 from ax_rho.tables.frames import respelled, select
@@ -40,6 +41,7 @@ class Properties(TypedDict, total=False):
     strategy: str
     catalogue: str
     retired: str
+    derived: str
     rows: str
     sums: list[str]
 
@@ -73,6 +75,7 @@ class Snapshot:
     encoding: Encoding
     seed: int
     cache: Cache
+    derived: Derived = field(default_factory=dict)  # ratios and capped metrics
 
     @classmethod
     def take(
@@ -123,7 +126,7 @@ class Snapshot:
     @cached_property
     def goals(self) -> Goals:
         """Read on first use, since an experiment is set up before it has an objective."""
-        return Goals.of(self.experiment, self.settings, self.known_metrics)
+        return Goals.of(self.experiment, self.settings, self.known_metrics, self.derived)
 
     @property
     def features(self) -> list[str]:
