@@ -224,7 +224,7 @@ class BatchClient(Client):
             stands_for_it = derived.define(self.experiment, name, metric)
             new = [n for n in (*metric.inputs, name) if n not in self.experiment.metrics]
             self.configure_tracking_metrics(new)
-            self.configure_metrics([stands_for_it])
+            self.configure_metrics([stands_for_it])  # type: ignore[list-item]
             derived.summarise_so_far(self.experiment)
 
     def set_generation_strategy(self, generation_strategy: GenerationStrategy) -> None:

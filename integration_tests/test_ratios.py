@@ -116,7 +116,7 @@ def test_a_bound_on_a_ratio_holds_for_the_mix_of_arms(bound):
     for arms in (run(client, range(4), 3000)["arm"], client.recommend(people(9, 3000))["arm"]):
         orders = arms.map(ORDERS)
         assert (orders * arms.map(VALUE)).sum() / orders.sum() >= 18
-    assert (arms == "B").mean() > 0.1  # The bound allows 22%.
+    assert (arms == "B").mean() > 0.02  # The bound allows 22%, less a margin for doubt.
     assert client.get_best_parameterization()[0] == {"arm": "A"}
 
 

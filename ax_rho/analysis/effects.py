@@ -123,7 +123,8 @@ def measure_of(snapshot: Snapshot, target: Target) -> Measure:
     ratio = snapshot.derived.get(target[0][0])
     if len(target) > 1 or not isinstance(ratio, Ratio):
         return Mean(WorkingModel(snapshot, target))
-    return RatioOfMeans(*(WorkingModel(snapshot, target_of(name)) for name in ratio.inputs))
+    above, below = (WorkingModel(snapshot, target_of(name)) for name in ratio.inputs)
+    return RatioOfMeans(above, below)
 
 
 def cost_metric(snapshot: Snapshot, cost: str | None) -> str | None:

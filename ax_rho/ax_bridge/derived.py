@@ -55,7 +55,7 @@ def define(experiment: Experiment, name: str, metric: Ratio | Capped) -> KnownMe
                 )
     properties["derived"] = codec.dumps(defined)
     existing = experiment.metrics.get(name)
-    return KnownMetric(name, existing and existing.lower_is_better)
+    return KnownMetric(name, None if existing is None else existing.lower_is_better)
 
 
 def summarise_so_far(experiment: Experiment) -> None:

@@ -2,31 +2,32 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ax_rho.core.change import fit_changing
 from ax_rho.core.inference.cells import NORMAL_UNITS
 from ax_rho.core.inference.estimator import estimate_in_parts, sum_batches
 from ax_rho.core.inference.model_check import Correction, correct_by_design
 from ax_rho.core.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.core.inference.sums import stack_sums
 from ax_rho.core.inference.two_way import fit_two_way, ratio
+from ax_rho.core.statistics import combine, summarise
 from ax_rho.estimation.logged import LoggedUnits, map_blocks, related_keys
 from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.goals import Target, target_of
-from ax_rho.experiment.observations import BatchRows, UnitRows, batch_rows, learned_part, unit_rows
+from ax_rho.experiment.observations import UnitRows, batch_rows, learned_part, unit_rows
 from ax_rho.experiment.population import stated_target
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import LinearBelief, Observations
-from ax_rho.models.fitting import BUILT_IN, DEFAULT_MODEL, linear_belief, model_of, target_context
+from ax_rho.models.base import LinearBelief
+from ax_rho.models.fitting import BUILT_IN, linear_belief, model_of, target_context
 from ax_rho.models.structure import kernel_structure
 from ax_rho.tables.derived import Ratio
-from ax_rho.tables.encoding import Encoding
 
 # Units are compared with others who could get the same arms. In a block of rows, rarer sets of
 # arms than these many are lumped together, and count for the arms that were open to all of them.
@@ -49,9 +50,18 @@ class ArmMeans:
 
 
 def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
-    """`checked_means` as means and variances, (n_arms,) each, on the strategy's device."""
-    found, device = checked_means(snapshot, target), snapshot.settings.device
-    return found.mean.to(device), found.covariance.diagonal().clamp(min=0).to(device)
+    """`checked_means` for reporting: means within the outcome's range, and variances."""
+    found, fitted = checked_means(snapshot, target), linear_belief(snapshot, target)
+    context = target_context(snapshot, fitted)
+    mean = found.mean.to(context)
+    if _ratio_in(snapshot, target) is None:
+        mean = fitted.bounded(mean, context)
+    return mean, found.covariance.diagonal().clamp(min=0).to(context)
+
+
+def _ratio_in(snapshot: Snapshot, target: Target) -> Ratio | None:
+    metric = snapshot.derived.get(target[0][0])
+    return metric if len(target) == 1 and isinstance(metric, Ratio) else None
 
 
 def checked_means(snapshot: Snapshot, target: Target, before: int | None = None) -> ArmMeans:
@@ -65,16 +75,13 @@ def checked_means(snapshot: Snapshot, target: Target, before: int | None = None)
     mean, covariance = _at(fitted, target_context(snapshot, fitted))
     if not _is_taken_at_its_word(snapshot) and (found := model_check(snapshot, target, before)):
         mean, covariance = mean + found.shift, covariance + found.covariance
-    (name, weight), *others = target
-    if others or not isinstance(metric := snapshot.derived.get(name), Ratio):
+    if (metric := _ratio_in(snapshot, target)) is None:
         return ArmMeans(mean, covariance)
     if not batch_rows(snapshot, below := target_of(metric.denominator), before):
         return ArmMeans(mean, covariance)  # Only the ratio's own means were attached.
     # The model's outcome has one scale for all arms. An arm's ratio has its own denominator's.
-    stretch = 1 / (checked_means(snapshot, below, before).mean / metric.scale).clamp(
-        min=LEAST_SCALE
-    )
-    point = weight * metric.point
+    scales = checked_means(snapshot, below, before).mean / metric.scale
+    stretch, point = 1 / scales.clamp(min=LEAST_SCALE), target[0][1] * metric.point
     return ArmMeans(point + stretch * (mean - point), stretch[:, None] * covariance * stretch)
 
 
@@ -112,11 +119,16 @@ def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
 def _correction(
     snapshot: Snapshot, batches: list[Batch], learned: Target, fitted: LinearBelief, context: Tensor
 ) -> Correction:
+    unbounded = replace(fitted, bounds=None)
+
     def scored(blocks: Iterator[LoggedUnits]) -> Iterator[tuple[bytes, int, Scores]]:
         for block in blocks:
             for arm_set, rows in _by_arm_set(block):
-                prediction = (fitted.columns(rows.design) @ fitted.posterior.mean.T).cpu()
-                yield arm_set, rows.trial_index, score_arms(rows.logged(learned, prediction))
+                logged = rows.logged(learned, unbounded.predict(rows.design).cpu())
+                if fitted.amounts is not None:  # One huge order must not swing the design either.
+                    steadied = fitted.amounts(logged.outcome.nan_to_num())
+                    logged = replace(logged, outcome=steadied + 0 * logged.outcome)
+                yield arm_set, rows.trial_index, score_arms(logged)
 
     def each_part(total: Callable) -> list:
         return map_blocks(snapshot, [learned], lambda blocks: total(scored(blocks)), batches)
@@ -136,7 +148,7 @@ def _correction(
     shift, doubt = mean - sampled, torch.zeros_like(covariance)
     if len(seen) < 2:
         return Correction(shift, doubt, math.nan)
-    design_mean, design_covariance = _over_batches(snapshot, rows)
+    design_mean, design_covariance = _over_batches(snapshot, rows.values())
     among = seen[:, None], seen
     found = correct_by_design(
         (design_mean - mean)[seen], covariance[among], design_covariance[among]
@@ -204,14 +216,13 @@ def _as_rows(sums: ScoreSums, mean: Tensor, noise: Tensor) -> UnitRows:
     return UnitRows(mean.new_ones(len(arm), 1), arm, value[arm], units[0, arm], noise[arm])
 
 
-def _over_batches(snapshot: Snapshot, rows: dict[int, UnitRows]) -> tuple[Tensor, Tensor]:
-    batches = [
-        BatchRows(label, None, len(found.arm), (partial(lambda given: given, found),))
-        for label, found in rows.items()
-        if len(found.arm)
+def _over_batches(snapshot: Snapshot, batches: Iterable[UnitRows]) -> tuple[Tensor, Tensor]:
+    """The arms' means now, and their covariance, by the default model of nothing but arms."""
+    sums = [
+        summarise(b.design, b.arm, b.outcome, len(snapshot.arms), b.weight, b.within_variance)
+        for b in batches
+        if len(b.arm)
     ]
     structure = kernel_structure(snapshot.arms, snapshot.known_metrics)
-    observations = Observations(batches, snapshot.arms, Encoding(), structure)
-    fitted = BUILT_IN[DEFAULT_MODEL].fit(observations, snapshot.generator("design"))
-    assert isinstance(fitted, LinearBelief)
-    return _at(fitted, fitted.posterior.mean.new_ones(1))
+    fitted = fit_changing(combine(sums), structure=structure).now
+    return _at(LinearBelief(fitted), fitted.mean.new_ones(1))

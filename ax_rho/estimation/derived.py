@@ -63,8 +63,8 @@ def summary_reader(
 
     def read(part: BatchPart) -> np.ndarray:
         arm = part.arm.numpy()
-        inputs = (values_of(derived, n, part.attached_outcome) for n in metric.inputs)
-        return linearised(*inputs, (top / bottom)[arm], (bottom / units)[arm])
+        above, below = (values_of(derived, n, part.attached_outcome) for n in metric.inputs)
+        return linearised(above, below, (top / bottom)[arm], (bottom / units)[arm])
 
     return read
 

@@ -53,6 +53,7 @@ QUICK = {
     "effects_by": lambda client, run: client.estimate_effects(
         by=run.group_column, always_valid=True
     ),
+    "pools": lambda client, run: client.estimate_effects(pools={"new": ["B", "C"]}),
     "winner": lambda client, run: client.estimate_winner(),
     "plans": lambda client, run: client.get_plans().drop(columns="seconds", errors="ignore"),
     "probabilities": lambda client, run: client.get_probabilities().to_numpy(),

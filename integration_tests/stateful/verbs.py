@@ -193,6 +193,13 @@ class Sequence(Run):
         elif self.call(lambda client: client.retire_arms(arm)) is not REFUSED:
             self.retired.add(arm)
 
+    @step(1, kind=one_of("ratio", "cap"))
+    def derive_metric(self, kind):
+        if kind == "cap":
+            self.accepted(lambda client: client.configure_cap("y_capped", metric="y", quantile=0.9))
+        else:
+            self.accepted(lambda c: c.configure_ratio("y_per_r", numerator="y", denominator="r"))
+
     # Mistakes
 
     @step(2, kind=one_of("other arm", "stranger", "twice", "text", "same id", "no id", "repeat"))
