@@ -75,7 +75,7 @@ class Snapshot:
     encoding: Encoding
     seed: int
     cache: Cache
-    derived: Derived = field(default_factory=dict)  # ratios and capped metrics
+    derived: Derived = field(default_factory=dict, kw_only=True)  # ratios and capped metrics
 
     @classmethod
     def take(
