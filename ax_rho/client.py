@@ -24,8 +24,8 @@ from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.winner import winner_row
-from ax_rho.ax_bridge.log import attach_log
 from ax_rho.ax_bridge import catalogue, derived
+from ax_rho.ax_bridge.log import attach_log
 from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
 from ax_rho.ax_bridge.private import (

@@ -20,8 +20,8 @@ from ax_rho.experiment.id_index import repeating_trials
 from ax_rho.experiment.population import BATCH, N_UNITS, enrolled_context
 from ax_rho.experiment.search_space import parameters_in
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.tables.frames import numbers, select
 from ax_rho.tables.derived import attached_inputs, values_of
+from ax_rho.tables.frames import numbers, select
 from ax_rho.tables.ids import keys_of, mix
 
 # A mean with a standard error and no count is taken for about this many units.
