@@ -79,6 +79,8 @@ def traffic(snapshot: Snapshot) -> Finding:
         snapshot, planned=planned, delivered=reported.astype(int), p_value=p_value
     )
     table = table[table["planned"] > 0].sort_values("p_value", kind="stable", ignore_index=True)
+    if doubts := [words for batch in snapshot.batches for words in batch.warnings]:
+        return Finding(table, HealthcheckStatus.FAIL, doubts[0])
     if table.empty:
         return Finding(table, HealthcheckStatus.INFO, "No outcome has come back yet.")
     if not _is_alarming(table["p_value"]):

@@ -36,6 +36,7 @@ class LoggedUnits:
     probabilities: Tensor  # (n_units, n_arms); 0 for arms abandoned in this batch
     cluster: Tensor  # as in `Logged`
     outcomes: dict[Target, Tensor]  # of the learned metrics; NaN where unknown
+    propensity: Tensor | None = None  # as in `Logged`
 
     def take(self, rows: slice | np.ndarray) -> "LoggedUnits":
         return replace(
@@ -47,6 +48,7 @@ class LoggedUnits:
             probabilities=self.probabilities[rows],
             cluster=self.cluster[rows],
             outcomes={target: outcome[rows] for target, outcome in self.outcomes.items()},
+            propensity=None if self.propensity is None else self.propensity[rows],
         )
 
     @cached_property
@@ -63,7 +65,9 @@ class LoggedUnits:
         known = self.known_values(target).gather(1, self.arm[:, None])[:, 0]
         outcome = self.outcomes[target] + known
         cluster = self.cluster if (self.cluster >= 0).any() else None
-        return Logged(self.arm, self.probabilities, outcome, prediction, cluster, overfit)
+        return Logged(
+            self.arm, self.probabilities, outcome, prediction, cluster, overfit, self.propensity
+        )
 
 
 def read_blocks(
@@ -118,6 +122,7 @@ def _part_blocks(
             target: torch.from_numpy(np.where(counted, outcome, np.nan))
             for target, outcome in zip(targets, outcomes, strict=True)
         },
+        propensity=part.propensity() if part.propensity_only else None,
     )
     for start in range(0, len(part), size):
         yield whole.take(slice(start, start + size))

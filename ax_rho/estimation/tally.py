@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.inference.sums import Sums
+from ax_rho.core.inference.two_way import ratio
 from ax_rho.estimation.logged import LoggedUnits, observed_metrics, read_blocks
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.snapshot import Snapshot
@@ -32,7 +33,7 @@ class Tally(Sums):
 
 
 def tally(snapshot: Snapshot) -> Tally:
-    """Totals for each of `snapshot.records`, which must not be empty."""
+    """Totals for each of `snapshot.batches`, which must not be empty."""
     key = [(batch.index, batch.version) for batch in snapshot.batches], len(snapshot.arms)
     return snapshot.cache.get("tally", (key, snapshot.encoding), lambda: _tally(snapshot))
 
@@ -66,6 +67,10 @@ def _count(block: LoggedUnits) -> Tally:
         reported |= ~outcome.isnan()
     open_to = probabilities > 0
     kept = probabilities[reported]
+    own, stands_for = probabilities, open_to
+    if block.propensity is not None:  # A unit then stands for those like it who got other arms.
+        own = block.propensity[:, None]
+        stands_for = open_to * given / own
     return Tally(
         assigned=given.sum(0),
         planned=probabilities.sum(0),
@@ -73,8 +78,8 @@ def _count(block: LoggedUnits) -> Tally:
         planned_reported=(kept / kept.sum(1, keepdim=True)).sum(0),
         missing=missing @ given,
         open_to=open_to.sum(0).to(given),
-        tiny=(open_to & (probabilities < TINY_SHARE / n_arms)).sum(0).to(given),
-        inverse=torch.where(open_to, probabilities.reciprocal(), 0.0).sum(0),
+        tiny=(stands_for * (own < TINY_SHARE / n_arms)).sum(0).to(given),
+        inverse=ratio(stands_for, own).sum(0),
         design=torch.stack([block.design.sum(0), block.design.square().sum(0)]),
         companions=given.new_tensor(n_units),
     )
