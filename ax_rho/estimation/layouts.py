@@ -62,11 +62,10 @@ def by_arm(snapshot: Snapshot, reference: ArmSelector | None) -> Layout:
 
 
 def _in_the_run(snapshot: Snapshot) -> Tensor:
-    """(n_arms,) whether the arm is in use, or was given to anyone."""
-    found = snapshot.arms.live.clone()
-    for batch in snapshot.batches:
-        found[[snapshot.arms.names.index(arm.name) for arm in batch.trial.arms]] = True
-    return found
+    """(n_arms,) whether the arm was given in a batch that has outcomes."""
+    observed = (b for b in snapshot.batches if any(part.metrics for part in b.parts))
+    given = {arm.name for batch in observed for arm in batch.trial.arms}
+    return torch.tensor([name in given for name in snapshot.arms.names])
 
 
 def _reference_arms(snapshot: Snapshot, reference: ArmSelector | None) -> Tensor:
@@ -100,7 +99,7 @@ def _pools(snapshot: Snapshot, pools: PoolsOption, reference: ArmSelector | None
             in_run & sum(map(arms.select, listed), torch.zeros(len(arms))).bool()
         )
         if not masks[as_text(label)].any():
-            raise InputError(f"The pool {label!r} holds no arm of this run.")
+            raise InputError(f"The pool {label!r} holds no arm that has an outcome yet.")
     if reference is not None and as_text(reference) in masks:
         base = as_text(reference)
     else:

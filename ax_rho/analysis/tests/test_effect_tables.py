@@ -109,6 +109,16 @@ def test_a_factorial_gives_each_parameters_levels():
     assert list(moved["reference_level"].unique()) == ["small", "warm"]
 
 
+def test_combinations_that_were_never_given_are_left_out_of_a_level():
+    parameters = [choice("size", ["small", "large"]), choice("tone", ["plain", "warm"])]
+    client = new_client(uniform_strategy(), parameters=parameters)
+    log = pd.DataFrame({"size": ["small", "large", "large"], "tone": ["plain", "plain", "warm"]})
+    log = pd.concat([log.assign(y=[1.0, 2.0, 4.0])] * 30)
+    client.attach_log(log, fixed_shares=True)
+    table = client.estimate_effects(factors="size")
+    np.testing.assert_allclose(table[["n_arms", "mean"]], [[1, 1], [2, 3]])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
