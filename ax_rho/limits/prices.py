@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
 
-MAX_STEPS = 12
-# No correction changes a typical score by more than this: the curvature holds only nearby.
-LONGEST_STEP = 6.0
+MAX_STEPS = 24
+# No price moves further than this at first: the curvature holds only nearby.
+FIRST_REACH = 3.0
 FLATTEST = 1e-9  # curvature
 
 
@@ -60,15 +60,26 @@ def newton_prices(
 
     if last is not None:
         prices = prices + step(last[1], spare_at(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0))
+    reach = np.full_like(prices[..., :1], FIRST_REACH)
+    move, promised = np.zeros_like(prices), np.zeros_like(reach)
     for _ in range(MAX_STEPS):
         shares = row_softmax(scores - (scores.new_tensor(prices) @ flat).view_as(scores))
         spare = spare_at(shares)
         unsettled = np.abs(np.minimum(prices, spare)).max(-1, keepdims=True) > tolerance
         if not unsettled.any():
             return prices, shares
-        move = step(shares, spare)
-        length = np.maximum(np.abs(move.sum(-1)) / LONGEST_STEP, np.abs(move).max(-1) / 30)
-        prices = prices + unsettled * move / length.clip(min=1)[..., None]
+        # `spare` is the slope of the convex function that the prices minimise. Where a move went
+        # well past its lowest point, go back along it; where it hardly bent, trust a longer one.
+        slope = (spare * move).sum(-1, keepdims=True)
+        too_far = (slope > promised) & (promised > 0)
+        kept = (promised / (np.abs(slope) + promised + 1e-300)).clip(min=0.1)
+        taken = np.abs(move).max(-1, keepdims=True)
+        reach = np.where(too_far, kept * taken, np.maximum(reach, 2 * taken))
+        ahead = step(shares, spare)
+        ahead = ahead / (np.abs(ahead).max(-1, keepdims=True) / reach).clip(min=1)
+        prices = prices + unsettled * np.where(too_far, (kept - 1) * move, ahead)
+        promised = np.where(too_far, kept * promised, -(spare * ahead).sum(-1, keepdims=True))
+        move = np.where(too_far, kept * move, ahead)
     return None
 
 
