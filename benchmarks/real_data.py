@@ -7,6 +7,7 @@ from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.comparison import ax_rivals, size_experiment
 from ax_rho.comparison.problems import datasets
 from benchmarks.reporting import Bench, cells, percent, show
+from benchmarks.rho_studies import default_beside_linear
 
 UNIFORM_MULTIPLES = (0.5, 1, 1.5, 2.5, 5)
 
@@ -114,6 +115,28 @@ def jester_earnings(bench):
     show("Jester: mean rating earned in 20 batches of 360", rows)
 
 
+def default_model(bench):
+    def load(loader, name, **options):
+        return loader(file(bench, name), **options)
+
+    hillstrom_features = ["recency", "history", "mens", "womens", "newbie", "channel"]
+    cases = {
+        "Hillstrom": (load(datasets.hillstrom, "hillstrom.csv.gz"), 256),
+        "Pennsylvania": (load(datasets.pennsylvania, "penn_jae.dat"), 256),
+        "Phone calls": (load(datasets.phone_calls, "phone_calls.csv"), 256),
+        "ASOS": (load(datasets.asos, "asos.csv.gz"), 512),
+        "Upworthy": (load(datasets.upworthy, "upworthy.csv.gz"), 256),
+        "Jester": (load(datasets.jester, "jester.csv.gz"), 64),
+        "Hillstrom, with features": (
+            load(datasets.hillstrom, "hillstrom.csv.gz", features=hillstrom_features),
+            48,
+        ),
+        "Jester, with features": (load(datasets.jester, "jester.csv.gz", with_features=True), 4),
+    }
+    rows = {name: default_beside_linear(bench, *case, "own_regret") for name, case in cases.items()}
+    show("The default model's cost beside model='linear', in points of uniform's regret", rows)
+
+
 if __name__ == "__main__":
     parts = hillstrom, pennsylvania, phone_calls, asos, upworthy, jester, jester_earnings
-    Bench(__doc__, needs_data=True).run(*parts)
+    Bench(__doc__, needs_data=True).run(*parts, default_model)

@@ -141,6 +141,32 @@ def learned_prior(bench):
     show("Cost of learning the prior and noise, in points of uniform's regret", rows)
 
 
+def default_beside_linear(bench, problem, replications, metric):
+    """What the default model adds to the linear one's regret, in points of uniform's."""
+    options = {"batches": problem.batches, **problem.options}
+    strategies = {
+        "uniform": uniform_strategy(model="linear", **options),
+        "uniform, default": uniform_strategy(**options),
+        "rho": rho_strategy(model="linear", **options),
+        "rho, default": rho_strategy(**options),
+    }
+    result = bench.compare(problem, strategies, replications)
+    scale = 100 / result.runs.query("strategy == 'uniform'")[metric].mean()
+    row = {"replications": bench.count(replications)}
+    for name in ("rho", "uniform"):
+        cost = result.relative_to(name, metric).set_index("strategy").loc[f"{name}, default"]
+        row[name] = f"{scale * cost['difference']:.1f} ± {scale * cost['difference_sem']:.1f}"
+    return pd.Series(row)
+
+
+def default_model(bench):
+    rows = {
+        str(setting): default_beside_linear(bench, study(setting), 64, "own_expected_regret")
+        for setting in SETTINGS
+    }
+    show("Personalization: the default model's cost, in points of uniform's regret", rows)
+
+
 def built_ins(bench):
     common, own = {}, {}
     for setting in SETTINGS:
@@ -161,5 +187,5 @@ def built_ins(bench):
 
 if __name__ == "__main__":
     Bench(__doc__).run(
-        gaussian, day_of_week, launch, learned_prior, built_ins, horizon, other_noise
+        gaussian, day_of_week, launch, learned_prior, default_model, built_ins, horizon, other_noise
     )

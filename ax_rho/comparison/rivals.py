@@ -30,7 +30,18 @@ class Rival(ABC):
 
     Each replication calls `start` on a copy, then `assign` and `learn` for each batch, and
     `recommend` at the end. People are tables with the problem's feature columns, and arms are
-    positions in `problem.arms`. `EvenSplit` is an example.
+    positions in `problem.arms`.
+
+    Example:
+        >>> from ax_rho.comparison import problems, replicate
+        >>> class Second(Rival):
+        ...     def assign(self, people):
+        ...         return np.ones(len(people), int)
+        ...     def learn(self, people, arms, outcomes):
+        ...         pass
+        ...     recommend = assign
+        >>> replicate(problems.FixedArms([0.5, 0.1], batches=1, batch_size=9), Second()).picked_arm
+        'arm_1'
     """
 
     def start(self, problem: Problem, rng: np.random.Generator) -> None:
