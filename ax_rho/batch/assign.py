@@ -28,6 +28,7 @@ from ax_rho.models.fitting import check_size
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row, select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.tables.rounding import Rounded, bits_for
 
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
 
@@ -120,14 +121,17 @@ class Draw:
         probabilities: Tensor,
         balanced: list[Tensor],
     ) -> StoredPart:
+        """Draw the arms and store them. A large table of `probabilities` is first rounded."""
+        alike = all((t == probabilities[:1]).all() for t in (probabilities[:9], probabilities))
+        probabilities = probabilities[:1] if alike else probabilities
+        rounded = None if alike else policy.round_in_place(probabilities)
         arm = self.arms(probabilities, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
-        if all((table == probabilities[:1]).all() for table in (probabilities[:9], probabilities)):
-            probabilities = probabilities[:1]
-        elif self.member is not None:
-            probabilities = probabilities[self.member]
+        logged: Tensor | Rounded = rounded or probabilities
+        if self.member is not None and not alike:
+            logged = logged[self.member]
         arm = arm if self.member is None else arm[self.member]
-        return BatchPart.pack(storable(frame), arm, probabilities, usage, self.folder)
+        return BatchPart.pack(storable(frame), arm, logged, usage, self.folder)
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,10 @@ def assign_batch(
         weights=weights,
         most_arms=most_arms,
     )
+    n_numbers = (units.expected_units or len(units.frame)) * len(snapshot.arms)
+    limited = planned.policy.budgets or snapshot.settings.shares or snapshot.goals.constraints
+    policy = replace(planned.policy, bits=bits_for(n_numbers, limited=bool(limited)))
+    planned = replace(planned, policy=policy)
     stored: StoredBatch = {
         "crc32": 0,
         "format": FORMAT,

@@ -21,6 +21,7 @@ from ax_rho.limits.shares import FIRST_GROUP, THIS_BATCH, Floor, feasible_set
 from ax_rho.models.base import Basis
 from ax_rho.tables import codec
 from ax_rho.tables.frames import select
+from ax_rho.tables.rounding import Rounded
 
 
 @codec.registered("Prices", by_budget="by_cap")
@@ -74,6 +75,14 @@ class BatchPolicy:
     prices: Prices
     budgets: tuple[Budget, ...]
     offered: Tensor  # (n_arms,): the arms in use in this batch
+    bits: int = 64  # that each probability is rounded to
+
+    def round_in_place(self, probabilities: Tensor) -> Rounded | None:
+        """Round (n_units, n_arms) as they are logged, and return their short form, if any."""
+        if self.bits == 64 or len(probabilities) == 0:
+            return None
+        floor, _ = self.reserve.split(torch.ones_like(self.offered))
+        return Rounded.overwriting(probabilities, floor[0], self.bits)
 
     def allowed(self, people: People) -> Tensor:
         allowed = people.allowed & self.offered.to(people.allowed)
@@ -103,6 +112,7 @@ class BatchPolicy:
         people = self.reader.read(frame)
         people = people.limited_to(self.allowed(people))
         table = feasible_set(people, self.reserve).project(self.scores(people))
+        self.round_in_place(table)
         return pd.DataFrame(table.cpu().numpy(), index=frame.index, columns=list(self.arm_names))
 
     @property

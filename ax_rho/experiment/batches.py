@@ -22,6 +22,7 @@ from ax_rho.tables import codec, parquet
 from ax_rho.tables.derived import Derived, values_of
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.ids import UNIT_ID, keys_of
+from ax_rho.tables.rounding import Rounded
 
 KEY = "ax_rho"
 FORMAT = 2  # Of experiments, batches and exported policies alike.
@@ -41,6 +42,7 @@ class StoredPart(TypedDict):
     probabilities: codec.Blob
     outcomes: codec.Blob | None
     outcomes_token: str | None
+    base: NotRequired[codec.Blob]  # if `probabilities` holds the weights of a `Rounded`
     counted: NotRequired[list[str]]
     shares: NotRequired[list[float]]
     partition: NotRequired[dict[str, Any]]
@@ -75,8 +77,9 @@ def _packed(value: pd.DataFrame | Tensor, folder: str | None, name: str) -> code
     """Rows as text to keep inside the experiment, or as a Parquet file in `folder`."""
     if folder is None:
         return codec.pack_tensor(value) if isinstance(value, Tensor) else codec.pack_table(value)
-    if isinstance(value, Tensor):
-        value = pd.DataFrame(value.cpu().numpy(), copy=False).rename(columns=str)
+    if isinstance(value, Tensor):  # As one column, which spares transposing it.
+        flat = pd.DataFrame({"0": value.cpu().numpy().reshape(-1)}, copy=False)
+        return parquet.write(flat, folder, name) | {"shape": list(value.shape)}
     return parquet.write(value, folder, name)
 
 
@@ -86,7 +89,8 @@ def _table(blob: codec.Blob) -> pd.DataFrame:
 
 def _tensor(blob: codec.Blob) -> Tensor:
     if "parquet" in blob:
-        return torch.from_numpy(np.array(parquet.read(blob), order="C"))
+        values = np.array(parquet.read(blob), order="C")
+        return torch.from_numpy(values.reshape(blob.get("shape", values.shape)))
     return codec.unpack_tensor(blob)
 
 
@@ -104,22 +108,26 @@ class BatchPart:
         cls,
         units: pd.DataFrame,
         arm: Tensor,
-        probabilities: Tensor,
+        probabilities: Tensor | Rounded,
         usage: dict[str, float],
         folder: str | None = None,
     ) -> StoredPart:
         """`probabilities` is (n_units, n_arms), or one row if all units share it."""
-        return {
+        table = probabilities.weights if isinstance(probabilities, Rounded) else probabilities
+        stored: StoredPart = {
             "token": new_token(),
             "key": None,
             "n_units": len(units),
             "usage": json.dumps(usage),
             "units": _packed(units, folder, "units"),
             "arms": _packed(arm.to(torch.int16), folder, "arms"),
-            "probabilities": _packed(probabilities, folder, "probabilities"),
+            "probabilities": _packed(table, folder, "probabilities"),
             "outcomes": None,
             "outcomes_token": None,
         }
+        if isinstance(probabilities, Rounded):
+            stored["base"] = codec.pack_tensor(probabilities.base)
+        return stored
 
     def with_outcomes(self, outcomes: pd.DataFrame) -> StoredPart:
         token = new_token()
@@ -199,7 +207,10 @@ class BatchPart:
         """(n_units, n_arms at the time); later arms had probability 0."""
         if self.propensity_only:
             return torch.tensor(self.stored["shares"], dtype=torch.float64).expand(len(self), -1)
-        return _tensor(self.stored["probabilities"]).expand(len(self), -1)
+        table = _tensor(self.stored["probabilities"])
+        if "base" in self.stored:
+            return Rounded(codec.unpack_tensor(self.stored["base"]), table).table()
+        return table.expand(len(self), -1)
 
     @property
     def propensity_only(self) -> bool:
@@ -301,7 +312,7 @@ class Batch:
         if self.checksum(self.stored) != self.stored["crc32"]:
             raise DamagedStateError(f"Trial {self.index}'s policy does not match its checksum.")
         for part in self.stored["pieces"]:
-            for blob in filter(None, (part[name] for name in _TABLES)):
+            for blob in filter(None, (part.get("base"), *(part[name] for name in _TABLES))):
                 (parquet.require_present if "parquet" in blob else codec.checked_bytes)(blob)
 
     def updated(self, **changes: Any) -> "Batch":

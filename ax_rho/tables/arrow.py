@@ -85,8 +85,9 @@ def from_stream(data: Any) -> pa.Table:
 
 def to_parquet(table: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
-    # Dictionaries of floats are slow to build and seldom pay.
-    repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+    # Dictionaries of floats, or of weights, are slow to build and seldom pay.
+    varied = (pa.float16(), pa.float32(), pa.float64(), pa.int32())
+    repetitive = [field.name for field in table.schema if field.type not in varied]
     pq.write_table(table, sink, use_dictionary=repetitive, write_statistics=False)
     return sink.getvalue()
 

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ Class = TypeVar("Class", bound=type)
 
 _CLASSES: dict[str, tuple[type, dict[str, str]]] = {}
 _STORED_AS: dict[type, tuple[str, dict[str, str]]] = {}
-_PROBE_BYTES = 1 << 14
+_PROBE_BYTES, _FRAME_BYTES = 1 << 14, 1 << 22
 
 
 def registered(name: str, **stored_fields: str) -> Callable[[Class], Class]:
@@ -44,6 +45,15 @@ def is_registered(cls: type) -> bool:
     return cls in _STORED_AS
 
 
+def _compressed(view: memoryview) -> Any:
+    """Long data in frames made by several threads, which zstd reads as one."""
+    if len(view) <= _FRAME_BYTES:
+        return pa.compress(view, "zstd")
+    frames = (view[start : start + _FRAME_BYTES] for start in range(0, len(view), _FRAME_BYTES))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return b"".join(pool.map(lambda frame: pa.compress(frame, "zstd"), frames))
+
+
 def _pack(data: Any) -> Blob:
     """Bytes as base64 with a checksum; compressed unless samples show that it would not pay."""
     view = memoryview(data).cast("B")
@@ -51,7 +61,7 @@ def _pack(data: Any) -> Blob:
     probe = b"".join(view[start : start + _PROBE_BYTES] for start in starts)
     blob: Blob = {"size": len(view), "zstd": len(pa.compress(probe, "zstd")) < 0.8 * len(probe)}
     if blob["zstd"]:
-        view = memoryview(pa.compress(view, "zstd"))
+        view = memoryview(_compressed(view))
     text = pybase64.b64encode_as_string(view)
     return blob | {"crc32": zlib.crc32(view), "base64": text}
 

@@ -93,14 +93,20 @@ class Encoding:
     def extended(self, frame: pd.DataFrame, terms: Terms) -> "Encoding":
         """The encoding that also covers `frame`; `terms` are the wanted products of features."""
         features = {feature.name: feature for feature in self.features}
-        names, plain = dict.fromkeys(itertools.chain(*terms)), plain_columns(frame)
+        return self._covering(features, frame, terms, plain_columns(frame), 0)
+
+    def _covering(
+        self, known: dict[str, Feature], frame: pd.DataFrame, terms: Terms, plain: dict, total: int
+    ) -> "Encoding":
+        features, names = dict(known), dict.fromkeys(itertools.chain(*terms))
         if new := [n for n in names if n not in features or features[n].is_untyped]:
             frame = ranked(frame)
         for name in new:
             fitted = Feature.of(frame, name, None, raw=self.raw)
+            fitted = fitted if fitted.n_values == 0 else replace(fitted, fitted_at=total)
             features[name] = fitted.with_labels([""] * (name in features))
         for name in names:
-            features[name] = _covering(features[name], frame, plain.get(name))
+            features[name] = _labelled(features[name], frame, plain.get(name))
         return self._with(features, terms)
 
     def enrolling(
@@ -130,15 +136,10 @@ class Encoding:
         rows = with_earlier() if due else frame
         for name, kind in due.items():
             fitted = replace(Feature.of(rows, name, kind, raw=self.raw), fitted_at=total)
-            features[name] = _covering(
+            features[name] = _labelled(
                 fitted.with_labels([""] * ("" in features[name].labels)), rows
             )
-        encoding = self._with(features, []).extended(frame, terms)
-        stamped = {
-            f.name: f if f.name in features else replace(f, fitted_at=total)
-            for f in encoding.features
-        }
-        return encoding._with(stamped, [])
+        return self._covering(features, frame, terms, plain, total)
 
     def _with(self, features: dict[str, Feature], terms: Terms) -> "Encoding":
         factors = [[features[name].factors for name in term] for term in terms]
@@ -199,7 +200,7 @@ def _block(columns: list[np.ndarray], rows: slice, dtype: str) -> Tensor:
     return torch.from_numpy(block.reshape(len(columns), rows.stop - rows.start))
 
 
-def _covering(feature: Feature, frame: pd.DataFrame, values: np.ndarray | None = None) -> Feature:
+def _labelled(feature: Feature, frame: pd.DataFrame, values: np.ndarray | None = None) -> Feature:
     """The feature with a label for all in `frame`. `values` are its numbers, if at hand."""
     if not feature.is_number:
         return feature.with_labels(levels(frame[feature.name], MAX_CATEGORIES, fold=True)[1])
