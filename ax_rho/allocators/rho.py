@@ -4,6 +4,7 @@ The gradient in a unit's probability of arm a is a quadratic form in its feature
 from uniform keeps the plan a softmax of one: a small policy that applies to any unit.
 """
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -287,12 +288,13 @@ def _best_climb(problem: _Problem, max_steps: int, tolerance: float) -> tuple[_C
     """The climb from the most even plan, or from a second start; and the even plan's value."""
     policy = problem.vector(torch.zeros_like(problem.lookahead.own))
     start = problem.evaluate(policy)
-    uniform_value = problem.value()
+    uniform_value, limits = problem.value(), copy.copy(problem.feasible)
     climb = _ascend(problem, policy, start, start, max_steps, tolerance)
     n_targets, n_arms = problem.lookahead.gaps.shape[-2:]
     if n_targets <= RESTART_TARGETS and 2 < n_arms <= RESTART_ARMS:
         # Information is worth little until there is enough of it to change the decision, so
         # giving up on a small arm can beat the local optimum that keeps it.
+        problem.feasible = limits  # Its prices then owe nothing to how long others climbed.
         problem.move_to(climb.policy)
         restart = climb.policy + problem.giving_up_smallest_arm()
         other = _ascend(problem, restart, problem.evaluate(restart), start, max_steps, tolerance)

@@ -25,6 +25,7 @@ from ax_rho.models.default import DefaultModel, basis_of
 from ax_rho.models.fitting import model_of, observations_of
 from ax_rho.models.linear import statistics_of
 from ax_rho.models.outcomes import amounts_of
+from ax_rho.tables.ids import UNIT_ID
 
 Item = TypeVar("Item")
 
@@ -78,48 +79,63 @@ class Learner:
         self.snapshot, self.truths = snapshot, truths
         self.views = [snapshot] * len(truths)
         self.designs: list[list[Tensor]] = [[] for _ in truths]  # by replication, then batch
+        self._frames: list[list[pd.DataFrame]] = [[] for _ in truths]
         self._versions = [0] * len(truths)
         self._blank = observations_of(snapshot, target_of(OUTCOME))
         self._caches: dict[tuple[int, ...], Cache] = {}
 
-    def meet(self, features: Sequence[Columns], n_rows: Sequence[int]) -> None:
+    def meet(self, features: Sequence[Columns], n_rows: Sequence[int], enrol: bool = True) -> None:
         """Take in each replication's next people, whose design is then `designs[run][-1]`."""
-        before, (self.views, designs) = self.views, self._encode(features, n_rows)
-        for run, (old, view) in enumerate(zip(before, self.views, strict=True)):
-            if self.designs[run] and view.encoding != old.encoding:
-                earlier = (pd.DataFrame(played.features) for played in self.truths[run].played)
-                self.designs[run] = [
-                    view.encoding.design(frame)
-                    for _, frame in zip(self.designs[run], earlier, strict=False)
-                ]
-                self._versions[run] += 1
-            self.designs[run].append(designs[run])
-
-    def _encode(
-        self, features: Sequence[Columns], n_rows: Sequence[int]
-    ) -> tuple[list[Snapshot], list[Tensor]]:
-        """For each replication, the view that covers these people, and their design."""
-        names, first = self.snapshot.features, self.views[0]
+        names = self.snapshot.features
         if not names:
             ones = {n: torch.ones(n, 1, dtype=torch.float64) for n in set(n_rows)}
-            return self.views, [ones[n] for n in n_rows]
-        if first.encoding.raw and all(view is first for view in self.views):
-            columns = {name: np.concatenate([part[name] for part in features]) for name in names}
-            if all(c.dtype.kind in "biuf" and np.isfinite(c).all() for c in columns.values()):
-                # Under a stated prior, numbers are taken as they are: one encoding serves all.
-                view = first.covering(frame := pd.DataFrame(columns))
-                return [view] * len(features), list(view.encoding.design(frame).split(list(n_rows)))
-        frames = [pd.DataFrame({name: part[name] for name in names}) for part in features]
-        views = [view.covering(frame) for view, frame in zip(self.views, frames, strict=True)]
-        return views, [v.encoding.design(frame) for v, frame in zip(views, frames, strict=True)]
+            for designs, n in zip(self.designs, n_rows, strict=True):
+                designs.append(ones[n])
+        elif (together := self._as_given(features)) is not None:
+            self.views = [self.views[0].covering(together)] * len(features)
+            parts = self.views[0].encoding.design(together).split(list(n_rows))
+            for designs, design in zip(self.designs, parts, strict=True):
+                designs.append(design)
+        else:
+            for run, columns in enumerate(features):
+                self._meet_alone(run, columns, enrol)
+
+    def _as_given(self, features: Sequence[Columns]) -> pd.DataFrame | None:
+        """All replications' people, if one encoding serves them: plain numbers, under a prior."""
+        if not self.snapshot.encoding.raw or any(self._frames):
+            return None
+        names = self.snapshot.features
+        columns = {name: np.concatenate([part[name] for part in features]) for name in names}
+        plain = all(c.dtype.kind in "biuf" and np.isfinite(c).all() for c in columns.values())
+        return pd.DataFrame(columns) if plain else None
+
+    def _meet_alone(self, run: int, columns: Columns, enrol: bool) -> None:
+        truth, frames, before = self.truths[run], self._frames[run], self.views[run]
+
+        def table(columns: Columns, batch: int | None) -> pd.DataFrame:
+            ids = {} if batch is None else {UNIT_ID: truth.keys(batch).view("int64")}
+            return pd.DataFrame(ids | {name: columns[name] for name in before.features})
+
+        batch = len(self.designs[run])
+        frames += [table(truth.played[past].features, past) for past in range(len(frames), batch)]
+        frame = table(columns, batch if enrol else None)
+        view = self.views[run] = (
+            before.enrolling(frame, frames) if enrol else before.covering(frame)
+        )
+        old, new = before.encoding, view.encoding
+        if (old.scales, old.columns) != (new.scales, new.columns):
+            self.designs[run] = [new.design(earlier) for earlier in frames]
+            self._versions[run] += 1
+        frames.append(frame)
+        self.designs[run].append(new.design(frame))
 
     def meet_population(self) -> None:
         """Take in any batches that were planned elsewhere, and then the people who are scored."""
         for batch in range(len(self.designs[0]), len(self.truths[0].played)):
             played = [truth.played[batch] for truth in self.truths]
             self.meet([each.features for each in played], [len(each.arms) for each in played])
-        populations = [truth.population for truth in self.truths]
-        self.meet([units.features for units in populations], [len(u.means) for u in populations])
+        scored = [truth.population for truth in self.truths]
+        self.meet([each.features for each in scored], [len(each.means) for each in scored], False)
 
     def beliefs(self) -> list[LinearBelief]:
         """Each replication's belief of the objective, in which larger is better."""

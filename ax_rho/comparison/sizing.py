@@ -115,7 +115,7 @@ def from_pilot(
         >>> scenario(batches=3, batch_size=1000).arms
         ['new', 'old']
     """
-    require_columns(table, [arm, outcome])
+    table = require_columns(table, [arm, outcome])
     arms, names = labels(table, arm)
     outcomes = torch.tensor(finite_numbers(table, outcome))
     if len(table) <= len(names) or outcomes.min() == outcomes.max():

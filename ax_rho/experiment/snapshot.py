@@ -156,10 +156,13 @@ class Snapshot:
         """Each feature as it is encoded, or None if it has not been seen yet."""
         return dict.fromkeys(self.features) | {f.name: f for f in self.encoding.features}
 
-    def enrolling(self, frame: pd.DataFrame) -> "Snapshot":
-        """As `covering`, for units about to be assigned, who may also revise features' scales."""
+    def enrolling(self, frame: pd.DataFrame, earlier: Sequence[pd.DataFrame] = ()) -> "Snapshot":
+        """As `covering`, for units about to be assigned, who may also revise features' scales.
+
+        `earlier` are the units so far of a simulated run, which has no batches of its own.
+        """
         parts, known = [part for b in self.batches for part in b.parts], self.known_features
-        n_earlier = sum(map(len, parts))
+        n_earlier = sum(map(len, parts)) + sum(map(len, earlier))
 
         def of_part(part: BatchPart) -> pd.DataFrame:
             # Twice its share of the sample, which it all but never exceeds.
@@ -168,7 +171,7 @@ class Snapshot:
         def with_earlier() -> pd.DataFrame:
             history = self.settings.history
             past = None if history is None else self.described(history, "history")
-            here = [outline(table, known) for table in (frame, past) if table is not None]
+            here = [outline(table, known) for table in (frame, past, *earlier) if table is not None]
             return pd.concat([*here, *workers.each(of_part, parts, workers.any_partitioned(parts))])
 
         encoding = self.encoding.enrolling(frame, self.unit_terms, n_earlier, with_earlier)

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.errors import InputError
+from ax_rho.tables.frames import as_pandas
 
 
-def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
-    """Each name must be one column of a table that has rows, and play one role only."""
-    if not isinstance(table, pd.DataFrame):
-        raise InputError(f"The table must be a pandas DataFrame, not {type(table).__name__}.")
+def require_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """The table in pandas. Each name must be one of its columns, and play one role only."""
+    table = as_pandas(table, "The table")
     for name in names:
         found = int((table.columns == name).sum())
         if found != 1:
@@ -25,6 +25,7 @@ def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
             raise InputError(f"Column {name!r} is given more than one role.")
     if table.empty:
         raise InputError("The table has no rows.")
+    return table
 
 
 def finite_numbers(table: pd.DataFrame, name: str) -> np.ndarray:

@@ -59,7 +59,7 @@ class LabelledTable(Problem):
         batch_size: int | Sequence[int] = 500,
         name: str = "labelled_table",
     ) -> None:
-        require_columns(table, [label])
+        table = require_columns(table, [label])
         others = table.columns.drop(label).tolist()
         features = require_names("features", others if features is None else features)
         require_columns(table, [label, *features])

@@ -81,7 +81,9 @@ class Replay(Problem):
         name: str = "replay",
     ) -> None:
         optional = [column for column in (period, propensity) if column is not None]
-        require_columns(table, [arm, outcome, *require_names("features", features), *optional])
+        table = require_columns(
+            table, [arm, outcome, *require_names("features", features), *optional]
+        )
         arms, arm_names = labels(table, arm)
         super().__init__(
             name=name,

@@ -52,7 +52,7 @@ class RewardMatrix(Problem):
         reuse_rows: bool = False,
         name: str = "reward_matrix",
     ) -> None:
-        require_columns(table, [*arms, *require_names("features", features)])
+        table = require_columns(table, [*arms, *require_names("features", features)])
         super().__init__(
             name=name,
             arms=arms,

@@ -68,6 +68,7 @@ CASES = {
     "rho_categories": (towns(), rho_strategy(batches=3, features=["town", "age"])),
     "rho_curves": world("u_shape", batch_size=800),
     "rho_wild_values": world("wild_values"),
+    "rho_drift": world("shifting_population", batch_size=[30, 300, 300]),
     "rho_heavy_tails": world("heavy_tails", batch_size=1500),
     "rho_change": world("growing_effect"),
 }
@@ -86,8 +87,8 @@ def test_both_paths_give_the_same_probabilities_arms_and_recommendation(problem,
     tilt = 0.0
     for batch, probabilities in enumerate(planned):
         logged = slow.client.get_probabilities(batch).rename(columns=names)[problem.arms]
-        # RHO scores its plans in single precision, and finds the prices of limits to five digits.
-        assert np.abs(probabilities - logged.to_numpy()).max() < 1e-3
+        # RHO scores its plans in single precision.
+        assert np.abs(probabilities - logged.to_numpy()).max() < 1e-5
         ours, theirs = fast.truths[1].played[batch].arms, slow.truth.played[batch].arms
         if snapshot.settings.capacity:  # The balanced draw magnifies that difference.
             assert np.abs(np.bincount(ours) - np.bincount(theirs)).max() <= 1

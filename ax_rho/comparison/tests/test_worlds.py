@@ -97,7 +97,7 @@ def test_a_labelled_table_never_runs_on_the_rows_that_it_scores():
         (lambda: LabelledTable(LABELLED, label="kind", rates=(0, 1)), "the larger first"),
         (lambda: LabelledTable(LABELLED, label="kind", features="row"), "a list of column names"),
         (lambda: LabelledTable(LABELLED.assign(arm=1), label="kind"), "own column 'arm'"),
-        (lambda: LabelledTable("table.csv", label="kind"), "a pandas DataFrame"),
+        (lambda: LabelledTable("table.csv", label="kind"), "a pandas, Polars or Arrow table"),
         (lambda: WrongModel("u"), "kind must be one of"),
         (lambda: WrongModel("plain", guardrail=True), "guardrail must be"),
         (lambda: WrongModel("plain").with_status_quo("D"), "status quo must be one of"),
