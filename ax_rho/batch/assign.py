@@ -231,7 +231,7 @@ def _require_new(snapshot: Snapshot, batch: Batch, units: UnitTable) -> None:
     index, parts = id_index(snapshot), all_parts(snapshot)
     first, count = index.span(units.keys)
     latest = index.part[(first + count - 1).clip(min=0)]
-    again = (count > 0) & (np.array([part.slot[0] for part in parts])[latest] == batch.index)
+    again = (count > 0) & (latest >= len(parts) - len(batch.parts))  # The batch is the latest.
     if again.any():
         raise InputError(
             f"{first_row(units.frame[UNIT_ID], again)}, which is already in the batch."
@@ -295,19 +295,22 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
     return batch.revised(pieces=[*batch.stored["pieces"], part], encoding=codec.dumps(encoding))
 
 
-def assignment_table(arms: Arms, part: BatchPart) -> pd.DataFrame:
-    """`unit_id`, `trial_index`, `arm_name`, each parameter and `propensity` for a part's units."""
-    arm = part.arm
-    table = arms.table.take(arm.numpy()).reset_index(drop=True)
-    table.insert(0, "trial_index", part.slot[0])
-    table.insert(0, UNIT_ID, part.units[UNIT_ID])
-    return table.assign(propensity=part.propensity().numpy())
+def assignment_table(arms: Arms, part: BatchPart, ids: pd.Series | None = None) -> pd.DataFrame:
+    """`unit_id`, `trial_index`, `arm_name`, each parameter and `propensity` for a part's units.
+
+    Args:
+        ids: The part's ids as they were handed over, whose index the table then has.
+    """
+    arm, ids = part.arm.numpy(), part.units[UNIT_ID] if ids is None else ids
+    columns = {UNIT_ID: ids.array.copy(), "trial_index": np.full(len(arm), part.slot[0])}
+    columns |= {str(name): column.array.take(arm) for name, column in arms.table.items()}
+    columns["propensity"] = part.propensity().numpy().copy()
+    return pd.DataFrame(columns, index=ids.index, copy=False)
 
 
 def as_handed_over(arms: Arms, part: BatchPart, units: UnitTable) -> pd.DataFrame:
     """A new part's assignment, with the index and ids of the table that it came from."""
-    table = assignment_table(arms, part).set_axis(units.frame.index)
-    return table.assign(unit_id=units.frame[UNIT_ID].array)
+    return assignment_table(arms, part, units.frame[UNIT_ID])
 
 
 def keyed(batch: Batch, key: object) -> Batch:
@@ -343,7 +346,8 @@ def parts_with_key(snapshot: Snapshot, key: object) -> list[BatchPart]:
     """What was assigned under `key`. A failed batch's is neither handed out nor drawn again."""
     if key is None:
         return []
-    parts = [part for part in all_parts(snapshot) if part.stored["key"] == str(key)]
+    key = str(key)
+    parts = [part for part in all_parts(snapshot) if part.stored["key"] == key]
     if parts and not counts(trial := snapshot.batch(parts[0].slot[0]).trial):
         raise InputError(
             f"The key {key!r} belongs to trial {trial.index}, which was marked "

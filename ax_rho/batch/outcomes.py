@@ -123,7 +123,10 @@ def publish(snapshot: Snapshot, batch: Batch) -> Batch:
         stale = (rows["trial_index"] == batch.index) & rows["metric_name"].isin(held_back)
         if stale.any():  # They counted under an option that has since been taken back.
             experiment.data = Data(df=rows[~stale])
-    if not data.empty:
+    if batch.index not in experiment.data.trial_indices:
+        # With nothing to replace, this spares `attach_data`'s search of every earlier row.
+        experiment.data = Data.from_multiple_data([experiment.data, data])
+    elif not data.empty:
         experiment.attach_data(data)
     waiting = missing_outcomes(snapshot, batch).keys() & snapshot.goals.required
     if batch.trial.status.is_running and not (waiting or batch.stored["accepting_units"]):

@@ -1,10 +1,12 @@
 """A batch's unit rows, as stored in its trial's `run_metadata`. docs/storage.md has the format."""
 
 import json
+import operator
 import secrets
 import zlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, compress, count, repeat
 from typing import Any, Final, NotRequired, TypedDict
 
 import numpy as np
@@ -152,7 +154,7 @@ class BatchPart:
         url = self.stored["units"].get("parquet")
         return None if url is None else url.rpartition("/")[0]
 
-    @property
+    @cached_property
     def partitioned(self) -> bool:
         """Whether this is a part of a Dask table, whose rows may not fit in memory together."""
         return "partition" in self.stored
@@ -164,15 +166,15 @@ class BatchPart:
     def __len__(self) -> int:
         return self.stored["n_units"]
 
-    @property
+    @cached_property
     def token(self) -> str:
         return self.stored["token"]
 
-    @property
+    @cached_property
     def version(self) -> tuple[str, str | None]:
         return self.token, f"{self.stored['outcomes_token']} {self.metrics} {self.derived}"
 
-    @property
+    @cached_property
     def usage(self) -> dict[str, float]:
         """The drawn total of each known metric and of each hard limit, by name."""
         return json.loads(self.stored["usage"])
@@ -232,7 +234,7 @@ class BatchPart:
         token = self.stored["outcomes_token"]
         return self.cache.get(self._kept("outcomes"), token, lambda: _table(blob))
 
-    @property
+    @cached_property
     def attached_metrics(self) -> list[str]:
         """The columns of `attached`, which need not be read for this."""
         if (blob := self.stored["outcomes"]) is None:
@@ -329,11 +331,16 @@ class Batch:
 
     @cached_property
     def parts(self) -> list[BatchPart]:
-        stored = enumerate(self.stored["pieces"])
-        return [
-            BatchPart(part, self.cache, (self.index, position), derived=self.derived)
-            for position, part in stored
-        ]
+        """Unchanged parts are the objects of earlier snapshots, with what those worked out."""
+        index, stored = self.index, self.stored["pieces"]
+        earlier, parts = self.cache.peek(("parts", index), self.derived) or ([], [])
+        if earlier is not stored:
+            parts = [*parts[: len(stored)], *[None] * (len(stored) - len(parts))]
+            changed = map(operator.is_not, stored, chain(earlier, repeat(None)))
+            for position in compress(count(), changed):
+                parts[position] = BatchPart(stored[position], self.cache, (index, position), derived=self.derived)
+            self.cache.put(("parts", index), self.derived, (stored, parts))
+        return parts
 
     @property
     def partitioned(self) -> bool:
@@ -341,11 +348,11 @@ class Batch:
 
     @property
     def n_units(self) -> int:
-        return sum(part["n_units"] for part in self.stored["pieces"])
+        return sum(map(operator.itemgetter("n_units"), self.stored["pieces"]))
 
     @property
     def version(self) -> tuple:
-        return tuple(part.version for part in self.parts), tuple(sorted(self.abandoned_arms))
+        return tuple([part.version for part in self.parts]), tuple(sorted(self.abandoned_arms))
 
     @property
     def abandoned_arms(self) -> set[str]:

@@ -27,7 +27,7 @@ from ax_rho.tables.ids import keys_of, mix
 # A mean with a standard error and no count is taken for about this many units.
 NOMINAL_UNITS = 100.0
 PAST, ONE_ARM_TRIALS = -2, -1  # Labels of batches that are not a trial; past ones go lower.
-
+_NO_DATA = pd.DataFrame(columns=["label", "arm", "mean", "sem", "n"])
 
 Summary = TypeVar("Summary")
 
@@ -115,38 +115,41 @@ def _unit_rows(
     )
 
 
-def _count_observed(snapshot: Snapshot, batch: Batch, target: Target) -> int:
+def _count_observed(snapshot: Snapshot, batch: Batch, version: tuple, target: Target) -> int:
     def count(part: BatchPart) -> int:
         return len(_observed(snapshot, batch, part, target)[1])
 
-    return sum(workers.each(count, batch.parts, batch.partitioned))
+    return snapshot.cache.get(
+        ("observed", batch.index, target),
+        version,
+        lambda: sum(workers.each(count, batch.parts, batch.partitioned)),
+    )
+
+
+def has_unit_rows(snapshot: Snapshot, target: Target) -> bool:
+    learned = learned_part(snapshot, target)
+    return any(_count_observed(snapshot, b, b.version, learned) for b in snapshot.batches)
 
 
 def unit_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
-    repeating = repeating_trials(snapshot)
-    batch_rows: list[BatchRows] = []
+    repeating, cluster = repeating_trials(snapshot), snapshot.settings.cluster
+    batch_rows, earlier = [], 0
     for batch in snapshot.batches:
-        n_rows = snapshot.cache.get(
-            ("observed", batch.index, target),
-            batch.version,
-            partial(_count_observed, snapshot, batch, target),
-        )
-        if n_rows:
-            repeats = batch.index in repeating
-            earlier = hash(tuple(source.version for source in batch_rows)) if repeats else None
-            parts = (partial(_unit_rows, snapshot, batch, p, target, repeats) for p in batch.parts)
-            version = batch.version, earlier, snapshot.settings.cluster
-            batch_rows.append(
-                BatchRows(batch.index, version, n_rows, tuple(parts), batch.partitioned)
-            )
+        index, own = batch.index, batch.version
+        if n_rows := _count_observed(snapshot, batch, own, target):
+            repeats = index in repeating
+            parts = [partial(_unit_rows, snapshot, batch, p, target, repeats) for p in batch.parts]
+            version = own, earlier if repeats else None, cluster
+            batch_rows.append(BatchRows(index, version, n_rows, tuple(parts), batch.partitioned))
+            earlier = hash((earlier, own))
     return batch_rows
 
 
 def per_arm_table(snapshot: Snapshot, target: Target, skip: set[int]) -> pd.DataFrame:
     """Ax's data for a weighted sum: `label`, `arm`, `mean`, `sem` and `n` by trial and arm."""
-    trials = {t.index: t for t in snapshot.trials if counts(t) and t.index not in skip}
+    trials = {t.index: t for t in snapshot.trials if t.index not in skip and counts(t)}
     if not (wanted := trials.keys() & snapshot.data.trial_indices if trials else ()):
-        return pd.DataFrame(columns=["label", "arm", "mean", "sem", "n"])
+        return _NO_DATA.copy(deep=False)
     frame = snapshot.data.filter(trial_indices=wanted).df
     frame = frame.assign(weight=frame["metric_name"].map(dict(target)))
     frame = frame.reindex(columns=["trial_index", "arm_name", "weight", "mean", "sem", "n"])
@@ -267,11 +270,11 @@ def batch_rows(snapshot: Snapshot, target: Target, before: int | None = None) ->
     by_unit = unit_rows(snapshot, target)
     # Where there are unit rows, Ax's data is only their summary.
     names = set(attached_inputs(snapshot.derived, dict(target)))
-    skip = {
-        b.index for b in snapshot.batches if any(names & {*p.attached_metrics} for p in b.parts)
-    }
-    skip |= {t.index for t in snapshot.trials if before is not None and t.index >= before}
-    by_unit = [source for source in by_unit if before is None or source.label < before]
+    parts = (part for batch in snapshot.batches for part in batch.parts)
+    skip = {part.slot[0] for part in parts if not names.isdisjoint(part.attached_metrics)}
+    if before is not None:
+        skip |= {trial.index for trial in snapshot.trials if trial.index >= before}
+        by_unit = [source for source in by_unit if source.label < before]
     table, summaries = per_arm_table(snapshot, target, skip), []
     if len(table):
         variance = snapshot.settings.prior.noise_variance if snapshot.settings.prior else None

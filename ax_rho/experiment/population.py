@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from ax_rho.core.linalg import pad_to
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import BatchPart
@@ -77,8 +77,9 @@ def profiles(snapshot: Snapshot, parts: list[BatchPart]) -> list[tuple[Tensor, p
 def _enrolled_sum(snapshot: Snapshot) -> Tensor:
     width = snapshot.encoding.width
     parts = [part for batch in snapshot.batches for part in batch.parts]
-    sums = (total for total, _ in profiles(snapshot, parts))
-    return sum((pad_to(s[:width], width) for s in sums), torch.zeros(width, dtype=torch.float64))
+    sums = [total for total, _ in profiles(snapshot, parts)]
+    padded = pad_sequence([torch.zeros(width, dtype=torch.float64), *sums], batch_first=True)
+    return padded.sum(0)[:width]
 
 
 def enrolled(snapshot: Snapshot) -> People | None:

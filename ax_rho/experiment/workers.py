@@ -84,10 +84,13 @@ def by_part(
     summarise: Callable[[BatchPart], Result],
 ) -> list[Result]:
     """A small summary of each part, kept in the cache while its `key` stays the same."""
-    new = [part for part in parts if part.cache.peek((name, part.slot), key(part)) is None]
-    for part, summary in zip(new, each(summarise, new, any_partitioned(new)), strict=True):
-        part.cache.put((name, part.slot), key(part), summary)
-    return [part.cache.peek((name, part.slot), key(part)) for part in parts]
+    found = [part.cache.peek((name, part.slot), key(part)) for part in parts]
+    new = {at: parts[at] for at, summary in enumerate(found) if summary is None}
+    unread = list(new.values())
+    for at, summary in zip(new, each(summarise, unread, any_partitioned(unread)), strict=True):
+        parts[at].cache.put((name, parts[at].slot), key(parts[at]), summary)
+        found[at] = summary
+    return found
 
 
 def addressed(frame: pd.DataFrame, bucket: np.ndarray | int) -> pd.DataFrame:

@@ -14,7 +14,13 @@ from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.goals import Target
-from ax_rho.experiment.observations import batch_rows, learned_part, outcome_of, usable
+from ax_rho.experiment.observations import (
+    batch_rows,
+    has_unit_rows,
+    learned_part,
+    outcome_of,
+    usable,
+)
 from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.population import mean_context, stated_target, target_population
 from ax_rho.experiment.snapshot import Snapshot
@@ -56,7 +62,7 @@ def check_size(snapshot: Snapshot) -> None:
 
 
 def has_evidence(snapshot: Snapshot, target: Target) -> bool:
-    return bool(batch_rows(snapshot, target))
+    return has_unit_rows(snapshot, target) or bool(batch_rows(snapshot, target))
 
 
 def belief(
