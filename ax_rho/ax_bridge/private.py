@@ -1,8 +1,11 @@
 """What we need of Ax that it has no public name for. Check each of these when Ax is upgraded."""
 
 import copy
+import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import chain, compress, count, repeat
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from ax.api.client import Client
 from ax.core.data import Data
@@ -12,11 +15,53 @@ from ax.core.parameter import MAX_VALUES_CHOICE_PARAM, ChoiceParameter
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.ax_bridge.carried import recover, report_of
+from ax_rho.cache import cache_of
 from ax_rho.errors import InputError
 from ax_rho.estimation.derived import with_derived
-from ax_rho.experiment.batches import KEY, SEED
+from ax_rho.experiment.batches import KEY, SEED, Batch
 from ax_rho.experiment.search_space import Parameters
 from ax_rho.experiment.snapshot import PastPlan, Properties, Snapshot
+
+
+class TrialReader:
+    """Reads each trial's plans and batch, and reads again only those that have changed.
+
+    It refers to its experiment, so the cache cannot hold it. It lasts while a client does.
+    """
+
+    _in_use: ClassVar[WeakValueDictionary] = WeakValueDictionary()
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._last: tuple[list, list] = [], []  # each trial's state, and what was read from it
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "TrialReader":
+        return cls._in_use.setdefault(id(experiment), cls(experiment))
+
+    def read(self) -> tuple[list[PastPlan], list[Batch]]:
+        trials = [trial for _, trial in sorted(self._experiment.trials.items())]
+        states = [
+            (
+                id(t),
+                t._status,
+                t._run_metadata.get(KEY),
+                *getattr(t, "_abandoned_arms_metadata", ()),
+            )
+            for t in trials
+        ]
+        earlier, found = self._last
+        found = [*found[: len(trials)], *[None] * (len(trials) - len(found))]
+        changed = compress(count(), map(operator.ne, states, chain(earlier, repeat(None))))
+        for position in changed:
+            trial = trials[position]
+            runs = trial.generator_runs
+            plans = [PastPlan(trial, run._generation_node_name, report_of(run)) for run in runs]
+            found[position] = trial, plans, Batch.of(trial, cache_of(self._experiment))
+            if trial.status.is_candidate:  # It may still be given more generator runs.
+                states[position] = ()
+        self._last = states, found
+        return [p for _, plans, _ in found for p in plans], [b for _, _, b in found if b is not None]
 
 
 def snapshot_of(
@@ -33,11 +78,7 @@ def snapshot_of(
         data: Per-arm data to use in place of the experiment's, for trials without unit rows.
         extra_arms: Points to model besides the experiment's arms.
     """
-    plans = [
-        PastPlan(trial, run._generation_node_name, report_of(run))
-        for _, trial in sorted(experiment.trials.items())
-        for run in trial.generator_runs
-    ]
+    plans, batches = TrialReader.of(experiment).read()
     properties = stored_properties(experiment)
     if not (strategy or "strategy" in properties) and any(SEED in plan.report for plan in plans):
         raise InputError(
@@ -46,7 +87,7 @@ def snapshot_of(
             "properties_to_keep=['ax_rho'], or call set_generation_strategy with its strategy."
         )
     snapshot = Snapshot.take(
-        experiment, properties, plans, strategy=strategy, data=data, extra_arms=extra_arms
+        experiment, properties, plans, batches, strategy=strategy, data=data, extra_arms=extra_arms
     )
     return with_derived(snapshot) if "derived" in properties else snapshot
 

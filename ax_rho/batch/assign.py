@@ -292,6 +292,7 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
     n_units = batch.n_units + len(units.frame)
     allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
     part = draw_part(snapshot, policy, units, allowances, (batch.index, len(batch.parts)))
+    snapshot.cache.put(("keys", (batch.index, len(batch.parts))), part["token"], units.keys.copy())
     return batch.revised(pieces=[*batch.stored["pieces"], part], encoding=codec.dumps(encoding))
 
 

@@ -325,7 +325,7 @@ class Batch:
         """`updated`, for changes that the checksum covers."""
         return self.updated(**changes, crc32=self.checksum({**self.stored, **changes}))  # type: ignore[typeddict-item]
 
-    @property
+    @cached_property
     def index(self) -> int:
         return self.trial.index
 
@@ -342,7 +342,7 @@ class Batch:
             self.cache.put(("parts", index), self.derived, (stored, parts))
         return parts
 
-    @property
+    @cached_property
     def partitioned(self) -> bool:
         return self.parts[0].partitioned
 
@@ -350,7 +350,7 @@ class Batch:
     def n_units(self) -> int:
         return sum(map(operator.itemgetter("n_units"), self.stored["pieces"]))
 
-    @property
+    @cached_property
     def version(self) -> tuple:
         return tuple([part.version for part in self.parts]), tuple(sorted(self.abandoned_arms))
 

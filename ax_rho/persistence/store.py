@@ -18,7 +18,7 @@ from ax.api.configs import StorageConfig
 from ax_rho.ax_bridge.carried import check_format, settle
 from ax_rho.ax_bridge.checkpoint import Checkpoint
 from ax_rho.ax_bridge.node import note_strategy
-from ax_rho.ax_bridge.private import experiment_of, give, strategy_of
+from ax_rho.ax_bridge.private import TrialReader, experiment_of, give, strategy_of
 from ax_rho.errors import InputError, decoding, encoding
 from ax_rho.experiment.batches import batches_of
 from ax_rho.files import digest, write_json
@@ -49,9 +49,10 @@ class Store:
         self._latest = Checkpoint.empty()
         self._digests: dict[Path, str] = {}  # of each file when this client last read or wrote it
         self._depth = 0
+        self._reader: TrialReader | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"lock": None}
+        return vars(self) | {"lock": None, "_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=threading.RLock())
@@ -70,7 +71,8 @@ class Store:
             try:
                 self._depth += 1
                 yield
-                if experiment_of(self._client) is not None:
+                if (experiment := experiment_of(self._client)) is not None:
+                    self._reader = TrialReader.of(experiment)  # Later snapshots then share it.
                     settle(self._client)
                     if depth == 0 and self._database is not None:
                         state = self._checkpoint()
