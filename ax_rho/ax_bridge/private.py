@@ -61,7 +61,9 @@ class TrialReader:
             if trial.status.is_candidate:  # It may still be given more generator runs.
                 states[position] = ()
         self._last = states, found
-        return [p for _, plans, _ in found for p in plans], [b for _, _, b in found if b is not None]
+        return [p for _, plans, _ in found for p in plans], [
+            b for _, _, b in found if b is not None
+        ]
 
 
 def snapshot_of(

@@ -333,20 +333,23 @@ class Batch:
     def parts(self) -> list[BatchPart]:
         """Unchanged parts are the objects of earlier snapshots, with what those worked out."""
         index, stored = self.index, self.stored["pieces"]
-        earlier, parts = self.cache.peek(("parts", index), self.derived) or ([], [])
+        slot = "parts", index, bool(self.derived)
+        earlier, parts = self.cache.peek(slot, self.derived) or ([], [])
         if earlier is not stored:
             parts = [*parts[: len(stored)], *[None] * (len(stored) - len(parts))]
             changed = map(operator.is_not, stored, chain(earlier, repeat(None)))
             for position in compress(count(), changed):
-                parts[position] = BatchPart(stored[position], self.cache, (index, position), derived=self.derived)
-            self.cache.put(("parts", index), self.derived, (stored, parts))
+                parts[position] = BatchPart(
+                    stored[position], self.cache, (index, position), derived=self.derived
+                )
+            self.cache.put(slot, self.derived, (stored, parts))
         return parts
 
     @cached_property
     def partitioned(self) -> bool:
         return self.parts[0].partitioned
 
-    @property
+    @cached_property
     def n_units(self) -> int:
         return sum(map(operator.itemgetter("n_units"), self.stored["pieces"]))
 

@@ -1,13 +1,16 @@
 """Who has been enrolled, who is still to come, and for whom the decision is made."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from ax_rho.cache import Cache
+from ax_rho.core.linalg import pad_to
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import BatchPart
@@ -74,12 +77,28 @@ def profiles(snapshot: Snapshot, parts: list[BatchPart]) -> list[tuple[Tensor, p
     return workers.by_part("profile", parts, lambda part: (part.token, scales), profile)
 
 
+def _over_profiles(snapshot: Snapshot, parts: list[BatchPart], add: Callable, start: Any) -> Any:
+    """`add` over the profile of each part in turn, resumed where the last call stopped."""
+    found: dict[int, tuple[Tensor, pd.DataFrame]] = {}
+
+    def step(so_far: Any, position: int) -> Any:
+        if not found:  # All at once, so that workers can share the reading.
+            found.update(enumerate(profiles(snapshot, parts[position:]), position))
+        return add(so_far, *found[position])
+
+    cache = snapshot.cache.get(("enrolled", add.__name__), snapshot.encoding.scales, Cache)
+    return cache.fold("enrolled", [part.token for part in parts], step, start)
+
+
 def _enrolled_sum(snapshot: Snapshot) -> Tensor:
+    def add_total(so_far: Tensor, total: Tensor, _: pd.DataFrame) -> Tensor:
+        width = max(len(so_far), len(total))
+        return pad_to(so_far, width) + pad_to(total, width)
+
     width = snapshot.encoding.width
     parts = [part for batch in snapshot.batches for part in batch.parts]
-    sums = [total for total, _ in profiles(snapshot, parts)]
-    padded = pad_sequence([torch.zeros(width, dtype=torch.float64), *sums], batch_first=True)
-    return padded.sum(0)[:width]
+    total = _over_profiles(snapshot, parts, add_total, torch.zeros(1, dtype=torch.float64))
+    return pad_to(total[:width], width).clone()
 
 
 def enrolled(snapshot: Snapshot) -> People | None:
@@ -88,19 +107,17 @@ def enrolled(snapshot: Snapshot) -> People | None:
     if not parts:
         return None
 
-    found = profiles(snapshot, parts)
+    def add_sample(so_far: pd.DataFrame | None, _: Tensor, sample: pd.DataFrame) -> pd.DataFrame:
+        return pd.concat([so_far, sample]).sort_index().iloc[:PLANNING_TARGETS]
 
-    def add(sample: pd.DataFrame | None, position: int) -> pd.DataFrame:
-        return pd.concat([sample, found[position][1]]).sort_index().iloc[:PLANNING_TARGETS]
-
-    sample = snapshot.cache.fold("enrolled", [part.token for part in parts], add, None)
-    assert sample is not None
+    sample = _over_profiles(snapshot, parts, add_sample, None)
     # Batches from before an option was set lack its columns.
-    usable = sample.dropna(subset=[column for column in snapshot.rule_columns if column in sample])
-    if not set(snapshot.rule_columns) <= set(sample) or len(usable) == 0:
+    if not set(needed := snapshot.rule_columns) <= set(sample):
+        return None
+    if len(usable := sample.dropna(subset=needed) if needed else sample) == 0:
         return None
     people = PeopleReader.of(snapshot).read(usable.reset_index(drop=True))
-    return people.take(torch.arange(len(people)), sum(map(len, parts)))
+    return people.take(torch.arange(len(people)), sum(batch.n_units for batch in snapshot.batches))
 
 
 def mean_context(snapshot: Snapshot) -> Tensor:

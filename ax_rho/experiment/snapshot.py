@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypedDict
@@ -53,6 +53,14 @@ class PastPlan:
     trial: BaseTrial
     node: str | None
     report: Mapping[str, Any]
+
+    @cached_property
+    def batch_label(self) -> Hashable:
+        """Alike for the plans of one batch; None if it takes up none of the horizon."""
+        if not (self.node and counts(self.trial)):
+            return None
+        drawn = self.report.get(BATCH_LABEL)
+        return self.trial.index if drawn is None else (self.node, drawn)
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,12 +211,8 @@ class Snapshot:
 
     def batches_run(self, node: str | None = None) -> int:
         """Batches so far, of one node or of all. One-arm trials drawn together count once."""
-        labels = set()
-        for plan in self.plans:
-            if plan.node and node in (None, plan.node) and counts(plan.trial):
-                drawn = plan.report.get(BATCH_LABEL)
-                labels.add(plan.trial.index if drawn is None else (plan.node, drawn))
-        return len(labels)
+        plans = (plan for plan in self.plans if node is None or plan.node == node)
+        return len({plan.batch_label for plan in plans} - {None})
 
     @property
     def memory_signature(self) -> int:
