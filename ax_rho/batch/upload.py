@@ -248,5 +248,5 @@ def _warn_of_unused(snapshot: Snapshot, columns: Sequence[object]) -> None:
         warnings.warn(
             f"These columns of the outcomes table are not metrics, and were not stored: {names}. "
             f"To keep one, call configure_tracking_metrics([{names[0]!r}]) and attach it again.",
-            stacklevel=5,
+            stacklevel=6,
         )
