@@ -14,7 +14,7 @@ COSTS = [0, 1, 1, 2, 3, 5]
 PROBLEMS = {
     "6 arms, 5 batches of 200": (FixedArms(RATES, batches=5, batch_size=200), 64),
     "6 arms, 5 batches of 4,000": (FixedArms(RATES, batches=5, batch_size=4000), 64),
-    "personalization": (Personalization(), 16),
+    "personalization": (Personalization(), 32),
 }
 
 

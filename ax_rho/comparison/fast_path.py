@@ -11,6 +11,7 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from torch import Tensor
 
 from ax_rho.allocators.base import NextBatch, PlanningSample, Uniform
+from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.batch.assign import PLANNING_ORDER, Draw, draw_salt
 from ax_rho.batch.plan import Planning
 from ax_rho.batch.recommend import affordable_arms, choose_by_value
@@ -75,12 +77,14 @@ def _same(value: object, default: object) -> bool:
     return not isinstance(value, pd.DataFrame) and value == default
 
 
-def chunk_size(problem: Problem) -> int:
+def chunk_size(problem: Problem, strategy: GenerationStrategy) -> int:
     """A power of two, so that no chunk straddles two seeds."""
     n_arms, n_columns = len(problem.arms), 1 + len(problem.features)
     sizes = [1] if problem.by_totals else problem.batch_sizes
     cells = max(max(sizes) * n_arms, sum(sizes) * n_columns, n_arms * n_columns**2)
-    most = MOST_STACKED if problem.features else ax_path.SIDE_BY_SIDE
+    # Where each replication learns its own encoding and curves, larger chunks would save nothing.
+    settings = cast(BatchNode, strategy.current_node).settings
+    most = MOST_STACKED if settings.features and settings.prior is None else ax_path.SIDE_BY_SIDE
     return min(1 << (max(MOST_CELLS // cells, 1).bit_length() - 1), most)
 
 
@@ -113,7 +117,7 @@ class SideBySide:
 
     def _people(self, design: Tensor, n_units: float) -> People:
         design = design.to(self.anyone.design)
-        size = design.new_full((len(design),), n_units / len(design))
+        size = design.new_tensor(n_units / len(design)).expand(len(design))
         return replace(self.anyone, design=design, size=size)
 
     def run_batch(self) -> list[Tensor]:
@@ -128,7 +132,7 @@ class SideBySide:
         salt = draw_salt(views[0], number, 0)
         keys = [np.zeros(1, "uint64") if by_totals else truth.keys(number) for truth in self.truths]
         draws = [
-            Draw(self._people(designs[-1], size), None, own, salt, None)
+            Draw(self._people(designs[-1].expand(size, -1), size), None, own, salt, None)
             for designs, own in zip(learner.designs, keys, strict=True)
         ]
         probabilities, balanced = self._plan(views, draws, number)

@@ -59,7 +59,9 @@ class Chunk:
 
     def split(self, count: int, folder: Path | None) -> list[Chunk]:
         """The chunks that together run `count` replications."""
-        size = fast_path.chunk_size(self.problem) if self.fast else replication.CHUNK_SIZE
+        size = replication.CHUNK_SIZE
+        if self.fast:
+            size = fast_path.chunk_size(self.problem, self.strategy)
         spans = [range(start, min(start + size, count)) for start in range(0, count, size)]
         if folder is None:
             return [replace(self, replications=span) for span in spans]

@@ -60,6 +60,11 @@ def draw(
     if not hard:
         arms[order] = torch.arange(len(order), device=order.device)
         return pick(probabilities, stratified_uniform(arms, generator))
+    if len(hard) == hard[0].dim() == 1 and probabilities.stride(0) == 0:
+        # Units that are all alike take the arms in turn, from cheapest to dearest. The counts up
+        # to each arm are then within one of their mean, and so the total within the range.
+        by_value = hard[0].argsort(stable=True)
+        return by_value[draw(probabilities[0, by_value].expand_as(probabilities), order, generator)]
     ordered = probabilities[order].cpu()
     if _by_counts(hard):
         drawn = _round_counts(ordered, generator)

@@ -1,5 +1,7 @@
 """Under one seed, the fast path must run the very experiment that the Ax path does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,3 +137,18 @@ def test_what_depends_on_a_replications_history_goes_through_ax():
     assert not fast_path.supports(
         RATES, rho_strategy(batches=3, arms=PRICES, total_budget={"cost": 9})
     )
+
+
+def test_totals_are_planned_on_as_their_units_would_be():
+    problem = FixedArms([0.1, 0.11, 0.13, 0.12], batches=2, batch_size=1500)
+    strategy = rho_strategy(batches=2, capacity={"arm_2": 300})
+    slow = replicate(problem, strategy)
+    first = slow.client.get_log().query("trial_index == 0").groupby("arm")["outcome"]
+
+    snapshot = ax_path.blank_snapshot(problem, strategy, ax_path.client_seed(strategy, 0, 0))
+    fast = fast_path.SideBySide(snapshot, [truth := Truth(problem, 0, 0)])
+    fast.run_batch()
+    totals = {"count": first.count(), "outcomes": first.mean(), "variance": first.var()}
+    truth.played[0] = replace(truth.played[0], **{k: v.to_numpy() for k, v in totals.items()})
+    logged = slow.client.get_probabilities(1).iloc[0]
+    np.testing.assert_allclose(fast.run_batch()[0][0], logged, atol=1e-5)

@@ -240,3 +240,16 @@ def test_a_guarded_world_is_scored_as_its_replications_show(kind):
         assert runs.loc[name, "violations"] == alone.batches["broken"].mean()
         assert runs.loc[name, "own_right_pick"] == (alone.picked_arm == alone.best_arm)
         assert runs.loc[name, "own_violation"] == (alone.picked_arm == "B")
+
+
+@pytest.mark.parametrize("size", [50, 3000])
+def test_a_binding_budget_is_kept_in_every_batch_and_all_but_spent(size):
+    costs = [3, 0, 7, 1]
+    problem = FixedArms(costs, noise_sd=3, batches=3, batch_size=size)
+    priced = problem.with_limits(Limit("cost", costs, "<=", 2))
+    prices = pd.DataFrame({"arm": problem.arms, "cost": costs})
+    runs = run(priced, {"even": uniform_strategy(arms=prices)}, 64).runs
+    assert runs["violations"].eq(0).all()
+    # The outcome's mean is the cost, and regret is measured from the arm that costs 1.
+    spent = 1 - runs["cumulative_regret"] / (3 * size)
+    assert spent.between(2 - 20 / size, 2).all()
