@@ -16,7 +16,8 @@ from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
 from ax_rho.core.model import Prior, fit
 from ax_rho.core.statistics import combine, summarise
 from ax_rho.core.tests.reference import normal, plan_value, random_posterior, seeded
-from ax_rho.limits.projection import FeasibleSet, Guardrail, MeanLimit
+from ax_rho.limits.guardrails import Guardrail
+from ax_rho.limits.projection import FeasibleSet, MeanLimit
 from ax_rho.models.base import LinearBelief
 from benchmarks.reporting import Bench, show
 from benchmarks.timing import median_seconds, seconds

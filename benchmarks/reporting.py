@@ -18,6 +18,7 @@ class Bench:
         parser.add_argument("parts", nargs="*")
         parser.add_argument("--scale", type=float, default=1, help="multiplies all replications")
         parser.add_argument("--workers", type=int, default=1)
+        parser.add_argument("--only", nargs="*", help="names of problems, where a part has many")
         parser.add_argument("--checkpoint", help="a folder to resume from; clear it after edits")
         self.parser, self.args = parser, parser.parse_args()
         self.options = {

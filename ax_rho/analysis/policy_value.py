@@ -70,10 +70,14 @@ class _Learned:
         allowed = people.allowed & given
         people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
         values = {
-            "policy": lambda: self.fitted.predict(people.design),
-            "blind": lambda: self.arm_means.expand(len(people), -1),
+            "policy": self.fitted.predict,
+            "blind": lambda design: self.arm_means.expand(len(design), -1),
         }
-        arms = {n: choose_by_value(self.view, values[n](), people) for n in values if n in names}
+        arms = {
+            n: choose_by_value(self.view, values[n](people.design), people, None, values[n])
+            for n in values
+            if n in names
+        }
         if self.tree is not None:
             rewards = self.tree.rewards(tree_features(block.snapshot.encoding, block.design))
             arms["tree"] = rewards.where(people.allowed.cpu(), -torch.inf).argmax(-1)

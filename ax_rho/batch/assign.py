@@ -1,7 +1,7 @@
 """Draws arms for a table of units, and keeps the result on their trial."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,13 +17,12 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
 from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart, counts
 from ax_rho.experiment.id_index import all_parts, id_index
-from ax_rho.experiment.people import People, PeopleReader, in_clusters, require_an_arm
+from ax_rho.experiment.people import People, PeopleReader, in_clusters
 from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
 from ax_rho.limits.draw import draw
-from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.limits.shares import feasible_set, share_limits
+from ax_rho.limits.parts import Checked, check_policy, fit_part
 from ax_rho.models.fitting import check_size
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row, select, storable
@@ -31,6 +30,9 @@ from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 from ax_rho.tables.rounding import Rounded, bits_for
 
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
+
+# In a part's usage: the prefix of what is left of a limit so far, and its unprotected units.
+SPARE, UNPROTECTED = "ax_rho spare: ", "ax_rho unprotected"
 
 
 @dataclass(frozen=True)
@@ -251,31 +253,24 @@ def draw_part(
     units: UnitTable,
     allowances: Sequence[float],
     place: tuple[int, int],
-    *,
-    shares: bool = False,
+    checked: Checked | None,
+    spare: Mapping[str, float] | None = None,
 ) -> StoredPart:
     """Draw more units under a batch's policy, using at most `allowances` of its budgets.
 
-    With `shares`, these units by themselves also keep to the bounds on shares.
+    `checked` is from `check_policy`, and `spare` what earlier parts left of the other limits.
+    A Dask bucket has no `spare`: it keeps every limit by itself.
     """
-    people = replace(policy.reader, device=snapshot.settings.device).read(units.frame)
-    live = snapshot.arms.live[: len(policy.offered)].to(people.allowed)
-    allowed = policy.allowed(people) & live
-    require_an_arm(allowed.expand(len(people), -1), units.frame)
-    rows = Draw.of(snapshot, units, people.limited_to(allowed), *place)
-    hard = budgets.harden(policy.budgets, allowances, rows.rows)
-    people = rows.rows.limited_to(hard.allowed)
-    if not people.allowed.any(-1).all():
-        raise InfeasibleLimits(
-            f"{'; '.join(c.name for c in policy.budgets)} leave no arm for these units."
-        )
-    scores = policy.scores(people, unpriced=[budget.name for budget in hard.budgets])
-    limits = [*hard.limits, *(share_limits(snapshot, people) if shares else ())]
-    probabilities = feasible_set(people, policy.reserve, limits).try_project(scores)
-    if probabilities is None:  # What is left of a budget may not afford the floor.
-        reserve = replace(policy.reserve, floor=0 * policy.reserve.floor)
-        probabilities = feasible_set(people, reserve, limits).project(scores)
-    return rows.pack(units.frame, policy, probabilities, hard.balanced)
+    people = PeopleReader.of(snapshot).read(units.frame)
+    rows = Draw.of(snapshot, units, people.limited_to(policy.allowed(people)), *place)
+    fitted = fit_part(
+        *(snapshot, rows.rows, policy, policy.budgets, allowances, spare or {}, checked),
+        may_read=spare is not None,
+    )
+    part = rows.pack(units.frame, policy, fitted.probabilities, fitted.balanced)
+    usage = {SPARE + name: total for name, total in fitted.spare.items()}
+    usage[UNPROTECTED] = fitted.unprotected_share * len(units.frame)
+    return part | {"usage": json.dumps(json.loads(part["usage"]) | usage)}
 
 
 def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
@@ -291,8 +286,11 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
     policy = stored_policy(snapshot, batch)
     n_units = batch.n_units + len(units.frame)
     allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
-    part = draw_part(snapshot, policy, units, allowances, (batch.index, len(batch.parts)))
-    snapshot.cache.put(("keys", (batch.index, len(batch.parts))), part["token"], units.keys.copy())
+    usage = batch.parts[-1].usage.items()
+    spare = {name.removeprefix(SPARE): left for name, left in usage if name.startswith(SPARE)}
+    place, checked = (batch.index, len(batch.parts)), check_policy(snapshot, policy, batch.index)
+    part = draw_part(snapshot, policy, units, allowances, place, checked, spare)
+    snapshot.cache.put(("keys", place), part["token"], units.keys.copy())
     return batch.revised(pieces=[*batch.stored["pieces"], part], encoding=codec.dumps(encoding))
 
 

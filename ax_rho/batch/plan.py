@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ax_rho.allocators.base import NextBatch, Plan, PlanningSample, default_floor
 from ax_rho.allocators.rho import PROJECTION_TOLERANCE
-from ax_rho.batch.policy import BatchPolicy, Prices, fixed_shares
+from ax_rho.batch.policy import BatchPolicy, fixed_shares
 from ax_rho.batch.recommend import decision_to_improve
 from ax_rho.experiment.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.experiment.people import People, PeopleReader, stack
@@ -18,8 +18,15 @@ from ax_rho.experiment.population import Enrolled, later_units, sample_sizes
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
-from ax_rho.limits.protection import BatchLimits, batch_limits
-from ax_rho.limits.shares import ALL_BATCHES, LATER_BATCHES, THIS_BATCH, feasible_set, share_limits
+from ax_rho.limits.protection import BatchLimits, batch_limits, within_limits
+from ax_rho.limits.shares import (
+    ALL_BATCHES,
+    LATER_BATCHES,
+    THIS_BATCH,
+    Prices,
+    feasible_set,
+    share_limits,
+)
 from ax_rho.models.base import LinearBelief
 from ax_rho.models.fitting import (
     check_size,
@@ -64,7 +71,9 @@ def _sample_limits(snapshot: Snapshot, terms: BatchLimits, horizon: _Horizon) ->
     shares = share_limits(snapshot, rows)
     overall = [limit for limit in shares if has_later and limit.group == THIS_BATCH]
     limits += [*shares, *(replace(limit, group=LATER_BATCHES) for limit in overall)]
-    feasible = feasible_set(rows, terms.reserve, limits, terms.guardrails, horizon.is_current)
+    feasible = feasible_set(
+        rows, terms.reserve, [*limits, *terms.steps], terms.chance_limits, horizon.is_current
+    )
     zeros = rows.size.new_zeros(len(rows), len(snapshot.arms))
     if feasible.try_project(zeros, PROJECTION_TOLERANCE) is None:
         # The batch meets its limits though this sample cannot; they are applied after planning.
@@ -254,8 +263,10 @@ def plan_batch(
 
 
 def _applied(snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget]) -> Planned:
-    rows, feasible = terms.rows, terms.feasible()
-    probabilities = feasible.project(plan.policy.log_weights(rows.design, rows.mask))
+    terms, feasible, probabilities = within_limits(
+        snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)
+    )
+    rows = terms.rows
     policy = BatchPolicy(
         arm_names=(),
         arm_parameters=(),

@@ -13,48 +13,13 @@ from torch import Tensor
 from ax_rho.allocators.base import Policy, SoftmaxPolicy
 from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
 from ax_rho.experiment.batches import FORMAT
-from ax_rho.experiment.people import Group, People, PeopleReader
+from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.files import write_json
 from ax_rho.limits.budgets import Budget
-from ax_rho.limits.projection import FeasibleSet
-from ax_rho.limits.shares import FIRST_GROUP, THIS_BATCH, Floor, feasible_set
-from ax_rho.models.base import Basis
+from ax_rho.limits.shares import Floor, Prices, feasible_set, only_where_possible
 from ax_rho.tables import codec
 from ax_rho.tables.frames import select
 from ax_rho.tables.rounding import Rounded
-
-
-@codec.registered("Prices", by_budget="by_cap")
-@dataclass(frozen=True)
-class Prices:
-    """What the limits subtract from each unit's scores."""
-
-    linear: Tensor  # (n_arms, n_columns), on the design
-    by_group: dict[Group, Tensor]  # (n_arms,)
-    by_budget: dict[str, float]
-    temper: float = 1.0
-    curved: tuple[tuple[Basis, Tensor], ...] = ()  # as `linear`, each on a basis of its own
-
-    @classmethod
-    def of(cls, feasible: FeasibleSet, groups: list[Group], budgets: Collection[str]) -> "Prices":
-        linear = feasible.design.new_zeros(feasible.reserved.shape[-1], feasible.design.shape[-1])
-        by_group: dict[Group, Tensor] = {}
-        by_budget, curved = {}, []
-        for limit, price in zip(feasible.limits, feasible.prices.tolist(), strict=True):
-            if price == 0:
-                continue
-            if limit.coefficients is not None and limit.basis is not None:
-                curved.append((limit.basis, price * limit.coefficients))
-            elif limit.coefficients is not None:
-                linear += price * limit.coefficients
-            elif limit.name in budgets:
-                by_budget[limit.name] = price
-            elif limit.group == THIS_BATCH:
-                linear[:, 0] += price * limit.values
-            else:
-                group = groups[limit.group - FIRST_GROUP]
-                by_group[group] = price * limit.values + by_group.get(group, 0)
-        return cls(linear, by_group, by_budget, feasible.temper, tuple(curved))
 
 
 @codec.registered("BatchPolicy", budgets="caps")
@@ -85,33 +50,27 @@ class BatchPolicy:
         return Rounded.overwriting(probabilities, floor[0], self.bits)
 
     def allowed(self, people: People) -> Tensor:
-        allowed = people.allowed & self.offered.to(people.allowed)
-        return allowed.where(allowed.any(-1, keepdim=True), people.allowed)
+        return only_where_possible(people, self.offered).allowed
 
     def scores(self, people: People, unpriced: Collection[str] = ()) -> Tensor:
         """Priced log weights (n_rows, n_arms), for a people limited to `allowed`.
 
         The budgets named in `unpriced` are left for the caller to price afresh.
         """
-        prices, design = self.prices, people.design
-        scores = self.policy.log_weights(design, people.mask) * prices.temper
-        scores -= design @ prices.linear.to(design).T
-        for basis, coefficients in prices.curved:
-            scores -= basis(design) @ coefficients.to(design).T
-        for group, price in prices.by_group.items():
-            if group in people.groups:
-                scores -= people.groups[group][:, None] * price.to(design)
-        for budget in self.budgets:
-            if budget.name in prices.by_budget and budget.name not in unpriced:
-                scores -= prices.by_budget[budget.name] * budget.values(people)
-        return scores
+        n_arms, n_columns = self.prices.linear.shape
+        mask = None if people.mask is None else people.mask[:, :n_arms]
+        scores = self.policy.log_weights(people.design[:, :n_columns], mask)
+        return self.prices.charged(scores, people, self.budgets, unpriced)
+
+    def applied(self, people: People) -> Tensor:
+        """The people's probabilities, (n_rows, n_arms)."""
+        people = people.limited_to(self.allowed(people))
+        return feasible_set(people, self.reserve).project(self.scores(people))
 
     def probabilities(self, units: pd.DataFrame) -> pd.DataFrame:
         """A row for each unit and a column for each arm name."""
         frame = select(units, self.columns, "The units table")
-        people = self.reader.read(frame)
-        people = people.limited_to(self.allowed(people))
-        table = feasible_set(people, self.reserve).project(self.scores(people))
+        table = self.applied(self.reader.read(frame))
         self.round_in_place(table)
         return pd.DataFrame(table.cpu().numpy(), index=frame.index, columns=list(self.arm_names))
 

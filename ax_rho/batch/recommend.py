@@ -1,8 +1,7 @@
 """The decision at the end: the best arm for everyone, or for each person, within the bounds."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,16 +11,23 @@ from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
 from ax_rho.allocators.lookahead import Decision
+from ax_rho.batch.best_within import BestWithin, greedy
 from ax_rho.estimation.arm_means import arm_means
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.people import People, PeopleReader, in_clusters
-from ax_rho.experiment.population import Enrolled, mean_context, sample_sizes, target_population
+from ax_rho.experiment.population import Enrolled, sample_sizes, target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import waiting_note
-from ax_rho.limits.budgets import constraint_budgets, harden
+from ax_rho.limits.budgets import constraint_budgets
 from ax_rho.limits.draw import draw
-from ax_rho.limits.guardrails import guardrails_for, shown_unsafe, unreachable
-from ax_rho.limits.projection import Guardrail, InfeasibleLimits, MeanLimit
+from ax_rho.limits.guardrails import (
+    Guardrail,
+    guardrails_for,
+    shown_safe,
+    shown_unsafe,
+)
+from ax_rho.limits.logged_bound import LoggedBound
+from ax_rho.limits.projection import InfeasibleLimits, MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
 from ax_rho.models.base import Belief, LinearBelief, under_arm
 from ax_rho.models.fitting import belief, has_evidence
@@ -42,10 +48,6 @@ def require_evidence(snapshot: Snapshot) -> None:
         )
 
 
-def _no_reserve(snapshot: Snapshot) -> Floor:
-    return Floor(torch.zeros(len(snapshot.arms), dtype=torch.float64))
-
-
 def affordable_arms(snapshot: Snapshot, people: People) -> Tensor:
     """The arms (n_arms,) that keep the constraints on known metrics if everyone gets them."""
     affordable = torch.atleast_2d(people.allowed).any(0)
@@ -60,20 +62,10 @@ def ranked_arms(snapshot: Snapshot) -> Tensor:
     """The arms that meet every constraint for the target population, best first."""
     require_evidence(snapshot)
     people, _ = target_population(snapshot, None)
-    found = guardrails_for(snapshot, people, mean_context(snapshot))
-    guardrails = [guardrail for guardrail in found if guardrail is not None]
-    affordable = affordable_arms(snapshot, people)
-    safe = torch.full_like(affordable, len(guardrails) == len(found))
-    for guardrail in guardrails:
-        excess, sd = guardrail.by_arm()
-        safe &= excess + guardrail.sigmas * sd <= 0
-    if snapshot.arms.status_quo is not None and not (affordable & safe).any():
-        safe[snapshot.arms.status_quo] = True  # Nothing is shown safe, so nothing should change.
+    safe = shown_safe(snapshot, affordable_arms(snapshot, people))
     order = arm_means(snapshot, snapshot.goals.objective)[0].argsort(descending=True, stable=True)
-    if len(ranking := order[(affordable & safe)[order]]):
+    if len(ranking := order[safe[order]]):
         return ranking
-    if affordable.any() and guardrails:
-        raise unreachable(guardrails, affordable)
     names = "; ".join(constraint.name for constraint in snapshot.goals.constraints)
     raise InfeasibleLimits(f"No single arm is known to meet {names}.")
 
@@ -125,11 +117,20 @@ def id_columns(snapshot: Snapshot) -> list[str]:
     return [*filter(None, [snapshot.settings.cluster]), UNIT_ID]
 
 
-def recommendations(snapshot: Snapshot, fitted: Belief, frame: pd.DataFrame) -> pd.DataFrame:
+def recommendations(
+    snapshot: Snapshot,
+    fitted: Belief,
+    frame: pd.DataFrame,
+    logged: Sequence[LoggedBound] | None = None,
+) -> pd.DataFrame:
     """`choose` for a checked table of people, which the snapshot's encoding covers."""
     people = PeopleReader.of(snapshot).read(frame)
     design, sign = people.design, snapshot.goals.reporting_sign
-    arm = _choose_for_table(snapshot, fitted, people, frame) if len(frame) else design[:, 0].long()
+    arm = (
+        _choose_for_table(snapshot, fitted, people, frame, logged)
+        if len(frame)
+        else design[:, 0].long()
+    )
     mean, variance = (values.cpu().numpy() for values in under_arm(fitted, design, arm))
     table = snapshot.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
     if UNIT_ID in frame:
@@ -138,7 +139,11 @@ def recommendations(snapshot: Snapshot, fitted: Belief, frame: pd.DataFrame) -> 
 
 
 def _choose_for_table(
-    snapshot: Snapshot, fitted: Belief, people: People, frame: pd.DataFrame
+    snapshot: Snapshot,
+    fitted: Belief,
+    people: People,
+    frame: pd.DataFrame,
+    logged: Sequence[LoggedBound] | None,
 ) -> Tensor:
     """A cluster gets the one arm that is best for its people together."""
 
@@ -148,22 +153,29 @@ def _choose_for_table(
     if (column := snapshot.settings.cluster) is None or column not in frame:
         shuffled = snapshot.goals.constraints and UNIT_ID in frame
         return choose(
-            snapshot, fitted, people, order(keys_of(frame[UNIT_ID])) if shuffled else None
+            snapshot, fitted, people, order(keys_of(frame[UNIT_ID])) if shuffled else None, logged
         )
     rows, member, keys = in_clusters(people, frame, column)
     if snapshot.settings.goal != "policy":
         return choose(snapshot, fitted, rows)[member]
     values = fitted.predict(people.design)
     totals = values.new_zeros(len(rows), values.shape[1]).index_add_(0, member, values)
-    return choose_by_value(snapshot, totals / rows.size[:, None], rows, order(keys))[member]
+    means = totals / rows.size[:, None]
+    return choose_by_value(snapshot, means, rows, order(keys), fitted.predict, logged)[member]
 
 
 def choose(
-    snapshot: Snapshot, fitted: Belief, people: People, order: Tensor | None = None
+    snapshot: Snapshot,
+    fitted: Belief,
+    people: People,
+    order: Tensor | None = None,
+    logged: Sequence[LoggedBound] | None = None,
 ) -> Tensor:
     """The recommended arm (n_rows,) for each of `people`, under the strategy's goal."""
     if snapshot.settings.goal == "policy":
-        return choose_by_value(snapshot, fitted.predict(people.design), people, order)
+        return choose_by_value(
+            snapshot, fitted.predict(people.design), people, order, fitted.predict, logged
+        )
     ranking = ranked_arms(snapshot)
     rank = torch.full((len(snapshot.arms),), -math.inf, device=ranking.device)
     rank[ranking] = -torch.arange(len(ranking)).to(rank)
@@ -174,62 +186,43 @@ def choose(
 
 
 def choose_by_value(
-    snapshot: Snapshot, values: Tensor, people: People, order: Tensor | None = None
-) -> Tensor:
-    """The arms (n_rows,) of highest `values` (n_rows, n_arms) that keep to the constraints.
-
-    A binding budget is filled from units of about equal gain at random, in `order`.
-    """
-    if not snapshot.goals.constraints:
-        return _greedy(values, people)
-    found = guardrails_for(snapshot, people)
-    guardrails = [guardrail for guardrail in found if guardrail is not None]
-    try:
-        if len(guardrails) < len(found):
-            raise InfeasibleLimits("A constrained metric has no outcome yet.")
-        return _best_within(snapshot, values, people, guardrails, order)
-    except InfeasibleLimits:
-        control = snapshot.arms.status_quo
-        if not found or control is None or not people.allowed[..., control].all():
-            raise
-        if not affordable_arms(snapshot, people)[control]:
-            raise
-        return torch.full((len(people),), control, device=values.device)
-
-
-def _greedy(values: Tensor, people: People) -> Tensor:
-    return (values if people.mask is None else values.where(people.allowed, -math.inf)).argmax(-1)
-
-
-def _best_within(
     snapshot: Snapshot,
     values: Tensor,
     people: People,
-    guardrails: list[Guardrail],
-    order: Tensor | None,
+    order: Tensor | None = None,
+    value_of: Callable[[Tensor], Tensor] | None = None,
+    logged: Sequence[LoggedBound] | None = None,
 ) -> Tensor:
-    n_units, budgets = float(people.size.sum()), constraint_budgets(snapshot, people)
-    greedy = _greedy(values, people)
-    chosen = torch.zeros_like(values).scatter_(1, greedy[:, None], 1.0)
-    weight = people.size / n_units
-    within = all(
-        weight @ (chosen * budget.values(people)).sum(-1) <= budget.rate for budget in budgets
-    )
-    if within and all(
-        guardrail.cut(people.design, weight, chosen) is None for guardrail in guardrails
-    ):
-        return greedy
-    means = [guardrail.belief.predict(people.design) for guardrail in guardrails]
-    hard = harden(budgets, [budget.allowance(n_units) for budget in budgets], people, means)
-    guardrails = [
-        replace(g, slack=slack) for g, slack in zip(guardrails, hard.extra_slack, strict=True)
-    ]
-    people = people.limited_to(hard.allowed)
-    probabilities, _ = feasible_set(
-        people, _no_reserve(snapshot), hard.limits, guardrails
-    ).maximise(values)
-    order = torch.arange(len(people), device=values.device) if order is None else order
-    return draw(probabilities, order, snapshot.generator("recommend"), hard.balanced)
+    """The arms (n_rows,) of highest value that keep to the constraints.
+
+    Args:
+        snapshot: The experiment.
+        values: Each row's under each arm, (n_rows, n_arms).
+        people: Those to choose for.
+        order: A binding budget is filled from units of about equal gain at random, in this order.
+        value_of: `values` from any design, by which a guardrail is checked on the logged units.
+        logged: `confirmed_bounds` for people like these, where the log is not to be read again.
+    """
+    if not snapshot.goals.constraints:
+        return greedy(values, people)
+    try:
+        best = BestWithin(snapshot, values, value_of, people)
+        if logged is None:
+            best.confirm()
+        else:
+            best.solve(logged)
+    except InfeasibleLimits:
+        control = snapshot.arms.status_quo
+        guarded = not all(constraint.known for constraint in snapshot.goals.constraints)
+        if not guarded or control is None or not people.allowed[..., control].all():
+            raise
+        if not affordable_arms(snapshot, people)[control]:
+            raise
+        return torch.full((len(people),), control, device=people.size.device)
+    if best.balanced is None:
+        return best.probabilities.argmax(-1)
+    order = torch.arange(len(people), device=people.size.device) if order is None else order
+    return draw(best.probabilities, order, snapshot.generator("recommend"), best.balanced)
 
 
 def decision_to_improve(
@@ -237,7 +230,7 @@ def decision_to_improve(
 ) -> Decision:
     """The final decision in the belief's basis, with barred arms left out and limits as prices."""
     people, mean_row = target_population(snapshot, planned, past)
-    guardrails = [g for g in guardrails_for(snapshot, people, mean_row) if g is not None]
+    guardrails, _ = guardrails_for(snapshot, people, mean_row)
     if snapshot.settings.goal == "best_arm":
         context = fitted.context(mean_row, people.design, people.size)
         candidates = affordable_arms(snapshot, people)
@@ -269,7 +262,7 @@ def _prices(
     sd = fitted.unshared_sd(rows.design)
     values = fitted.predict(rows.design) + sd * noise.to(sd)
     scale = PRICE_SHARPNESS / (float(values.std(-1).mean()) or 1.0)
-    feasible = feasible_set(rows, _no_reserve(snapshot), limits)
+    feasible = feasible_set(rows, Floor.none(len(snapshot.arms)), limits)
     if feasible.try_project(values * scale, tolerance=1e-4) is None:
         return None
     return feasible.charges()[: len(people)] / (scale * (feasible.temper or 1))

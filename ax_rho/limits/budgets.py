@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ax_rho.core.linalg import pad_to
 from ax_rho.errors import InputError
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.people import People
@@ -37,7 +38,7 @@ class Budget:
 
     def values(self, people: People) -> Tensor:
         if self.arms is not None:
-            return self.arms.to(people.size)
+            return pad_to(self.arms.to(people.size), people.allowed.shape[-1])
         values = people.values(self.target)
         return values - self.ratio * values[..., self.baseline, None] if self.ratio else values
 
@@ -85,13 +86,14 @@ def batch_budgets(
 
 @dataclass(frozen=True)
 class HardLimits:
-    """Caps made ready for one draw."""
+    """Budgets made ready for one draw."""
 
     budgets: list[Budget]  # those that can bind
     limits: list[MeanLimit]  # one for each of them
     allowed: Tensor  # the people's, less arms that leave no room to round
     balanced: list[Tensor]  # each row's total by arm, for `draw`
     extra_slack: list[float]  # per unit, for the values that were given to balance as well
+    barred: dict[str, Tensor]  # by budget: what it took from the people's `allowed`
 
 
 def harden(
@@ -121,6 +123,7 @@ def harden(
         for budget, most in zip(budgets, allowances, strict=True)
     ]
     live = [entry for entry in given if -total(extreme(entry[1], -1)) > entry[2]]
+    barred = {}
     while True:
         balanced = [*(totals(values) for _, values, _ in live), *map(totals, extra)]
         if len(balanced) > MAX_UNIT_LEVEL_BUDGETS and any(v.dim() == 2 for v in balanced):
@@ -129,17 +132,18 @@ def harden(
                 f"With clusters, guardrails or unit costs the limit is {MAX_UNIT_LEVEL_BUDGETS}."
             )
         slack = rounding_slack(balanced) if rounded else [0.0] * len(balanced)
-        # The projection meets a limit only to within rounding, so that is held back too.
+        # Probabilities meet a limit, and are stored, only to within rounding: that is held back.
         slack = [
-            s + 2e-6 * len(people) * float(v.max() - v.min())
+            s + len(people) * float(2e-6 * (v.max() - v.min()) + 3e-7 * v.abs().max())
             for s, v in zip(slack, balanced, strict=True)
         ]
-        for position, (_, values, most) in enumerate(live):
+        for position, (budget, values, most) in enumerate(live):
             least = extreme(values, 1)
             room = most - total(least)
             if -1e-12 * abs(most) <= room <= slack[position]:
                 # Too tight to round: each unit gets an even part of the room, and keeps to it.
-                allowed = allowed & (values <= least + max(room, 0) / n_units)
+                barred[budget.name] = allowed & (values > least + max(room, 0) / n_units)
+                allowed = allowed & ~barred[budget.name]
                 del live[position]
                 break
         else:
@@ -151,7 +155,8 @@ def harden(
         )
         limits.append(MeanLimit(budget.name, values, most / n_units, 0, held / n_units, to_stated))
     extra_slack = [held / n_units for held in slack[len(live) :]]
-    return HardLimits([budget for budget, _, _ in live], limits, allowed, balanced, extra_slack)
+    binding = [budget for budget, _, _ in live]
+    return HardLimits(binding, limits, allowed, balanced, extra_slack, barred)
 
 
 def on_rows(hard: HardLimits, people: People) -> list[MeanLimit]:

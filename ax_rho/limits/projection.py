@@ -1,9 +1,10 @@
 """Limits on an allocation, and the projection onto them that every allocator shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,25 +14,28 @@ from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
 from ax_rho.limits.prices import newton_prices
-from ax_rho.models.base import Basis, LinearBelief
+from ax_rho.models.base import Basis
 
 # A limit counts as met within this share of the range of its values.
 FEASIBLE_WITHIN = 1e-6
 MAX_CUTS = 40
 MAX_BINDING = 24
-MAX_REMEDIES = 4
+SHOWN_ALIKE = 4
 # Newton's method holds every limit's value for every unit and arm.
 NEWTON_LIMITS, NEWTON_NUMBERS = 16, 1_000_000
 # Each cut of a chance constraint is this much stricter than exact, so that a few suffice.
 CUT_MARGIN = 0.02
 # Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
 TEMPERS = (1.0, 0.2, 0.02, 0.0)
+# The most that a limit's price may be, over the range of its values. Limits that cannot be met
+# drive their prices to the first instead of to infinity; one that may yield stops at the second.
+DEAREST, DEAREST_YIELDING = 1e6, 30.0
 
 _thread_pools = cache(ThreadpoolController)
 
 
 class InfeasibleLimits(ValueError):
-    """No allocation meets all the limits."""
+    """No allocation meets all the limits. The message names each limit in the conflict."""
 
 
 @dataclass(frozen=True)
@@ -46,58 +50,27 @@ class MeanLimit:
     to_stated: float = 1.0  # turns a mean of `values` into the terms in which users stated it
     coefficients: Tensor | None = None  # (n_arms, n_columns), where values are linear in a row
     basis: Basis | None = None  # of those columns
+    source: str = ""  # the option that this limit shares with others, such as one `Share`
+    yields: bool = False  # if it cannot be met, it is come near to
 
 
-@dataclass(frozen=True)
-class Guardrail:
-    """With high probability, `sign * (mean - ratio * baseline arm's mean)` is at most `bound`."""
+class ChanceLimit(Protocol):
+    """A confidence bound on a batch's mean, which is convex in the probabilities.
 
-    name: str
-    belief: LinearBelief
-    context: Tensor  # the population's mean in the belief's basis
-    sign: float
-    bound: float
-    sigmas: float
-    baseline: int = 0
-    ratio: float = 0.0
-    slack: float = 0.0
+    Its methods take rows of a `design`, each row's share of the units, and its probabilities.
+    """
 
-    def _contrast(self, exposure: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights on the coefficients net of the baseline, and the variance left to drift."""
-        contrast = exposure.clone()
-        contrast[self.baseline] -= self.ratio * exposure.sum(0)
-        return contrast, (1 - self.ratio) ** 2 * self.belief.posterior.batch_variance
+    @property
+    def name(self) -> str: ...
 
-    def by_arm(self) -> tuple[Tensor, Tensor]:
-        """Mean and sd of the excess over the bound if everyone got one arm, each (n_arms,)."""
-        at = self.belief.posterior.at(self.context)
-        mean, own, shared = at.mean[:, 0], at.own[:, 0, 0], at.shared[:, 0]
-        own_variance = own**2 + (self.ratio * own[self.baseline]) ** 2
-        own_variance[self.baseline] = ((1 - self.ratio) * own[self.baseline]) ** 2
-        variance = own_variance + (shared - self.ratio * shared[self.baseline]).square().sum(-1)
-        return self.sign * (mean - self.ratio * mean[self.baseline]) - self.bound, variance.sqrt()
+    def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
+        """How far the bound is past the limit; 0 or less if the limit holds."""
 
     def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
-        """The tangent limit at an allocation that breaks the guardrail; None if it holds."""
-        design = self.belief.columns(design)
-        exposure = (probabilities * weight[:, None]).T @ design
-        contrast, drift = self._contrast(exposure)
-        pull = self.belief.posterior.times_covariance(contrast)
-        sd = float(((contrast * pull).sum() + drift).clamp_min(1e-300).sqrt())
-        mean = self.sign * self.belief.posterior.mean
-        if float((contrast * mean).sum()) + self.sigmas * sd + self.slack <= self.bound:
-            return None
-        coefficients = mean + self.sigmas / sd * pull
-        baseline = self.ratio * float(exposure.sum(0) @ coefficients[self.baseline])
-        bound = self.bound + baseline - self.sigmas * (float(drift) / sd + CUT_MARGIN * sd)
-        return MeanLimit(
-            self.name,
-            design @ coefficients.T,
-            bound,
-            slack=self.slack,
-            coefficients=coefficients,
-            basis=self.belief.basis,
-        )
+        """The tangent limit at an allocation that breaks this one; None if it holds."""
+
+    def by_arm(self) -> tuple[Tensor, Tensor]:
+        """The least and most (n_arms,) that the excess could be if everyone got one arm."""
 
 
 class FeasibleSet:
@@ -108,9 +81,12 @@ class FeasibleSet:
 
     Args:
         weight: Each unit's share of all units, (n_units,).
-        members: 0/1 membership of the groups, (n_units, n_groups). Guards bind group 0.
+        members: 0/1 membership of the groups, (n_units, n_groups). Guardrails bind group 0.
         reserved: Probability set aside, (n_units or 1, n_arms).
         open_arms: Where the rest may go, (n_units or 1, n_arms); None is everywhere.
+        limits: Linear ones.
+        guardrails: Convex ones.
+        explain: The error's text, given this set after a projection has failed.
     """
 
     def __init__(
@@ -121,14 +97,16 @@ class FeasibleSet:
         reserved: Tensor,
         open_arms: Tensor | None,
         limits: Sequence[MeanLimit] = (),
-        guardrails: Sequence[Guardrail] = (),
+        guardrails: Sequence[ChanceLimit] = (),
+        explain: Callable[["FeasibleSet"], str] | None = None,
     ) -> None:
         self.design, self.weight, self.members = design, weight, members
         self.reserved, self.open_arms = reserved, open_arms
         self.free = (1 - reserved.sum(-1, keepdim=True)).clamp_min(0)
         self.free_weight = weight * self.free[:, 0]
         self.stated, self.guardrails = tuple(limits), tuple(guardrails)
-        self.temper = 1.0
+        self.temper, self.explain = 1.0, explain
+        self.unmet: list[tuple[MeanLimit, float]] = []  # and their prices, if a projection failed
         self.last: tuple[Tensor, Tensor] | None = None  # Newton's last scores and their softmax
         self._use(self.stated, np.zeros(len(limits)))
 
@@ -143,6 +121,7 @@ class FeasibleSet:
         self.weighted_members = (self.members * self.weight[:, None]).T.contiguous()
         self.mass = self.weighted_members.sum(-1)[self.group].cpu().numpy()
         self.bounds = np.array([limit.bound - limit.slack for limit in limits])
+        self.yields = np.array([limit.yields for limit in limits])
         ranges = (self.table.amax(-1) - self.table.amin(-1)).cpu().numpy()
         for j in self.dense:
             ranges[j] = float((limits[j].values.amax(-1) - limits[j].values.amin(-1)).mean())
@@ -152,11 +131,12 @@ class FeasibleSet:
         shape = len(self.weight), len(blank)
         self.room = (self.bounds - self.usage(self.reserved.expand(shape))) * self.mass
         self.stacked = None
-        if len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= NEWTON_NUMBERS:
+        small = len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= NEWTON_NUMBERS
+        if small and not self.yields.any():
             scaled = zip(limits, self.scale.tolist(), strict=True)
-            self.stacked = torch.stack([self._values(limit) * scale for limit, scale in scaled])
+            self.stacked = torch.stack([self.values_of(limit) * scale for limit, scale in scaled])
 
-    def _values(self, limit: MeanLimit) -> Tensor:
+    def values_of(self, limit: MeanLimit) -> Tensor:
         """(n_units, n_arms), and 0 outside the limit's group."""
         return limit.values * self.members[:, limit.group, None]
 
@@ -189,8 +169,11 @@ class FeasibleSet:
             self.prices, probabilities = found
             return probabilities
         self.prices, probabilities = self._by_descent(scores, tolerance)
-        self.excess = (self.usage(probabilities) - self.bounds) / self.ranges
-        if self.excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
+        excess = (self.usage(probabilities) - self.bounds) / self.ranges * ~self.yields
+        if excess.max() > max(FEASIBLE_WITHIN, 10 * tolerance / np.sqrt(self.mass.min())):
+            cost = self.prices * self.ranges
+            at_fault = ((excess > FEASIBLE_WITHIN) | (cost > 1e-4 * cost.max())) & ~self.yields
+            self.unmet = [(self.limits[j], self.prices[j]) for j in np.flatnonzero(at_fault)]
             self.prices = np.zeros_like(self.prices)
             return None
         return probabilities
@@ -221,8 +204,7 @@ class FeasibleSet:
             value = float(self.free_weight @ total.log_().add_(top)[:, 0]) + prices @ self.room
             return value, spare * self.mass * self.scale
 
-        # Infeasible limits drive their prices to this cap instead of to infinity.
-        cap = 1e6 * np.sqrt(self.mass)
+        cap = np.where(self.yields, DEAREST_YIELDING, DEAREST) * np.sqrt(self.mass)
         # SciPy's idle BLAS threads would spin on the cores that torch needs.
         with _thread_pools().limit(limits=1, user_api="blas"):
             point, _, _ = fmin_l_bfgs_b(
@@ -256,6 +238,7 @@ class FeasibleSet:
             kept = [j for j, price in enumerate(self.prices) if price > 0 or j < len(self.stated)]
             prices = np.concatenate([self.prices[kept], np.zeros(len(cuts))])
             self._use([*(self.limits[j] for j in kept), *cuts], prices)
+            self.unmet = [(cut, 0.0) for cut in cuts]
         return None
 
     def try_project(self, scores: Tensor, tolerance: float = 1e-9) -> Tensor | None:
@@ -271,7 +254,7 @@ class FeasibleSet:
         """As `try_project`, but names the limits at fault and their nearest feasible bounds."""
         probabilities = self.try_project(scores, tolerance)
         if probabilities is None:
-            raise InfeasibleLimits(self._explain(scores))
+            raise InfeasibleLimits(self.explain(self) if self.explain else listed(self.unmet))
         return probabilities
 
     def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
@@ -296,36 +279,22 @@ class FeasibleSet:
         cost = self.prices * self.ranges if self.limits else self.prices
         binding = [self.limits[j] for j in np.argsort(-cost)[:MAX_BINDING] if cost[j] > 0]
         none = self.weight.new_zeros(0, len(self.weight), self.reserved.shape[-1])
-        return torch.stack([self._values(limit) for limit in binding]) if binding else none
+        return torch.stack([self.values_of(limit) for limit in binding]) if binding else none
 
-    def _with(self, limits: Sequence[MeanLimit]) -> "FeasibleSet":
+    def with_limits(self, limits: Sequence[MeanLimit]) -> "FeasibleSet":
+        """The same units and floors under other linear limits, and no guardrail."""
         arguments = self.design, self.weight, self.members, self.reserved, self.open_arms
         return FeasibleSet(*arguments, limits)
 
-    def _explain(self, scores: Tensor) -> str:
-        suspects = [int(j) for j in np.argsort(-self.excess) if self.excess[j] > FEASIBLE_WITHIN]
-        names = list(dict.fromkeys(self.limits[j].name for j in suspects))
-        queue, remedies = [self.stated[j] for j in suspects if j < len(self.stated)], []
-        for position, limit in enumerate(queue):
-            if position == MAX_REMEDIES:
-                break
-            others = self._with([other for other in self.stated if other is not limit])
-            if others.try_project(torch.zeros_like(scores)) is None:
-                continue
-            alone = self._with([limit])
-            best, _ = others.maximise(-self._values(limit))
-            bound = (
-                round((alone.usage(best)[0] + limit.slack) / alone.ranges[0], 6) * alone.ranges[0]
-            )
-            remedies.append(f"{limit.name} is {bound * limit.to_stated + 0.0:.4g}")
-            for other, price in zip(others.limits, others.prices, strict=True):
-                if price > 0 and other.name not in names:
-                    names.append(other.name)
-                    queue.append(other)
-        listed = "; ".join(names[:8] or [guardrail.name for guardrail in self.guardrails])
-        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-        nearest = ", and for ".join(remedies)
-        advice = f"With the rest unchanged, the nearest feasible bound for {nearest}."
-        return f"These limits cannot be met together: {listed}{more}. " + (
-            advice if remedies else "More than one of them must be relaxed."
-        )
+
+def listed(unmet: Iterable[tuple[MeanLimit, float]], others: Iterable[str] = ()) -> str:
+    """A sentence that names limits. Of the many that one option can make, it shows a few."""
+    by_source: dict[str, dict[str, None]] = {}
+    for limit, _ in unmet:
+        by_source.setdefault(limit.source or limit.name, {})[limit.name] = None
+    names = []
+    for source, alike in by_source.items():
+        names += list(alike)[:SHOWN_ALIKE]
+        if len(alike) > SHOWN_ALIKE:
+            names[-1] += f" and {len(alike) - SHOWN_ALIKE:,} more from {source}"
+    return f"These limits cannot be met together: {'; '.join(dict.fromkeys([*names, *others]))}."

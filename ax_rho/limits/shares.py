@@ -1,14 +1,20 @@
-"""Floors and shares for one batch, and the feasible set that they make with the other limits."""
+"""Floors and shares, the feasible set that they make with the other limits, and its prices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ax_rho.core.linalg import pad_to
+from ax_rho.estimation.exposure import Rule
 from ax_rho.experiment.people import Group, People
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits.projection import FeasibleSet, Guardrail, MeanLimit
+from ax_rho.limits.budgets import Budget
+from ax_rho.limits.conflicts import Lifted, explain
+from ax_rho.limits.projection import ChanceLimit, FeasibleSet, MeanLimit
+from ax_rho.models.base import Basis
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text
 
@@ -24,10 +30,15 @@ class Floor:
     control: int = 0
     control_share: float | None = None  # exactly this much goes to the control, where allowed
 
+    @classmethod
+    def none(cls, n_arms: int) -> "Floor":
+        return cls(torch.zeros(n_arms, dtype=torch.float64))
+
     def split(self, allowed: Tensor) -> tuple[Tensor, Tensor | None]:
         """The reserved probabilities, and the arms open to the rest, (n_units or 1, n_arms)."""
         allowed = torch.atleast_2d(allowed)
-        reserved, open_arms = self.floor.to(allowed.device) * allowed, allowed
+        floor = pad_to(self.floor.to(allowed.device), allowed.shape[-1])
+        reserved, open_arms = floor * allowed, allowed
         if self.control_share is not None:
             open_arms = allowed.clone()
             open_arms[:, self.control] = ~(allowed.sum(-1) > 1) & allowed[:, self.control]
@@ -36,12 +47,50 @@ class Floor:
         return reserved, None if open_arms.all() else open_arms
 
 
+@dataclass(frozen=True)
+class Causes:
+    """Why arms are barred or probability is set aside, for the message of a conflict."""
+
+    barred: Mapping[str, Tensor]  # by a limit's name, the arms that it takes from whom
+    control_share: str = "control_share"
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, people: People) -> "Causes":
+        barred, stated = {}, snapshot.settings.control_share
+        for arm, column in snapshot.settings.eligible.items():
+            governed = (snapshot.arms.select(arm) & snapshot.arms.live).to(people.allowed)
+            barred[f"eligible: {as_text(arm)} only where {column}"] = governed & ~people.allowed
+        return cls(barred, f"control_share = {stated or 0:g}")
+
+    def with_barred(self, barred: Mapping[str, Tensor]) -> "Causes":
+        return replace(self, barred={**self.barred, **barred})
+
+    def lifted(self, allowed: Tensor, reserve: Floor) -> Iterator[Lifted]:
+        for name, barred in self.barred.items():
+            yield name, reserve.split(allowed | barred)
+        if reserve.control_share is not None:
+            yield self.control_share, replace(reserve, control_share=None).split(allowed)
+        if reserve.floor.any():
+            name = f"floor = {float(reserve.floor.sum()):.3g}"
+            yield name, replace(reserve, floor=0 * reserve.floor).split(allowed)
+
+
+NO_CAUSES = Causes({})
+
+
+def only_where_possible(people: People, arms: Tensor) -> People:
+    """The people limited to `arms` (n_arms,), save any who may get none of those."""
+    allowed = people.allowed & pad_to(arms.to(people.allowed), people.allowed.shape[-1])
+    return people.limited_to(allowed.where(allowed.any(-1, keepdim=True), people.allowed))
+
+
 def feasible_set(
     people: People,
     reserve: Floor,
     limits: Sequence[MeanLimit] = (),
-    guardrails: Sequence[Guardrail] = (),
+    guardrails: Sequence[ChanceLimit] = (),
     now: Tensor | None = None,
+    causes: Causes = NO_CAUSES,
 ) -> FeasibleSet:
     """`now` (n_rows,) marks this batch's rows where `people` also holds later batches'."""
     everyone = torch.ones_like(people.size)
@@ -52,7 +101,8 @@ def feasible_set(
     weight = people.size / people.size.sum()
     reserved, open_arms = reserve.split(people.allowed)
     return FeasibleSet(
-        people.design, weight, torch.stack(members, 1), reserved, open_arms, limits, guardrails
+        *(people.design, weight, torch.stack(members, 1), reserved, open_arms, limits, guardrails),
+        explain=lambda failed: explain(failed, causes.lifted(people.allowed, reserve)),
     )
 
 
@@ -72,12 +122,12 @@ def share_limits(snapshot: Snapshot, people: People) -> list[MeanLimit]:
         for label, mask in chosen:
             values = mask.to(people.size)
             for group, where in places if (mask & arms.live).any() else ():
-                name = f"share of {label}{where}"
+                name, limit = f"share of {label}{where}", partial(MeanLimit, source=repr(share))
                 if share.least > 0:
                     least = f"{name} >= {share.least:g}"
-                    limits.append(MeanLimit(least, -values, -share.least, group, to_stated=-1.0))
+                    limits.append(limit(least, -values, -share.least, group, to_stated=-1.0))
                 if share.most < 1:
-                    limits.append(MeanLimit(f"{name} <= {share.most:g}", values, share.most, group))
+                    limits.append(limit(f"{name} <= {share.most:g}", values, share.most, group))
     return limits
 
 
@@ -85,12 +135,14 @@ def floored(
     people: People,
     reserve: Floor,
     limits: Sequence[MeanLimit],
-    guardrails: Sequence[Guardrail],
+    guardrails: Sequence[ChanceLimit],
     floor: float,
+    causes: Causes = NO_CAUSES,
 ) -> tuple[Floor, Tensor]:
     """The reserve with a floor that the limits can afford, and the most even shares they allow."""
     zeros = people.size.new_zeros(len(people), len(reserve.floor))
-    even = people.mean(feasible_set(people, reserve, limits, guardrails).project(zeros))
+    unfloored = feasible_set(people, reserve, limits, guardrails, causes=causes)
+    even = people.mean(unfloored.project(zeros))
     shares = even.clone()
     if reserve.control_share is not None:
         shares[reserve.control] = 0
@@ -104,3 +156,75 @@ def floored(
         if not uneven or feasible.try_project(zeros) is not None:
             return candidate, even
     return reserve, even
+
+
+@codec.registered("Prices", by_budget="by_cap")
+@dataclass(frozen=True)
+class Prices:
+    """What the limits subtract from each unit's scores."""
+
+    linear: Tensor  # (n_arms, n_columns), on the design
+    by_group: dict[Group, Tensor]  # (n_arms,)
+    by_budget: dict[str, float]
+    temper: float = 1.0
+    curved: tuple[tuple[Basis, Tensor], ...] = ()  # as `linear`, each on a basis of its own
+
+    @classmethod
+    def of(cls, feasible: FeasibleSet, groups: list[Group], budgets: Collection[str]) -> "Prices":
+        linear = feasible.design.new_zeros(feasible.reserved.shape[-1], feasible.design.shape[-1])
+        by_group: dict[Group, Tensor] = {}
+        by_budget, curved = {}, []
+        for limit, price in zip(feasible.limits, feasible.prices.tolist(), strict=True):
+            if price == 0:
+                continue
+            if limit.coefficients is not None and limit.basis is not None:
+                curved.append((limit.basis, price * limit.coefficients))
+            elif limit.coefficients is not None:
+                linear += price * limit.coefficients
+            elif limit.name in budgets:
+                by_budget[limit.name] = price
+            elif limit.group == THIS_BATCH:
+                linear[:, 0] += price * limit.values
+            else:
+                group = groups[limit.group - FIRST_GROUP]
+                by_group[group] = price * limit.values + by_group.get(group, 0)
+        return cls(linear, by_group, by_budget, feasible.temper, tuple(curved))
+
+    def charged(
+        self, scores: Tensor, people: People, budgets: Sequence[Budget], unpriced: Collection[str]
+    ) -> Tensor:
+        """Scores (n_rows, n_arms) less their prices, save those of the budgets in `unpriced`.
+
+        The people may have more arms and columns than there were when the prices were set.
+        """
+        n_arms, n_columns = self.linear.shape
+        design = people.design[:, :n_columns]
+        scores = torch.addmm(scores, design, self.linear.to(design).T, beta=self.temper, alpha=-1)
+        for basis, coefficients in self.curved:
+            scores -= basis(design) @ coefficients.to(design).T
+        for group, price in self.by_group.items():
+            if group in people.groups:
+                scores -= people.groups[group][:, None] * price.to(design)
+        for budget in budgets:
+            if budget.name in self.by_budget and budget.name not in unpriced:
+                scores -= self.by_budget[budget.name] * budget.values(people)[..., :n_arms]
+        return pad_to(scores, people.allowed.shape[-1])
+
+
+def priced_rule(
+    feasible: FeasibleSet,
+    people: People,
+    reserve: Floor,
+    budgets: Sequence[Budget],
+    score: Callable[[People], Tensor],
+) -> Rule:
+    """The last projection of `score(people)`, as a rule that applies to any other people."""
+    prices = Prices.of(feasible, list(people.groups), [budget.name for budget in budgets])
+    offered = torch.atleast_2d(people.allowed).any(0)
+
+    def rule(others: People) -> Tensor:
+        others = only_where_possible(others, offered)
+        scores = prices.charged(score(others), others, budgets, ())
+        return feasible_set(others, reserve).project(scores)
+
+    return rule

@@ -55,7 +55,7 @@ class StackedLimits(FeasibleSet):
         return torch.stack(projected)
 
     def _all_values(self) -> Tensor:
-        return torch.stack([self._values(limit) for limit in self.limits])
+        return torch.stack([self.values_of(limit) for limit in self.limits])
 
     def charges(self) -> Tensor:
         return torch.tensordot(self.weight.new_tensor(self.prices), self._all_values(), 1)

@@ -17,6 +17,7 @@ from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.parts import check_policy
 from ax_rho.partitioned.survey import Survey, id_sum, survey
 from ax_rho.partitioned.table import Table, count_parts, with_categories
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
@@ -67,6 +68,7 @@ class PartitionedUnits:
         )
         column, categories = snapshot.settings.cluster or UNIT_ID, self.table.categories
         n_buckets = count_parts(n_rows, snapshot.encoding.width + len(snapshot.arms))
+        checked = check_policy(snapshot, policy, batch.index)
 
         def draw(bucket: int, rows: pd.DataFrame) -> StoredPart | None:
             if len(rows) == 0:
@@ -78,7 +80,7 @@ class PartitionedUnits:
                 budget.allowance(n_rows) * (len(rows) / n_rows) for budget in policy.budgets
             ]
             place = batch.index, bucket
-            part = assign.draw_part(snapshot, policy, units, allowances, place, shares=True)
+            part = assign.draw_part(snapshot, policy, units, allowances, place, checked)
             partition = {"column": column, "bucket": bucket, "of": n_buckets}
             return part | {
                 "key": None if key is None else str(key),

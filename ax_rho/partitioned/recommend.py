@@ -4,14 +4,17 @@ from typing import Any
 
 import pandas as pd
 
+from ax_rho.batch.best_within import confirmed_bounds
 from ax_rho.batch.recommend import id_columns, ranked_arms, recommendations, require_evidence
+from ax_rho.experiment import workers
+from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.population import target_population
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.guardrails import guardrails_for
 from ax_rho.models.fitting import belief
-from ax_rho.partitioned.survey import survey
+from ax_rho.partitioned.survey import SAMPLE_SIZE, survey
 from ax_rho.partitioned.table import Table, count_parts
-from ax_rho.tables.ids import UNIT_ID
+from ax_rho.tables.ids import UNIT_ID, keys_of, mix
 
 
 def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
@@ -24,13 +27,19 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     fitted = belief(snapshot, snapshot.goals.objective)
     # Choosing within bounds, or one arm for all, consults summaries that workers must be handed.
     summaries = bool(snapshot.goals.constraints) or snapshot.settings.goal == "best_arm"
-    if summaries:
-        guardrails_for(snapshot, *target_population(snapshot, None))
+    guardrails = (
+        guardrails_for(snapshot, *target_population(snapshot, None))[0] if summaries else []
+    )
+    logged = None
     if snapshot.settings.goal == "best_arm":
         ranked_arms(snapshot)
+    elif guardrails and found.n_rows:
+        # The log is read once, here, and its bounds for a sample of the people serve every bucket.
+        sample = PeopleReader.of(snapshot).read(_sample(table, SAMPLE_SIZE / found.n_rows))
+        logged = confirmed_bounds(snapshot, fitted.predict, sample)
 
     def choose(frame: pd.DataFrame) -> pd.DataFrame:
-        return recommendations(snapshot, fitted, frame)
+        return recommendations(snapshot, fitted, frame, logged)
 
     column = next((name for name in id_columns(snapshot) if name in table.empty), None)
     if not snapshot.goals.constraints and column in (UNIT_ID, None):
@@ -43,3 +52,12 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
         choose(table.empty),
         summaries=True,
     ).to_dask()
+
+
+def _sample(table: Table, share: float) -> pd.DataFrame:
+    def of_part(frame: pd.DataFrame) -> pd.DataFrame:
+        if UNIT_ID not in frame:
+            return frame.sample(frac=min(share, 1), random_state=0)
+        return frame[mix(keys_of(frame[UNIT_ID]), 0) / 2.0**64 <= share]
+
+    return pd.concat(workers.compute(table.mapped(of_part).parts))

@@ -11,8 +11,10 @@ from ax_rho.core.tests.reference import (
     random_posterior,
     seeded,
 )
+from ax_rho.limits.conflicts import explain
 from ax_rho.limits.draw import draw, rounding_slack
-from ax_rho.limits.projection import FeasibleSet, Guardrail, InfeasibleLimits, MeanLimit
+from ax_rho.limits.guardrails import Guardrail
+from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
 from ax_rho.models.base import LinearBelief
 
 ARMS = torch.eye(3, dtype=F64)
@@ -21,7 +23,14 @@ ARMS = torch.eye(3, dtype=F64)
 def feasible_set(design, limits=(), guardrails=()):
     members = torch.stack([design[:, 0], (design[:, 1] > 0).double()], 1)
     return FeasibleSet(
-        design, design[:, 0] / len(design), members, 0 * ARMS[:1], None, limits, guardrails
+        design,
+        design[:, 0] / len(design),
+        members,
+        0 * ARMS[:1],
+        None,
+        limits,
+        guardrails,
+        lambda failed: explain(failed, ()),
     )
 
 

@@ -1,0 +1,84 @@
+"""A 99% guardrail in worlds where the model is wrong: how often it breaks, and what it costs.
+
+python -m benchmarks.guardrails [breaches] [uptake] [--scale 0.1] [--only threshold ...]
+
+Replications take the three strategies in turn, and RHO and Top-Two both goals.
+"""
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+
+from ax_rho import real_strategy, rho_strategy, top_two_strategy
+from ax_rho.comparison import replicate
+from ax_rho.comparison.problems import WrongModel
+from benchmarks.reporting import Bench, show
+
+STRATEGIES = [rho_strategy, top_two_strategy, real_strategy]
+
+
+def one_run(kind: str, guardrail: str, index: int) -> dict[str, float]:
+    strategy = STRATEGIES[index % 3]
+    goal = "best_arm" if index % 2 and strategy is not real_strategy else "policy"
+    problem = WrongModel(kind, guardrail=guardrail, goal=goal)
+    run = replicate(problem, strategy(batches=4, **problem.options), index)
+    protected = (run.client.get_plans()["unprotected_share"] == 0).to_numpy().copy()
+    if problem.unforeseeable_batch is not None:
+        protected[problem.unforeseeable_batch] = False
+    return {
+        "protected": protected.sum(),
+        "broken": (protected & run.batches["broken"].to_numpy(bool)).sum(),
+        "advice broken": run.recommendation["broken"],
+        "share": run.shares["B"].iloc[3],
+        "advised": run.picked_arm == run.best_arm,
+    }
+
+
+def worlds(bench: Bench, guardrail: str, count: int):
+    for kind in bench.args.only or WrongModel.kinds:
+        jobs = (delayed(one_run)(kind, guardrail, index) for index in range(bench.count(count)))
+        yield kind, pd.DataFrame(Parallel(bench.args.workers)(jobs)).astype(float)
+
+
+def percent(values: pd.Series, of: pd.Series | None = None) -> str:
+    """A ratio of totals over runs, with its standard error."""
+    of = values * 0 + 1 if of is None else of
+    if not of.sum():
+        return ""
+    rate = values.sum() / of.sum()
+    error = (values - rate * of).std() * np.sqrt(len(values)) / of.sum()
+    return f"{100 * rate:.1f} ± {100 * error:.1f}"
+
+
+def breaches(bench: Bench) -> None:
+    found = dict(worlds(bench, "harmful", 500))
+    rows = {
+        kind: pd.Series(
+            {
+                "runs": str(len(runs)),
+                "protected batches": f"{runs['protected'].sum():.0f}",
+                "broken, %": percent(runs["broken"], runs["protected"]),
+                "recommendations broken, %": percent(runs["advice broken"]),
+            }
+        )
+        for kind, runs in (found | {"all": pd.concat(found.values())}).items()
+    }
+    show("The best arm breaks the bound. The first batch after a change is left out", rows)
+
+
+def uptake(bench: Bench) -> None:
+    rows = {
+        kind: pd.Series(
+            {
+                "runs": str(len(runs)),
+                "B's share of batch 4, %": percent(runs["share"]),
+                "best arm recommended, %": percent(runs["advised"]),
+            }
+        )
+        for kind, runs in worlds(bench, "safe", 120)
+    }
+    show("Every arm is as safe as the status quo", rows)
+
+
+if __name__ == "__main__":
+    Bench(__doc__).run(breaches, uptake)
