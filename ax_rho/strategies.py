@@ -17,7 +17,7 @@ from ax_rho.extension import check_allocator
 from ax_rho.options import settings_from, with_options
 
 # Options of the other strategies, and the one value of each that REAL can honour.
-FIXED_FOR_REAL = {"prior": None, "formula": None, "goal": "policy", "best_k": 1, "device": "cpu"}
+FIXED_FOR_REAL = {"prior": None, "formula": None, "goal": "policy", "best_k": 1}
 
 
 @with_options

@@ -3,13 +3,13 @@
 A run uses the strategy's default model and floor. Runs are a leading dimension.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ax_rho.allocators.base import NextBatch, Plan, default_floor, steady_sample, with_floor
-from ax_rho.allocators.real import Real, RowsSoFar
+from ax_rho.allocators.real import Real
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
@@ -106,27 +106,22 @@ def real_scores(
 ) -> Tensor:
     """REAL's scores for the last of `designs`. Updates `memories`."""
     size, (n_arms, n_columns) = designs[-1].shape[1], posterior.mean.shape[1:]
-    past = torch.cat(designs[:-1], 1)
-    arm, outcome = torch.cat([b.arm for b in log], 1), torch.cat([b.outcome for b in log], 1)
-    label = torch.arange(len(log)).repeat_interleave(size)
+    batch = NextBatch.of(LinearBelief(posterior), steady_sample(designs[-1], left))
+    if is_small(n_arms, n_columns, None):
+        # REAL then reads only the linear posterior, so one plan serves all runs.
+        return Real().plan_on_belief(batch, rng).policy.log_weights(designs[-1], None)
 
     def plan(run: int) -> Plan:
-        batch = RowsSoFar(
-            rows=lambda: Rows(past[run], arm[run], outcome[run], past[run, :, 0], label, n_arms),
-            n_units=len(label),
-            known=past.new_zeros(n_arms, n_columns),
-            live=torch.ones(n_arms, dtype=torch.bool),
-            batch_size=size,
-            batches_left=left,
-            memory=memories[run],
-        )
-        found = Real().plan_on_rows(batch, rng, lambda: LinearBelief(posterior))
+        by_batch = {
+            i: Rows(
+                x[run], b.arm[run], b.outcome[run], x[run, :, 0], torch.full((size,), i), n_arms
+            )
+            for i, (x, b) in enumerate(zip(designs, log, strict=False))
+        }
+        found = Real().plan_on_rows(replace(batch, memory=memories[run]), by_batch, rng)
         memories[run] = found.memory or memories[run]
         return found
 
-    if is_small(n_arms, n_columns, None):
-        # REAL then reads only the linear posterior, so one plan serves all runs.
-        return plan(0).policy.log_weights(designs[-1], None)
     return torch.stack([plan(i).policy.log_weights(x, None) for i, x in enumerate(designs[-1])])
 
 

@@ -181,7 +181,7 @@ def test_a_given_noise_sets_the_width_of_intervals():
     for noise_variance in (0.25, 25.0):
         client = new_client(real_strategy(noise_variance=noise_variance), ARMS[:2])
         run(client, [0], factor=10)
-        sems.append(client.get_best_arms(1)["sem"][0])
+        sems.append(client.recommend(units(9, 1))["sem"].item())
     assert sems[0] == pytest.approx(0.05, rel=0.1) and sems[1] > 5 * sems[0]
 
 

@@ -1,14 +1,14 @@
 """REAL-Bandit as an allocator: the rows so far in, a policy for the next batch out."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, Plan, in_basis, uniform_policy
+from ax_rho.allocators.base import NextBatch, Plan
 from ax_rho.allocators.real_forced import GapFilterPolicy, forced_rows_due, gap_from_errors
 from ax_rho.allocators.real_sampling import (
     FactorSamplingPolicy,
@@ -16,56 +16,60 @@ from ax_rho.allocators.real_sampling import (
     sampling_policy,
     tempered_spread,
 )
-from ax_rho.allocators.top_two import top_two_policy
+from ax_rho.allocators.top_two import MOST_PRECISE_SCORES, sampled_for
 from ax_rho.core.low_rank.estimator import Estimate, is_small, real_estimate
-from ax_rho.core.low_rank.posterior import LARGEST_RANK, LowRankFit, fit_low_rank
-from ax_rho.core.low_rank.rows import Rows
+from ax_rho.core.low_rank.levels import is_surprising, level_change
+from ax_rho.core.low_rank.posterior import LARGEST_RANK, fit_low_rank
+from ax_rho.core.low_rank.rows import Rows, joined
 from ax_rho.errors import InputError
-from ax_rho.models.base import LinearBelief
-from ax_rho.models.low_rank import CHAIN, LowRankModel, section
+from ax_rho.models.low_rank import CHAIN, LowRankModel, all_rows, as_of_now, rows_by_batch, section
 from ax_rho.tables import codec
 
 Exploration = Literal["posterior", "forced"]
 Memory = dict[str, Tensor]
 FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 
-# A refit waits until the rows have grown by a share that rises with its cost, up to a cap.
+# A refit waits until the units have grown by a share that rises with its cost, up to a cap.
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
+RECENT_BATCHES = 8  # These are checked against the last fit, which waits only while they agree.
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowsSoFar:
-    """The outcomes that REAL plans a batch on. `rows` is called only when a fit is due."""
+def _fingerprint(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
+    """What a fit was made from, to be kept with it."""
+    sizes = [sum(rows.n_units for rows in by_batch.values()), batch.known.shape[1]]
+    return {
+        "fitted": torch.tensor([*sizes, *batch.live.tolist()], dtype=torch.float64),
+        "labels": torch.tensor(list(by_batch)),
+        "digests": torch.stack([rows.digest for rows in by_batch.values()]),
+    }
 
-    rows: Callable[[], Rows]
-    n_units: float  # the total weight of those rows
-    known: Tensor  # (n_arms, n_columns): a part of the outcome that is given, not learned
-    live: Tensor  # (n_arms,), bool: the arms in use
-    batch_size: float
-    batches_left: int | None = None  # counting this one
-    forced: Mapping[int, float] = field(default_factory=dict)  # units seen, by forced batch's label
-    memory: Memory = field(default_factory=dict)  # the latest plan's that was not empty
-    low_rank: bool = True  # whether the model is
 
-    @property
-    def fingerprint(self) -> Tensor:
-        sizes = self.known.new_tensor([self.n_units, self.known.shape[1]])
-        return torch.cat([sizes, self.live.to(sizes)])
+def _growth(batch: NextBatch, by_batch: Mapping[int, Rows]) -> float:
+    """Units now over those of the last fit; infinite if anything that it rests on has changed."""
+    then, now = batch.memory, _fingerprint(batch, by_batch)
+    if "digests" not in then or not torch.equal(then["fitted"][1:], now["fitted"][1:]):
+        return math.inf
+    digests = now["digests"][torch.isin(now["labels"], then["labels"])]
+    if len(digests) != len(then["digests"]) or not digests.allclose(then["digests"], 1e-10, 0):
+        return math.inf
+    return float(now["fitted"][0] / then["fitted"][0])
 
-    @property
-    def growth(self) -> float:
-        """Units now over units at the last fit; infinite if arms or columns have changed."""
-        fitted = self.memory.get("fitted")
-        if fitted is None or not torch.equal(fitted[1:], self.fingerprint[1:]):
-            return math.inf
-        return self.n_units / float(fitted[0])
 
-    @property
-    def refit_due(self) -> bool:
-        wait = min(MOST_GROWTH, self.n_units * self.known.shape[1] / NUMBERS_PER_GROWTH)
-        # A small fit is always repeated, so that corrected outcomes count at once.
-        return wait < MOST_GROWTH / 10 or not 1 <= self.growth < 1 + wait
+def _refit_due(batch: NextBatch, by_batch: Mapping[int, Rows], growth: float) -> bool:
+    numbers = sum(rows.design.numel() for rows in by_batch.values())
+    wait = min(MOST_GROWTH, numbers / NUMBERS_PER_GROWTH)
+    if wait < MOST_GROWTH / 10 or growth >= 1 + wait:
+        return True
+    fitted = set(batch.memory["labels"].tolist())
+    if not (new := [rows for label, rows in by_batch.items() if label not in fitted]):
+        return False
+    learned = batch.memory["policy.mean"].to(batch.known) - batch.known
+    return bool(batch.memory["changing"]) or is_surprising(joined(new[-RECENT_BATCHES:]), learned)
+
+
+def _policy_fields(memory: Mapping[str, Tensor], like: Tensor) -> dict[str, Any]:
+    return {name: tensor.to(like.device) for name, tensor in section(memory, "policy").items()}
 
 
 def _named(name: str, part: Memory) -> Memory:
@@ -105,92 +109,89 @@ class Real:
         return LowRankModel(self.rank, self.noise_variance)
 
     def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
-        units = batch.observations.units
-        forced = {label for label, report in batch.reports if report.get(FORCED)}
-        seen = RowsSoFar(
-            rows=lambda: batch.observations.rows().without_copies(),
-            n_units=sum(units.values()),
-            known=batch.known,
-            live=batch.live,
-            batch_size=batch.n_units,
-            batches_left=batch.batches_left,
-            forced={label: n for label, n in units.items() if label in forced},
-            memory=dict(batch.memory),
-            low_rank=isinstance(batch.model, LowRankModel),
-        )
-        return self.plan_on_rows(seen, generator, lambda: batch.belief)
+        if not batch.observations.batches and self.exploration == "posterior":
+            return batch.even_plan(stop_reason="no evidence yet")
+        is_low_rank = isinstance(batch.model, LowRankModel)
+        if self.exploration == "forced" or (
+            is_low_rank and not is_small(*batch.known.shape, self.rank)
+        ):
+            return self.plan_on_rows(batch, rows_by_batch(batch.observations), generator)
+        return self.plan_on_belief(batch, generator)
 
-    def fit(
-        self, rows: Rows, generator: torch.Generator, memory: Memory, *, thorough: bool = True
-    ) -> LowRankFit:
-        """The low-rank posterior given every row, however they were assigned."""
-        return fit_low_rank(
-            rows,
-            generator,
-            rank=self.rank,
-            noise_variance=self.noise_variance,
-            memory=section(memory, CHAIN),
-            thorough=thorough,
-        )
+    def plan_on_belief(self, batch: NextBatch, generator: torch.Generator) -> Plan:
+        """Tempered Thompson sampling from a model that is not low rank."""
+        spread, exact = tempered_spread(batch.batches_left), batch.belief.posterior
+        exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
+        return Plan(sampled_for(batch, exact, generator, coin=1.0), {"spread": spread})
 
     def plan_on_rows(
-        self, batch: RowsSoFar, generator: torch.Generator, linear: Callable[[], LinearBelief]
+        self, batch: NextBatch, by_batch: Mapping[int, Rows], generator: torch.Generator
     ) -> Plan:
-        """The batch's policy. An empty `Plan.memory` means that the one given still holds.
-
-        `linear` gives the model's belief, which is sampled where that model is not low rank.
-        """
+        """The policy from a low-rank fit to each earlier batch's rows, given by its label."""
         if self.exploration == "forced":
-            return self._published(batch)
-        if batch.n_units == 0:
-            uniform = uniform_policy(len(batch.live), batch.known)
-            return Plan(uniform, {"stop_reason": "no evidence yet"})
-        spread = tempered_spread(batch.batches_left)
-        if not batch.low_rank or is_small(len(batch.live), batch.known.shape[1], self.rank):
-            belief = linear()
-            exact = belief.posterior
-            exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
-            return Plan(
-                in_basis(top_two_policy(exact, generator, coin=1.0), belief), {"spread": spread}
-            )
-
-        memory = self._refit(batch, generator) if batch.refit_due else {}
+            return self._published(batch, by_batch)
+        growth, memory = _growth(batch, by_batch), {}
+        if _refit_due(batch, by_batch, growth):
+            memory = self._refit(batch, by_batch, generator, thorough=growth > 1 + 2 * MOST_GROWTH)
         state = memory or batch.memory
-        policy = FactorSamplingPolicy(**section(state, "policy"), spread=spread, rough=False)
+        policy = FactorSamplingPolicy(
+            **_policy_fields(state, batch.known),
+            spread=tempered_spread(batch.batches_left),
+            rough=batch.n_units * len(batch.live) > MOST_PRECISE_SCORES,
+        )
         diagnostics: dict[str, float | int | str] = {
-            "spread": spread,
-            "open_arms": int((policy.open_arms & batch.live).sum()),
+            "spread": policy.spread,
+            "open_arms": int((policy.open_arms.cpu() & batch.live).sum()),
             "fitted_units": float(state["fitted"][0]),
         }
         return Plan(policy, diagnostics, memory)
 
-    def _refit(self, batch: RowsSoFar, generator: torch.Generator) -> Memory:
-        rows = batch.rows()
-        fit = self.fit(rows, generator, batch.memory, thorough=batch.growth > 1 + 2 * MOST_GROWTH)
-        fit = replace(fit, belief=replace(fit.belief, mean=fit.belief.mean + batch.known))
-        count = arms_to_open(fit, batch.n_units, batch.batch_size, batch.batches_left)
-        policy = vars(sampling_policy(fit, rows, count, batch.live))
+    def _refit(
+        self,
+        batch: NextBatch,
+        by_batch: Mapping[int, Rows],
+        generator: torch.Generator,
+        thorough: bool,
+    ) -> Memory:
+        rows = all_rows(by_batch)
+        fit = fit_low_rank(
+            rows,
+            generator,
+            rank=self.rank,
+            noise_variance=self.noise_variance,
+            memory=section(batch.memory, CHAIN),
+            thorough=thorough,
+        )
+        now, step_variance = as_of_now(fit, rows, generator)
+        fit = replace(fit, belief=replace(now, mean=now.mean + batch.known))
+        count = arms_to_open(fit, rows.n_units, batch.n_units, batch.batches_left)
+        policy = vars(sampling_policy(fit, rows, count, batch.live.to(rows.arm.device)))
         return {
-            "fitted": batch.fingerprint,
+            **_fingerprint(batch, by_batch),
+            "changing": torch.tensor(step_variance > 0),
             **_named(CHAIN, fit.memory),
             **_named("policy", {name: t for name, t in policy.items() if isinstance(t, Tensor)}),
         }
 
-    def _published(self, batch: RowsSoFar) -> Plan:
-        n_forced = sum(batch.forced.values())
-        memory = self._two_estimates(batch) if n_forced >= 2 and batch.refit_due else {}
+    def _published(self, batch: NextBatch, by_batch: Mapping[int, Rows]) -> Plan:
+        labels = {label for label, report in batch.reports if report.get(FORCED)}
+        forced = {label: rows for label, rows in by_batch.items() if label in labels}
+        n_forced, n_units = (sum(r.n_units for r in part.values()) for part in (forced, by_batch))
+        if n_forced < 2:
+            return batch.even_plan(**{FORCED: 1})
+        is_due = _refit_due(batch, by_batch, _growth(batch, by_batch))
+        memory = self._two_estimates(batch, by_batch, forced) if is_due else {}
         state = memory or batch.memory
-        rank = int(state.get("rank", 0))
-        due = forced_rows_due(batch.n_units + batch.batch_size, rank, *batch.known.shape)
-        if n_forced < 2 or not state or due - n_forced > batch.batch_size / 2:
-            return Plan(uniform_policy(len(batch.live), batch.known), {FORCED: 1}, memory)
-        policy = GapFilterPolicy(**section(state, "policy"), gap=float(state["gap"]))
+        rank = int(state["rank"])
+        due = forced_rows_due(n_units + batch.n_units, rank, *batch.known.shape)
+        if due - n_forced > batch.n_units / 2:
+            return replace(batch.even_plan(**{FORCED: 1}), memory=memory)
+        policy = GapFilterPolicy(**_policy_fields(state, batch.known), gap=float(state["gap"]))
         return Plan(policy, {FORCED: 0, "rank": rank, "gap": policy.gap}, memory)
 
-    def _two_estimates(self, batch: RowsSoFar) -> Memory:
-        rows = batch.rows()
-        is_forced = torch.isin(rows.batch, rows.batch.new_tensor(list(batch.forced)))
-
+    def _two_estimates(
+        self, batch: NextBatch, by_batch: Mapping[int, Rows], forced: Mapping[int, Rows]
+    ) -> Memory:
         def estimate(subset: Rows, name: str) -> Estimate:
             return real_estimate(
                 subset,
@@ -200,15 +201,26 @@ class Real:
                 memory=section(batch.memory, name),
             )
 
+        rows = all_rows(by_batch)
         overall = estimate(rows, "all")
-        screen = overall if is_forced.all() else estimate(rows.subset(is_forced), "forced")
+        screen = overall if len(forced) == len(by_batch) else estimate(all_rows(forced), "forced")
         gap = gap_from_errors(screen, overall, rows) if self.gap is None else self.gap
-        means = {"forced": screen.belief.mean, "mean": overall.belief.mean}
+        means = {
+            "forced": screen.belief.mean + batch.known,
+            "mean": overall.belief.mean + batch.known,
+        }
+        if (change := level_change(rows, overall.belief.mean)) is not None:
+            means["mean"][:, 0] += change.shift
+            # The forced batches may be long past, so the filter takes its levels from now too.
+            means["forced"][:, 0] += (means["mean"] - means["forced"]) @ rows.sample_design().mean(
+                0
+            )
         return {
-            "fitted": batch.fingerprint,
-            "rank": batch.known.new_tensor(overall.basis.shape[1]),
-            "gap": batch.known.new_tensor(gap),
+            **_fingerprint(batch, by_batch),
+            "changing": torch.tensor(change is not None),
+            "rank": torch.tensor(overall.basis.shape[1]),
+            "gap": torch.tensor(gap, dtype=torch.float64),
             **_named("all", overall.memory),
             **_named("forced", screen.memory),
-            **_named("policy", {name: mean + batch.known for name, mean in means.items()}),
+            **_named("policy", means),
         }

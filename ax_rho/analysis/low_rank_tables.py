@@ -12,7 +12,7 @@ from ax_rho.core.low_rank.spectrum import spectrum
 from ax_rho.errors import InputError
 from ax_rho.experiment.observations import learned_part
 from ax_rho.models.fitting import linear_belief, model_of, observations_of
-from ax_rho.models.low_rank import LowRankModel
+from ax_rho.models.low_rank import LowRankModel, all_rows, rows_by_batch
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,18 @@ def low_rank_tables(experiment: Experiment) -> LowRankTables:
         raise InputError("low_rank_tables needs the low-rank model, which real_strategy uses.")
     require_evidence(snapshot)
     objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
-    arm_weight = observations_of(snapshot, learned_part(snapshot, objective)).rows().arm_weight
+    seen = observations_of(snapshot, learned_part(snapshot, objective))
+    arm_weight = all_rows(rows_by_batch(seen)).arm_weight
     found = spectrum(
         linear_belief(snapshot, objective).posterior, arm_weight, snapshot.generator("rank")
     )
-    values = abs(sign) * found.singular_values.numpy()
+    values = abs(sign) * found.singular_values.cpu().numpy()
     numbers = np.arange(1, len(values) + 1)
     names = [f"component_{number}" for number in numbers[: found.rank]]
-    arms = pd.DataFrame(np.sign(sign) * found.arm_loadings[:, : found.rank].numpy(), columns=names)
-    features = pd.DataFrame(found.feature_loadings[:, : found.rank].numpy(), columns=names)
+    arms = pd.DataFrame(
+        np.sign(sign) * found.arm_loadings[:, : found.rank].cpu().numpy(), columns=names
+    )
+    features = pd.DataFrame(found.feature_loadings[:, : found.rank].cpu().numpy(), columns=names)
     features.insert(0, "feature", snapshot.encoding.labels)
     return LowRankTables(
         rank=found.rank,

@@ -31,6 +31,7 @@ from ax_rho.models.fitting import (
     observations_of,
     pending_gram,
 )
+from ax_rho.models.low_rank import rows_by_batch
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
@@ -161,7 +162,8 @@ def _remaining_gain(
     alike, coming = later_units(snapshot, size, batches_left + 1)
     if not fitted.posterior.own.shape[-1]:
         # RHO cannot plan on draws, so a unit to come is taken to teach as much as a past one.
-        seen = observations_of(snapshot, learned_part(snapshot, snapshot.goals.objective)).units
+        observed = observations_of(snapshot, learned_part(snapshot, snapshot.goals.objective))
+        seen = {label: rows.n_units for label, rows in rows_by_batch(observed).items()}
         later = alike + (float(coming.size.sum()) if coming else 0)
         later += sum(batch.n_units - seen.get(batch.index, 0) for batch in running)
         return later and _worth_of_learning(fitted, decision, later / (later + sum(seen.values())))

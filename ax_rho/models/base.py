@@ -108,14 +108,9 @@ class Observations:
         """How many of the first batches come from another experiment."""
         return sum(batch.label <= PAST for batch in self.batches)
 
-    @property
-    def units(self) -> dict[int, float]:
-        """The number of units that each batch counts for, by its label."""
-        return {label: units for label, (_, units) in self._decoded().items()}
-
     def rows(self) -> Rows:
         """Every outcome, with its `design`, `arm`, `weight` in units and `batch`, a row each."""
-        parts = [(label, p) for label, (parts, _) in self._decoded().items() for p in parts]
+        parts = [(label, p) for label, parts in self._decoded().items() for p in parts]
         columns = {
             name: torch.cat([getattr(part, name) for _, part in parts])
             for name in ("design", "arm", "outcome", "weight")
@@ -123,7 +118,7 @@ class Observations:
         batch = torch.cat([torch.full_like(part.arm, label) for label, part in parts])
         return Rows(**columns, batch=batch, n_arms=self.n_arms, past_batches=self.n_past_batches)
 
-    def _decoded(self) -> dict[int, tuple[list[UnitRows], float]]:
+    def _decoded(self) -> dict[int, list[UnitRows]]:
         kept = self.cache.get("rows", self.encoding, Cache)
         return {b.label: kept.get(b.label, b.version, partial(_decode, b)) for b in self.batches}
 
@@ -134,12 +129,11 @@ def _extends(layout: tuple, earlier: tuple) -> bool:
     )
 
 
-def _decode(batch: BatchRows) -> tuple[list[UnitRows], float]:
-    parts = [_as_units(read()) for read in batch.parts]
-    return parts, sum(float(part.weight.sum()) for part in parts if part.weight is not None)
+def _decode(batch: BatchRows) -> list[UnitRows]:
+    return [as_units(read()) for read in batch.parts]
 
 
-def _as_units(part: UnitRows) -> UnitRows:
+def as_units(part: UnitRows) -> UnitRows:
     """Rows with weights and no inner variance. A mean becomes four rows with its moments."""
     weight = torch.ones_like(part.outcome) if part.weight is None else part.weight
     if part.within_variance is None:

@@ -2,23 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ax_rho.core.low_rank.belief import linear_posterior
+from ax_rho.cache import Cache
+from ax_rho.core.amounts import Amounts
+from ax_rho.core.low_rank.belief import DrawnBelief, linear_posterior
+from ax_rho.core.low_rank.condense import condensed
 from ax_rho.core.low_rank.estimator import is_small
+from ax_rho.core.low_rank.levels import level_change
 from ax_rho.core.low_rank.posterior import LowRankFit, fit_low_rank
+from ax_rho.core.low_rank.rows import Rows, joined
 from ax_rho.core.posterior import Posterior
-from ax_rho.models.base import LinearBelief, Observations
-from ax_rho.models.linear import LinearModel
+from ax_rho.experiment.observations import PAST, BatchRows, UnitRows
+from ax_rho.models.base import LinearBelief, Observations, as_units
+from ax_rho.models.default import DefaultModel
+from ax_rho.models.outcomes import amounts_of, bounds
 
 CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
+# A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
+MOST_NUMBERS = 1 << 20
+PARTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class LowRankModel:
-    """With too few arms or columns for low rank to help, this is the linear model."""
+    """Arms' slopes that share a few factors, with the default model's kinds of outcome and change.
+
+    With too few arms or columns for low rank to help, this is the default model.
+    """
 
     rank: int | None = None
     noise_variance: float | None = None  # of the objective
@@ -27,17 +41,37 @@ class LowRankModel:
         noise = None if observations.weight is None else self.noise_variance
         small = is_small(observations.n_arms, observations.encoding.width, self.rank)
         if (small and noise is None) or not observations.batches:
-            return LinearModel().fit(observations, generator)
+            return DefaultModel().fit(observations, generator)
         # In the objective's own sign and unit, as the sampler that REAL plans with is.
-        rows, weight = observations.rows().without_copies(), observations.weight or 1.0
-        rows = replace(rows, outcome=weight * rows.outcome)
+        rows, weight = all_rows(rows_by_batch(observations)), observations.weight or 1.0
+        rows, amounts = replace(rows, outcome=weight * rows.outcome), _amounts(observations)
         if small:
-            posterior = linear_posterior(rows, noise)
+            fitted = LinearBelief(linear_posterior(rows, noise))
         else:
             memory = section(observations.memory, CHAIN)
             fit = fit_low_rank(rows, generator, rank=self.rank, noise_variance=noise, memory=memory)
-            posterior = _gaussian_summary(fit, drifts=len(observations.batches) > 1)
-        return LinearBelief(posterior).adjusted(1 / weight, torch.zeros_like(posterior.mean))
+            if amounts is not None:
+                doubts = weight**2 * amounts.arm_doubt, weight**2 * amounts.level_doubt
+                fit = replace(fit, belief=fit.belief.moved(0.0, *doubts, generator=generator))
+            drifts = len(observations.batches) > 1
+            fitted = LinearBelief(_gaussian_summary(fit, fit.belief, drifts))
+            now, step_variance = as_of_now(fit, rows, generator)
+            if step_variance:
+                posterior = _gaussian_summary(fit, now, drifts)
+                fitted = LinearBelief(
+                    posterior, overall=fitted.posterior, change_variance=step_variance
+                )
+        fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
+        return replace(fitted, bounds=bounds(observations), amounts=amounts)
+
+
+def as_of_now(fit: LowRankFit, rows: Rows, generator: torch.Generator) -> tuple[DrawnBelief, float]:
+    """The fit's belief for the next batch, and the variance of an arm's step: 0 if none shows."""
+    if (change := level_change(rows, fit.belief.mean)) is None:
+        return fit.belief, 0.0
+    return fit.belief.moved(
+        change.shift, change.variance, generator=generator
+    ), change.step_variance
 
 
 def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -46,16 +80,67 @@ def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): t for key, t in memory.items() if key.startswith(prefix)}
 
 
-def _gaussian_summary(fit: LowRankFit, drifts: bool) -> Posterior:
+def _amounts(observations: Observations) -> Amounts | None:
+    # A guardrail is a bound on the mean, large values and all.
+    return None if observations.cautious else amounts_of(observations)
+
+
+def _part_rows(part: UnitRows, label: int, amounts: Amounts | None, condense: bool) -> Rows:
+    if amounts is not None and part.within_variance is None:
+        part = replace(part, outcome=amounts(part.outcome))
+    part = as_units(part)
+    assert part.weight is not None
+    key = (
+        torch.arange(len(part.arm)) if part.keys is None else torch.tensor(part.keys.view("int64"))
+    )
+    batch = torch.full_like(part.arm, label)
+    rows = Rows(part.design, part.arm, part.outcome, part.weight, batch, n_arms=0, key=key)
+    return condensed(rows) if condense else rows
+
+
+def _batch_rows(batch: BatchRows, width: int, amounts: Amounts | None) -> Rows:
+    """A batch's rows, in an order that does not depend on how its table was sorted or split."""
+    condense = batch.n_rows * width > MOST_NUMBERS
+    read = partial(_part_rows, label=batch.label, amounts=amounts, condense=condense)
+    parts: list[Rows] = []
+    for start in range(0, len(batch.parts), PARTS_AT_ONCE):
+        parts += replace(batch, parts=batch.parts[start : start + PARTS_AT_ONCE]).map(read)
+        parts = [condensed(joined(parts))] if condense and len(parts) > 1 else parts
+    rows = joined(parts)
+    assert rows.key is not None
+    by_key = rows.key.argsort(stable=True)
+    return rows.subset(by_key[rows.arm[by_key].argsort(stable=True)])
+
+
+def rows_by_batch(observations: Observations) -> dict[int, Rows]:
+    """Each batch's rows by its label, with heavy tails steadied, on the experiment's device.
+
+    A large batch is a few rows for each arm, however many units it had.
+    """
+    amounts, encoding, n_arms = _amounts(observations), observations.encoding, observations.n_arms
+    shape = encoding, amounts, n_arms, observations.device
+    kept = observations.cache.get(("low rank rows", amounts is None), shape, Cache)
+
+    def read(batch: BatchRows) -> Rows:
+        rows = _batch_rows(batch, encoding.width, amounts)
+        return replace(rows, n_arms=n_arms).to(observations.device)
+
+    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in observations.batches}
+
+
+def all_rows(by_batch: Mapping[int, Rows]) -> Rows:
+    past = sum(label <= PAST for label in by_batch)
+    return replace(joined(list(by_batch.values())), past_batches=past)
+
+
+def _gaussian_summary(fit: LowRankFit, belief: DrawnBelief, drifts: bool) -> Posterior:
     """The draws as shared factors, which give their mean and covariance without a matrix an arm."""
-    mean, deviations = fit.belief.mean, fit.belief.deviations
+    mean, deviations = belief.mean, belief.deviations
+    outcome_unit = fit.noise_variance / fit.chain.noise_variance
     return Posterior(
         mean=mean,
         own=mean.new_zeros(*mean.shape, 0),
         shared=deviations.mT / deviations.shape[1] ** 0.5,
         noise_variance=torch.full_like(mean[:, 0], fit.noise_variance),
-        batch_variance=fit.chain.batch_variance
-        / fit.chain.noise_variance
-        * fit.noise_variance
-        * drifts,
+        batch_variance=fit.chain.batch_variance * outcome_unit * drifts,
     )

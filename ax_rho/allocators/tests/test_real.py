@@ -3,28 +3,34 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.allocators.base import with_floor
-from ax_rho.allocators.real import Real, RowsSoFar
+from ax_rho.allocators.base import NextBatch, with_floor
+from ax_rho.allocators.real import Real
 from ax_rho.allocators.real_forced import GapFilterPolicy
 from ax_rho.allocators.real_sampling import FactorSamplingPolicy
 from ax_rho.core.low_rank.belief import linear_posterior
+from ax_rho.core.low_rank.estimator import is_small
 from ax_rho.core.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
 from ax_rho.models.base import LinearBelief
 
 
-def round_after(rows, **details):
+def plan(rows, allocator=None, **details):
+    """The plan for a batch of 100 that follows `rows`."""
+    allocator, generator = allocator or Real(), seeded(len(rows))
     known = rows.design.new_zeros(rows.n_arms, rows.design.shape[1])
-    live = torch.ones(rows.n_arms, dtype=torch.bool)
-    return RowsSoFar(
-        rows=lambda: rows, n_units=len(rows), known=known, live=live, batch_size=100, **details
+    given = {"live": torch.ones(rows.n_arms, dtype=torch.bool), "batches_left": None} | details
+    batch = NextBatch(
+        **given,
+        n_units=100,
+        known=known,
+        fit=lambda: LinearBelief(linear_posterior(rows)),
+        draw_sample=None,
     )
-
-
-def plan(batch, allocator=None):
-    generator = seeded(int(batch.n_units))
-    return (allocator or Real()).plan_on_rows(
-        batch, generator, lambda: LinearBelief(linear_posterior(batch.rows()))
-    )
+    if allocator.exploration == "posterior" and not len(rows):
+        return batch.even_plan()
+    if allocator.exploration == "posterior" and is_small(*known.shape, None):
+        return allocator.plan_on_belief(batch, generator)
+    by_batch = {label: rows.subset(rows.batch == label) for label in rows.batch.unique().tolist()}
+    return allocator.plan_on_rows(batch, by_batch, generator)
 
 
 def play(allocator, matrix, n_batches, size=100):
@@ -34,9 +40,9 @@ def play(allocator, matrix, n_batches, size=100):
     memory, plans, regret = {}, [], []
     for label in range(n_batches):
         seen, now = rows.subset(slice(0, label * size)), slice(label * size, (label + 1) * size)
-        forced = {i: size for i, past in enumerate(plans) if past.diagnostics.get("forced")}
-        batch = round_after(seen, memory=memory, batches_left=n_batches - label, forced=forced)
-        plans.append(plan(batch, allocator))
+        reports = [(i, past.diagnostics) for i, past in enumerate(plans)]
+        left = n_batches - label
+        plans.append(plan(seen, allocator, memory=memory, batches_left=left, reports=reports))
         memory = plans[-1].memory or memory
         chances = with_floor(plans[-1].policy.log_weights(rows.design[now], None), 1e-3)
         rows.arm[now] = torch.multinomial(chances, 1, generator=generator)[:, 0]
@@ -116,7 +122,7 @@ def test_useless_features_do_not_keep_arms_closed():
     matrix = torch.zeros(40, 30, dtype=torch.float64)
     matrix[:, 0] = randn(generator, 40)
     rows = observe(generator, matrix, 200)
-    assert plan(round_after(rows)).policy.open_arms.all()
+    assert plan(rows).policy.open_arms.all()
 
 
 def test_the_gap_filter_overrules_the_all_sample_estimate():
@@ -131,22 +137,30 @@ def test_the_gap_filter_overrules_the_all_sample_estimate():
 def test_a_short_horizon_explores_less():
     generator = seeded()
     rows = observe(generator, low_rank_matrix(generator), 400)
-    plans = (plan(round_after(rows, batches_left=n)) for n in (2, 100, None))
+    plans = (plan(rows, batches_left=n) for n in (2, 100, None))
     tops = [p.policy.log_weights(rows.design, None).softmax(-1).amax(-1).mean() for p in plans]
     assert tops[0] > tops[1] > tops[2]
 
 
-def test_large_fits_are_reused_until_the_rows_have_grown():
-    generator = seeded()
-    rows = observe(generator, low_rank_matrix(generator, 10, 40), 7000)
-    first = plan(round_after(rows.subset(slice(0, 6000))))
-    soon = replace(round_after(rows.subset(slice(0, 6100)), memory=first.memory), rows=pytest.fail)
-    reused = plan(soon)
-    assert not reused.memory and torch.equal(reused.policy.mean, first.policy.mean)
-    assert plan(round_after(rows, memory=first.memory)).memory
-    assert (
-        replace(soon, live=torch.arange(10) > 0).refit_due and replace(soon, n_units=5999).refit_due
+@pytest.mark.parametrize("exploration", ["posterior", "forced"])
+def test_a_large_fit_is_reused_only_while_nothing_speaks_against_it(exploration):
+    generator, allocator = seeded(), Real(exploration=exploration)
+    rows = observe(generator, low_rank_matrix(generator, 10, 40), 7000, n_batches=35)
+    reports = [(label, {"forced": 1}) for label in range(35)]
+    memory = plan(rows.subset(slice(6000)), allocator, reports=reports).memory
+    soon = rows.subset(slice(6200))
+
+    def refits(rows, **details):
+        return bool(plan(rows, allocator, memory=memory, reports=reports, **details).memory)
+
+    corrected, moved = (
+        soon.outcome.clone(),
+        soon.outcome + 5.0 * (soon.batch == 30) * (soon.arm < 5),
     )
+    corrected[[0, 1]] = corrected[[1, 0]]
+    assert not refits(soon) and refits(rows) and refits(soon, live=torch.arange(10) > 0)
+    assert refits(replace(soon, outcome=corrected)) and refits(replace(soon, outcome=moved))
+    assert refits(soon.subset(soon.batch != 3))
 
 
 @pytest.mark.parametrize(
@@ -168,5 +182,5 @@ def test_bad_settings_are_named(options, message):
 def test_a_run_too_short_for_its_arms_leaves_some_closed():
     generator = seeded()
     rows = observe(generator, low_rank_matrix(generator, 400, 10), 3000)
-    short, long = (plan(round_after(rows, batches_left=n)).policy.open_arms for n in (5, 5000))
+    short, long = (plan(rows, batches_left=n).policy.open_arms for n in (5, 5000))
     assert 50 < short.sum() < 200 and long.all()

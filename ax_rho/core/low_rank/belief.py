@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import by_row_blocks
-from ax_rho.core.low_rank.rows import Rows
+from ax_rho.core.low_rank.rows import Rows, normal
 from ax_rho.core.model import fit
 from ax_rho.core.posterior import Posterior, variance_by_arm
-from ax_rho.core.statistics import summarise
+from ax_rho.core.statistics import Statistics, summarise
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,23 @@ class DrawnBelief:
         drawn = self.deviations @ context
         return drawn @ drawn.T / drawn.shape[1]
 
+    def moved(
+        self,
+        shift: Tensor | float,
+        variance: Tensor | float,
+        common_variance: float = 0.0,
+        *,
+        generator: torch.Generator,
+    ) -> "DrawnBelief":
+        """With each arm's level shifted, and in more doubt: its own, and that common to all."""
+        n_arms, n_draws, _ = self.deviations.shape
+        draws = normal(generator, self.mean, n_draws, n_arms + 1)
+        draws = (draws - draws.mean(0)) / draws.std(0, correction=0)
+        mean, deviations = self.mean.clone(), self.deviations.clone()
+        mean[:, 0] += shift
+        deviations[..., 0] += (draws[:, 1:] * variance**0.5 + draws[:, :1] * common_variance**0.5).T
+        return DrawnBelief(mean, deviations)
+
 
 @dataclass(frozen=True)
 class SubspaceBelief:
@@ -57,8 +74,8 @@ class SubspaceBelief:
         return self.posterior.covariance(context @ self.directions)
 
 
-def linear_posterior(rows: Rows, noise_variance: float | None = None) -> Posterior:
-    """The default linear model, fitted to rows with few columns or few arms."""
+def statistics_of(rows: Rows) -> Statistics:
+    """The sums by arm and batch of rows with few columns or few arms."""
     pooled = summarise(rows.design, rows.arm, rows.outcome, rows.n_arms, rows.weight)
     n_batches = len(rows.batch_weight)
     joint = torch.cat([rows.design, (rows.outcome - pooled.centre)[:, None]], 1)
@@ -66,10 +83,14 @@ def linear_posterior(rows: Rows, noise_variance: float | None = None) -> Posteri
     cells.index_add_(0, rows.arm * n_batches + rows.batch_position, joint * rows.weight[:, None])
     cells = cells.unflatten(0, (rows.n_arms, n_batches)).mT
     square = rows.within_batches(joint[:, -1]).square()
-    data = replace(
+    return replace(
         pooled,
         batch_design=cells[:, :-1],
         batch_outcome=cells[:, -1],
         spread=torch.stack([rows.weight @ square, rows.weight @ square.square()]),
     )
-    return fit(data, noise_variance=noise_variance, past_batches=rows.past_batches)
+
+
+def linear_posterior(rows: Rows, noise_variance: float | None = None) -> Posterior:
+    """The linear model, fitted to rows with few columns or few arms."""
+    return fit(statistics_of(rows), noise_variance=noise_variance, past_batches=rows.past_batches)

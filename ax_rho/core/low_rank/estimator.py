@@ -50,7 +50,7 @@ def _held_out(problem: NuclearRegression, fit: NuclearFit, rows: Rows) -> tuple[
     gains = (torch.linalg.qr(parts).Q.T @ target).square()
     error = (target @ target - gains.sum()).clamp_min(1e-12 * target @ target)
     # Each component pays for its place; the best prefix is the rank.
-    profit = (gains - SIGNIFICANT**2 * error / (len(rows) - most)).cumsum(0)
+    profit = (gains - SIGNIFICANT**2 * error / (max(len(rows), rows.n_units) - most)).cumsum(0)
     best = int(profit.argmax())
     if profit[best] <= 0:
         return float(target @ target), 0
@@ -60,8 +60,11 @@ def _held_out(problem: NuclearRegression, fit: NuclearFit, rows: Rows) -> tuple[
 def _recall(memory: dict[str, Tensor], problem: NuclearRegression) -> NuclearFit:
     """The last solution under today's arm scales; only its product matters as a start."""
     rank = memory["right"].shape[1]
-    left = pad_to(memory["left"], problem.rows.n_arms, rank) / problem.arm_scale[:, None]
-    right = pad_to(memory["right"], problem.rows.design.shape[1], rank)
+    left = (
+        pad_to(memory["left"].to(problem.target), problem.rows.n_arms, rank)
+        / problem.arm_scale[:, None]
+    )
+    right = pad_to(memory["right"].to(left), problem.rows.design.shape[1], rank)
     return NuclearFit(left, left.new_ones(rank), right)
 
 
@@ -105,8 +108,7 @@ def real_estimate(
         whole = linear_posterior(rows, noise_variance)
         basis = torch.linalg.svd(whole.mean, full_matrices=False).Vh.T
         return Estimate(whole, basis, float(whole.noise_variance.mean()), 0.0, {})
-    order = rows.arm.argsort(stable=True)
-    first, second = rows.subset(order[0::2]), rows.subset(order[1::2])
+    first, second = rows.halves()
     smoothed = first.arm_weight + first.arm_weight.mean()
     problem = NuclearRegression(first, (smoothed.mean() / smoothed).sqrt())
     start = _recall(memory, problem) if memory else None

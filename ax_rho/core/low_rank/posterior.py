@@ -59,7 +59,7 @@ def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:
 
 
 def _warm_chain(memory: dict[str, Tensor], data: RotatedRows) -> Chain:
-    chain = Chain(**memory)
+    chain = Chain(**{name: tensor.to(data.table) for name, tensor in memory.items()})
     # A ratio on today's grid lets the first sweep share its Gram matrix with the later ones.
     ratios, _ = gibbs.remainder_grid(data)
     nearest = ratios[(ratios / chain.remainder_ratio).log().abs().argmin()]

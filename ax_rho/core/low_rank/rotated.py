@@ -27,7 +27,7 @@ class RotatedRows:
 
     def __init__(self, rows: Rows) -> None:
         self.centre, self.scale = rows.outcome_scale()
-        self.n_units, self.n_columns = float(rows.weight.sum()), rows.design.shape[1]
+        self.n_units, self.n_columns = rows.n_units, rows.design.shape[1]
         self.n_arms = rows.n_arms
         n_batches, reference = len(rows.batch_weight), rows.batch_weight.clone()
         if rows.past_batches < n_batches:

@@ -1,6 +1,6 @@
 """Observed rows, and the sums over arms and batches that every low-rank fit needs."""
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,8 +10,7 @@ from torch import Tensor
 from ax_rho.core.linalg import by_row_blocks
 
 SAMPLE_ROWS = 512
-# Repeats of an outcome other than the commonest that rule out agreement by chance.
-CONVINCING_COPIES = 20
+BY_ROW = ("design", "arm", "outcome", "weight", "batch", "key")
 
 
 @dataclass(frozen=True)
@@ -25,37 +24,56 @@ class Rows:
     batch: Tensor  # (n_rows,), long: rows with the same label share a batch effect
     n_arms: int
     past_batches: int = 0  # of the lowest labels, which set the level only if there is no other
+    key: Tensor | None = None  # (n_rows,), long: as good as random, and the same in any order
+    is_condensed: bool = False  # whether some rows only carry the moments of others
 
     def __len__(self) -> int:
         return len(self.outcome)
 
-    def subset(self, index: Tensor) -> "Rows":
-        names = ("design", "arm", "outcome", "weight", "batch")
-        return replace(self, **{name: getattr(self, name)[index] for name in names})
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        tensors = {name: getattr(self, name) for name in BY_ROW}
+        return replace(self, **{name: change(t) for name, t in tensors.items() if t is not None})
 
-    def without_copies(self) -> "Rows":
-        """The first of rows with the same design and arm, if such rows never differ in outcome.
+    def subset(self, index: Tensor | slice) -> "Rows":
+        return self._changed(lambda tensor: tensor[index])
 
-        They are then one person met again, as in a replay. Taken for independent evidence,
-        they would pass that person's noise off as an effect of their features.
-        """
-        fixed = torch.Generator().manual_seed(0)
-        mixer = torch.rand(self.design.shape[1], generator=fixed, dtype=torch.float64)
-        key = by_row_blocks(lambda x: (x * mixer).sum(1, keepdim=True), len(mixer), self.design)
-        cell = key[:, 0].unique(return_inverse=True)[1] * self.n_arms + self.arm
-        order = cell.argsort(stable=True)
-        repeats = cell[order[1:]] == cell[order[:-1]]
-        later, earlier = order[1:][repeats], order[:-1][repeats]
-        copied = self.outcome[later]
-        if len(copied) == 0 or not torch.equal(copied, self.outcome[earlier]):
-            return self
-        if (copied != copied.mode().values).sum() < CONVINCING_COPIES:
-            return self
-        return self.subset(torch.ones_like(self.arm, dtype=torch.bool).index_fill_(0, later, False))
+    def to(self, device: torch.device | str) -> "Rows":
+        return self._changed(lambda tensor: tensor.to(device))
+
+    def halves(self) -> tuple["Rows", "Rows"]:
+        """Two independent halves: each arm's rows in turn, or as they were condensed."""
+        if self.is_condensed and self.key is not None:
+            return self.subset(self.key & 1 == 0), self.subset(self.key & 1 == 1)
+        order = self.arm.argsort(stable=True)
+        return self.subset(order[0::2]), self.subset(order[1::2])
 
     def sample_design(self) -> Tensor:
-        """Up to `SAMPLE_ROWS` evenly spaced rows of the design."""
-        return self.design[:: math.ceil(len(self) / SAMPLE_ROWS)]
+        """Up to `SAMPLE_ROWS` rows of the design, evenly spaced by weight."""
+        count, reached = min(len(self), SAMPLE_ROWS), self.weight.cumsum(0)
+        # An irrational offset keeps the points off the edges, where rounding would decide.
+        points = (torch.arange(count).to(reached) + 0.5**0.5) * reached[-1] / count
+        return self.design[torch.searchsorted(reached, points)]
+
+    def residuals(self, mean: Tensor) -> Tensor:
+        """The outcomes less their predictions from coefficients (n_arms, n_columns)."""
+
+        def predict(design: Tensor, arm: Tensor) -> Tensor:
+            return mean[arm[:, 0]].mul_(design).sum(-1, keepdim=True)
+
+        width = mean.shape[1]
+        return self.outcome - by_row_blocks(predict, width, self.design, self.arm[:, None])[:, 0]
+
+    @cached_property
+    def n_units(self) -> float:
+        return float(self.weight.sum())
+
+    @cached_property
+    def digest(self) -> Tensor:
+        """Sums (6,) that change with any weight, outcome, arm or feature, but not with order."""
+        mixed = self.design @ torch.arange(1, self.design.shape[1] + 1).to(self.design).sin()
+        values = torch.stack([self.design[:, 0], mixed + self.arm.to(mixed).sin(), self.outcome])
+        products = (values * self.weight) @ values.T
+        return products[[0, 0, 0, 1, 1, 2], [0, 1, 2, 1, 2, 2]].cpu()
 
     @cached_property
     def batch_position(self) -> Tensor:
@@ -85,6 +103,15 @@ class Rows:
         if overall <= 1e-14 * abs(centre):
             return centre, abs(centre) or 1.0
         return centre, within if within > 1e-4 * overall else overall
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    """The rows of all `parts`, in their order."""
+    if len(parts) == 1:
+        return parts[0]
+    names = [name for name in BY_ROW if getattr(parts[0], name) is not None]
+    columns = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    return replace(parts[0], **columns, is_condensed=any(part.is_condensed for part in parts))
 
 
 class ArmGroups:
