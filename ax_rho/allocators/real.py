@@ -111,10 +111,8 @@ class Real:
     def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         if not batch.observations.batches and self.exploration == "posterior":
             return batch.even_plan(stop_reason="no evidence yet")
-        is_low_rank = isinstance(batch.model, LowRankModel)
-        if self.exploration == "forced" or (
-            is_low_rank and not is_small(*batch.known.shape, self.rank)
-        ):
+        small = is_small(len(batch.live), batch.known.shape[1], self.rank)
+        if self.exploration == "forced" or (isinstance(batch.model, LowRankModel) and not small):
             return self.plan_on_rows(batch, rows_by_batch(batch.observations), generator)
         return self.plan_on_belief(batch, generator)
 

@@ -111,12 +111,12 @@ class Observations:
     def rows(self) -> Rows:
         """Every outcome, with its `design`, `arm`, `weight` in units and `batch`, a row each."""
         parts = [(label, p) for label, parts in self._decoded().items() for p in parts]
-        columns = {
-            name: torch.cat([getattr(part, name) for _, part in parts])
+        design, arm, outcome, weight = (
+            torch.cat([getattr(part, name) for _, part in parts])
             for name in ("design", "arm", "outcome", "weight")
-        }
+        )
         batch = torch.cat([torch.full_like(part.arm, label) for label, part in parts])
-        return Rows(**columns, batch=batch, n_arms=self.n_arms, past_batches=self.n_past_batches)
+        return Rows(design, arm, outcome, weight, batch, self.n_arms, self.n_past_batches)
 
     def _decoded(self) -> dict[int, list[UnitRows]]:
         kept = self.cache.get("rows", self.encoding, Cache)

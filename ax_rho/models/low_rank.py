@@ -15,7 +15,6 @@ from ax_rho.core.low_rank.estimator import is_small
 from ax_rho.core.low_rank.levels import level_change
 from ax_rho.core.low_rank.posterior import LowRankFit, fit_low_rank
 from ax_rho.core.low_rank.rows import Rows, joined
-from ax_rho.core.posterior import Posterior
 from ax_rho.experiment.observations import PAST, BatchRows, UnitRows
 from ax_rho.models.base import LinearBelief, Observations, as_units
 from ax_rho.models.default import DefaultModel
@@ -54,10 +53,10 @@ class LowRankModel:
                 doubts = weight**2 * amounts.arm_doubt, weight**2 * amounts.level_doubt
                 fit = replace(fit, belief=fit.belief.moved(0.0, *doubts, generator=generator))
             drifts = len(observations.batches) > 1
-            fitted = LinearBelief(_gaussian_summary(fit, fit.belief, drifts))
+            fitted = LinearBelief(fit.summary(drifts))
             now, step_variance = as_of_now(fit, rows, generator)
             if step_variance:
-                posterior = _gaussian_summary(fit, now, drifts)
+                posterior = replace(fit, belief=now).summary(drifts)
                 fitted = LinearBelief(
                     posterior, overall=fitted.posterior, change_variance=step_variance
                 )
@@ -131,16 +130,3 @@ def rows_by_batch(observations: Observations) -> dict[int, Rows]:
 def all_rows(by_batch: Mapping[int, Rows]) -> Rows:
     past = sum(label <= PAST for label in by_batch)
     return replace(joined(list(by_batch.values())), past_batches=past)
-
-
-def _gaussian_summary(fit: LowRankFit, belief: DrawnBelief, drifts: bool) -> Posterior:
-    """The draws as shared factors, which give their mean and covariance without a matrix an arm."""
-    mean, deviations = belief.mean, belief.deviations
-    outcome_unit = fit.noise_variance / fit.chain.noise_variance
-    return Posterior(
-        mean=mean,
-        own=mean.new_zeros(*mean.shape, 0),
-        shared=deviations.mT / deviations.shape[1] ** 0.5,
-        noise_variance=torch.full_like(mean[:, 0], fit.noise_variance),
-        batch_variance=fit.chain.batch_variance * outcome_unit * drifts,
-    )

@@ -12,6 +12,7 @@ from ax_rho.core.low_rank.estimator import real_estimate
 from ax_rho.core.low_rank.gibbs import BasisSampler, Chain, Conditional
 from ax_rho.core.low_rank.rotated import RotatedRows
 from ax_rho.core.low_rank.rows import Rows, normal
+from ax_rho.core.posterior import Posterior
 
 LARGEST_RANK = 40
 SPARE_FACTORS = 3
@@ -36,6 +37,18 @@ class LowRankFit:
     @property
     def memory(self) -> dict[str, Tensor]:
         return {field.name: getattr(self.chain, field.name) for field in fields(Chain)}
+
+    def summary(self, drifts: bool = True) -> Posterior:
+        """The draws as shared factors: their mean and covariance, without a matrix for each arm."""
+        mean, deviations = self.belief.mean, self.belief.deviations
+        outcome_unit = self.noise_variance / self.chain.noise_variance
+        return Posterior(
+            mean=mean,
+            own=mean.new_zeros(*mean.shape, 0),
+            shared=deviations.mT / deviations.shape[1] ** 0.5,
+            noise_variance=torch.full_like(mean[:, 0], self.noise_variance),
+            batch_variance=self.chain.batch_variance * outcome_unit * drifts,
+        )
 
 
 def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:

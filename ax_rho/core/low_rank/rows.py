@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -110,7 +111,9 @@ def joined(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     names = [name for name in BY_ROW if getattr(parts[0], name) is not None]
-    columns = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    columns: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in parts]) for name in names
+    }
     return replace(parts[0], **columns, is_condensed=any(part.is_condensed for part in parts))
 
 

@@ -32,7 +32,7 @@ def test_rank_and_noise_are_found(rank):
     rows = observe(generator, low_rank_matrix(generator, rank=rank), 4000)
     estimate, posterior = real_estimate(rows), fit_low_rank(rows, generator)
     assert estimate.basis.shape[1] == rank
-    assert spectrum(posterior.belief, rows.arm_weight, generator).rank == rank
+    assert spectrum(posterior.summary(), rows.arm_weight, generator).rank == rank
     assert estimate.noise_variance == pytest.approx(0.25, rel=0.2)
     assert posterior.noise_variance == pytest.approx(0.25, rel=0.1)
 
@@ -41,7 +41,7 @@ def test_pure_noise_has_rank_zero():
     generator = seeded()
     rows = observe(generator, 0 * low_rank_matrix(generator), 2000)
     assert real_estimate(rows).basis.shape[1] == 0
-    assert spectrum(fit_low_rank(rows, generator).belief, rows.arm_weight, generator).rank == 0
+    assert spectrum(fit_low_rank(rows, generator).summary(), rows.arm_weight, generator).rank == 0
 
 
 def test_given_rank_and_noise_are_used():
