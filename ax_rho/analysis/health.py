@@ -15,6 +15,7 @@ from ax_rho.core.inference.two_way import ratio
 from ax_rho.estimation.arm_means import model_check
 from ax_rho.estimation.logged import observed_metrics
 from ax_rho.estimation.tally import tally
+from ax_rho.experiment import workers
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.models.fitting import linear_belief, target_context
 
@@ -256,11 +257,35 @@ def changing_effects(snapshot: Snapshot) -> Finding:
     )
 
 
+def wild_values(snapshot: Snapshot) -> Finding:
+    """Features with values so far from the rest, such as -999, that they count as missing."""
+    parts, encoding = (
+        [part for batch in snapshot.batches for part in batch.parts],
+        snapshot.encoding,
+    )
+    counts = workers.by_part(
+        "wild", parts, lambda part: (part.token, encoding), lambda p: encoding.wild_counts(p.units)
+    )
+    total = pd.DataFrame(counts).sum().astype(int).sort_values(ascending=False, kind="stable")
+    table = total.rename_axis("feature").reset_index(name="n_wild")
+    table["share"] = table["n_wild"] / sum(map(len, parts))
+    if not total.any():
+        return Finding(table, HealthcheckStatus.PASS, "No feature has a wild value.")
+    listed = ", ".join(f"{name} ({count:,})" for name, count in total[total > 0].head().items())
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"Some values lie far from all the others, in {listed}. They are treated as missing. If "
+        "they are codes or slips, nothing need be done; if they are real, check their units.",
+    )
+
+
 CHECKS = {
     "Delivered against planned traffic": traffic,
     "Missing outcomes by arm": missing_outcomes,
     "Population drift": population_drift,
     "Tiny propensities": tiny_propensities,
+    "Wild values": wild_values,
     "Model against design": model_against_design,
     "Effects that change": changing_effects,
 }

@@ -13,7 +13,11 @@ def residuals(arm: np.ndarray, outcome: np.ndarray) -> np.ndarray:
 
 
 def cluster_weights(cluster: np.ndarray, arm: np.ndarray, outcome: np.ndarray) -> np.ndarray:
-    """One over each row's design effect, `1 + (size - 1) * correlation within clusters`."""
+    """One over the rows' mean design effect, `1 + (size - 1) * correlation within clusters`.
+
+    All rows get the same weight. Counting those of large clusters for less would fit the average
+    cluster, where the goal is the average person.
+    """
     _, first, member, size = np.unique(cluster, True, True, True)
     residual = residuals(arm, outcome)
     pairs = (size * (size - 1)).sum()
@@ -23,7 +27,7 @@ def cluster_weights(cluster: np.ndarray, arm: np.ndarray, outcome: np.ndarray) -
     # Arm means absorb one cluster each; with none to spare, a cluster counts as one unit.
     spare = 1 - len(np.unique(arm[first])) / len(size)
     correlation = np.clip(products / pairs / spare, 0, 1) if spare > 0 else 1.0
-    return 1 / (1 + (size[member] - 1) * correlation)
+    return np.full(len(arm), 1 / (1 + pairs / len(arm) * correlation))
 
 
 def repeat_weights(

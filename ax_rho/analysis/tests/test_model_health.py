@@ -3,7 +3,7 @@ import pandas as pd
 
 from ax_rho import uniform_strategy
 from ax_rho.analysis.cards import HealthChecks
-from integration_tests.helpers import by_arm, leaves, new_client, run
+from integration_tests.helpers import by_arm, leaves, new_client, people, run
 
 
 def check(client, name):
@@ -36,3 +36,15 @@ def test_effects_that_change_give_a_warning_and_a_level_that_moves_does_not():
     assert "B led over the run" in card.subtitle
     means = client.get_log().groupby(["trial_index", "arm"])["y"].mean()
     np.testing.assert_allclose(card.df["mean"], means)
+
+
+def test_wild_values_are_counted_by_feature():
+    client = new_client(uniform_strategy(features=["age", "x", "region"]))
+    client.get_next_batch(people(0, 1000))
+    assert check(client, "wild_values").get_status().name == "PASS"
+    units = people(1, 1000)
+    units.loc[:2, "age"] = [999_999, -999, -999]
+    client.get_next_batch(units)
+    card = check(client, "wild_values")
+    assert card.get_status().name == "WARNING"
+    assert "age (3)" in card.subtitle

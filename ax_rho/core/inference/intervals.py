@@ -14,7 +14,7 @@ from ax_rho.core.inference.estimator import Estimates, Sides
 MIXTURE_SCALE = 2.0
 # An unseen change moves the truth away on one side only, so the interval around the average of all
 # units needs only a one-sided critical value, which is about this share of a two-sided one.
-EVEN_CRITICAL = 0.8
+EVEN_CRITICAL = 0.84
 BISECTIONS = 40
 
 

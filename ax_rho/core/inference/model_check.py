@@ -9,10 +9,13 @@ from ax_rho.core.linalg import identity_like
 
 # However sure a model is, its bias is weighed on a scale of at least this share of the design's
 # variance. A model that rules a difference out could otherwise never be contradicted about it.
-LEAST_DOUBT = 0.01
+LEAST_DOUBT = 0.002
 # Two fits to the same data differ a little even where neither knows more: this is that variance,
 # as a share of the model's.
 FITTING_NOISE = 0.25
+# The median bias, in the model's standard errors. It is large, so that the model gets little say
+# unless it is several times as precise as the design.
+TYPICAL_BIAS = 2.5
 BIAS_GRID = torch.logspace(-1.5, 3, 46, dtype=torch.float64)
 
 
@@ -57,7 +60,7 @@ def correct_by_design(gap: Tensor, model: Tensor, design: Tensor) -> Correction:
     excess, back = excess.clamp(min=0), contrasts @ root @ rotation
     seen = rotation.T @ whiten @ contrasts.T @ gap
 
-    bias = BIAS_GRID.square().unsqueeze(-1)
+    bias = (TYPICAL_BIAS * BIAS_GRID).square().unsqueeze(-1)
     spread = excess + FITTING_NOISE + bias
     log_prior = (BIAS_GRID / (1 + BIAS_GRID.square())).log()
     weight = (log_prior - (spread.log() + seen.square() / spread).sum(-1) / 2).softmax(0)
