@@ -150,8 +150,9 @@ def _correction(
         return Correction(shift, doubt, math.nan)
     design_mean, design_covariance = _over_batches(snapshot, rows.values())
     among = seen[:, None], seen
+    more_rows = len(batch_rows(snapshot, learned)) > len(unit_rows(snapshot, learned))
     found = correct_by_design(
-        (design_mean - mean)[seen], covariance[among], design_covariance[among]
+        (design_mean - mean)[seen], covariance[among], design_covariance[among], more_rows=more_rows
     )
     # An arm that the design says nothing of keeps its place among the others.
     shift += torch.full_like(mean, float(found.shift.mean())).index_put((seen,), found.shift)

@@ -84,7 +84,7 @@ def test_the_design_prevails_where_it_is_as_precise_or_contradicts_the_model():
 
 def test_a_precise_model_that_agrees_with_the_design_is_mostly_kept():
     model, gap = torch.eye(3).double(), tensor([8, -8, 0])
-    found = correct_by_design(gap, model, 100 * model)
+    found = correct_by_design(gap, model, 100 * model, more_rows=True)
     assert found.shift.abs().max() < 0.2 * 8
     assert 0 < found.covariance[0, 0] < 20
     assert found.p_value == pytest.approx(np.exp(-128 / 100 / 2), rel=0.02)

@@ -13,9 +13,9 @@ LEAST_DOUBT = 0.002
 # Two fits to the same data differ a little even where neither knows more: this is that variance,
 # as a share of the model's.
 FITTING_NOISE = 0.25
-# The median bias, in the model's standard errors. It is large, so that the model gets little say
-# unless it is several times as precise as the design.
-TYPICAL_BIAS = 2.5
+# The median bias, in the model's standard errors. A model that is surer than the design on the same
+# rows owes that to its assumptions, and gets little say. One that has seen more rows gets more.
+BIAS_ON_SAME_ROWS, BIAS_WITH_MORE_ROWS = 5.0, 1.5
 BIAS_GRID = torch.logspace(-1.5, 3, 46, dtype=torch.float64)
 
 
@@ -34,7 +34,9 @@ class Correction:
     p_value: float
 
 
-def correct_by_design(gap: Tensor, model: Tensor, design: Tensor) -> Correction:
+def correct_by_design(
+    gap: Tensor, model: Tensor, design: Tensor, *, more_rows: bool = False
+) -> Correction:
     """Start from the design's estimates, and lean on the model as far as the two agree.
 
     Take the contrasts between arms in which the model's covariance is the identity and the design's
@@ -47,6 +49,7 @@ def correct_by_design(gap: Tensor, model: Tensor, design: Tensor) -> Correction:
         gap: (n_arms,) the design's estimates less the model's.
         model: (n_arms, n_arms) covariance of the model's.
         design: (n_arms, n_arms) covariance of the design's.
+        more_rows: whether the model has also seen outcomes without probabilities, such as history.
     """
     n_arms = len(gap)
     # Orthonormal columns that each sum to zero: what all arms share cannot change their order.
@@ -60,7 +63,8 @@ def correct_by_design(gap: Tensor, model: Tensor, design: Tensor) -> Correction:
     excess, back = excess.clamp(min=0), contrasts @ root @ rotation
     seen = rotation.T @ whiten @ contrasts.T @ gap
 
-    bias = (TYPICAL_BIAS * BIAS_GRID).square().unsqueeze(-1)
+    typical = BIAS_WITH_MORE_ROWS if more_rows else BIAS_ON_SAME_ROWS
+    bias = (typical * BIAS_GRID).square().unsqueeze(-1)
     spread = excess + FITTING_NOISE + bias
     log_prior = (BIAS_GRID / (1 + BIAS_GRID.square())).log()
     weight = (log_prior - (spread.log() + seen.square() / spread).sum(-1) / 2).softmax(0)
