@@ -78,6 +78,10 @@ def settings_entry(experiment: Experiment, *, copy: bool = True) -> dict[str, An
 def carry_settings(experiment: Experiment) -> None:
     """Bring what the latest trial carries up to date."""
     entry = settings_entry(experiment)
+    if "catalogue" in experiment._properties[KEY]:  # A clone may keep no trial, but keeps these.
+        for metric in experiment.metrics.values():
+            if KEY not in metric.properties:
+                metric.properties = metric.properties | {KEY: "catalogue"}
     if experiment.trials and experiment._properties[KEY].keys() - {"format", "seed"}:
         latest = experiment.trials[next(reversed(experiment.trials))]
         if _entry_of(latest).get("crc32") != entry["crc32"]:
@@ -125,6 +129,11 @@ def recover(experiment: Experiment) -> None:
                 "them too. Clone it with properties_to_keep=['ax_rho']."
             )
         own = experiment._properties[KEY] = copy | own
+    elif not own and any(KEY in metric.properties for metric in experiment.metrics.values()):
+        raise InputError(
+            "Ax has dropped this experiment's table of arms. Clone it with "
+            "properties_to_keep=['ax_rho']."
+        )
     if own.get("format") == 1:  # That release's `run_trials` froze the arms and the goals.
         experiment._properties.pop(Keys.IMMUTABLE_SEARCH_SPACE_AND_OPT_CONF.value, None)
     for expression in own.get("sums", ()):

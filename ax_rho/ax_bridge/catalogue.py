@@ -17,7 +17,7 @@ from ax.core.search_space import SearchSpace
 
 from ax_rho.ax_bridge.private import own_properties, snapshot_of
 from ax_rho.errors import InputError
-from ax_rho.experiment.search_space import MAX_ARMS, parameters_in
+from ax_rho.experiment.search_space import MAX_ARMS, membership, parameters_in
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_pandas, as_text, first_row, holds_numbers, select, storable
@@ -92,8 +92,9 @@ def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
     snapshot = snapshot_of(experiment)
     if snapshot.settings.arms is not None or len(names) < len(snapshot.arms.varying):
         return
+    is_member = membership(space)
     for arm in parameters_in(space, table, "The table"):
-        if not space.check_membership(arm) or not snapshot.arms.live[snapshot.arms.index(arm)]:
+        if not is_member(arm) or not snapshot.arms.live[snapshot.arms.index(arm)]:
             raise InputError(f"The arm {arm} is outside the search space, or was retired.")
 
 

@@ -26,9 +26,9 @@ from torch import Tensor
 from ax_rho.ax_bridge.adapter import BatchAdapter
 from ax_rho.ax_bridge.carried import SETTINGS, generator_key, settings_entry
 from ax_rho.ax_bridge.private import (
-    add_generator_run,
     experiment_of,
     own_properties,
+    runs_of,
     snapshot_of,
     stored_properties,
 )
@@ -256,7 +256,7 @@ def start_batch(strategy: GenerationStrategy, snapshot: Snapshot, units: UnitTab
     experiment, (_, complete) = snapshot.experiment, strategy.current_generator_run_limit()
     if isinstance(node := strategy.current_node, BatchNode) and not complete:
         run, assignment = node.assign(snapshot, units)
-        add_generator_run(strategy, run)
+        runs_of(strategy).append(run)  # As `gen` would, which cannot carry units.
         trial = experiment.new_batch_trial(generator_runs=[run])
     else:
         with with_rng_seed(snapshot.salt("Ax", snapshot.next_index) % 2**32):

@@ -11,7 +11,10 @@ from ax.api.client import Client
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 from ax.core.generator_run import GeneratorRun
+from ax.core.objective import Objective
+from ax.core.outcome_constraint import OutcomeConstraint
 from ax.core.parameter import MAX_VALUES_CHOICE_PARAM, ChoiceParameter
+from ax.core.types import ComparisonOp
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.ax_bridge.carried import recover, report_of
@@ -114,9 +117,9 @@ def strategy_of(client: Client) -> GenerationStrategy | None:
     return client._maybe_generation_strategy
 
 
-def add_generator_run(strategy: GenerationStrategy, run: GeneratorRun) -> None:
-    """Note a run that the current node made outside `gen`, which cannot carry units."""
-    strategy._generator_runs.append(run)
+def runs_of(strategy: GenerationStrategy) -> list[GeneratorRun]:
+    """The strategy's own list of the runs that it has generated."""
+    return strategy._generator_runs
 
 
 def give(client: Client, experiment: Experiment, strategy: GenerationStrategy | None) -> None:
@@ -131,10 +134,10 @@ def without_results(experiment: Experiment) -> Experiment:
     return shell
 
 
-def with_runs_from(strategy: GenerationStrategy, first: int) -> GenerationStrategy:
-    """A shallow copy with its later generator runs only, to encode."""
+def without_runs(strategy: GenerationStrategy) -> GenerationStrategy:
+    """A shallow copy with no generator runs, to encode."""
     shell = copy.copy(strategy)
-    shell._generator_runs = strategy._generator_runs[first:]
+    shell._generator_runs = []
     return shell
 
 
@@ -163,3 +166,29 @@ def with_values(parameter: ChoiceParameter, values: list[Any]) -> ChoiceParamete
     if len(values) > MAX_VALUES_CHOICE_PARAM:
         parameter.set_values(values)._bypass_cardinality_check = True
     return parameter
+
+
+def goal_to_json(goal: Objective | OutcomeConstraint) -> dict[str, Any]:
+    """Its text and its terms. Ax keeps one of the two, and neither always gives the other."""
+    stored: dict[str, Any] = {
+        "expression": goal.expression,
+        "signatures": goal.metric_name_to_signature,
+    }
+    weights = zip(goal.metric_names, (weight for _, weight in goal.metric_weights), strict=True)
+    stored["weights"] = [[name, float(weight)] for name, weight in weights]
+    if isinstance(goal, OutcomeConstraint):
+        stored["bound"] = [goal.op.name, float(goal.bound), goal.relative]
+    return stored
+
+
+def goal_from_json(
+    expression: str, signatures: dict[str, str], weights: list, bound: list | None = None
+) -> Objective | OutcomeConstraint:
+    terms = [(name, weight) for name, weight in weights]
+    if bound is None:
+        parsed = [name for name, _ in terms], [terms]
+        return Objective(expression, metric_name_to_signature=signatures, _parsed=parsed)
+    constraint = OutcomeConstraint.__new__(OutcomeConstraint)
+    constraint._expression_str, constraint._metric_name_to_signature = expression, signatures
+    vars(constraint)["_parsed"] = terms, ComparisonOp[bound[0]], *bound[1:]
+    return constraint

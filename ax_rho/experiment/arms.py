@@ -19,6 +19,7 @@ from ax_rho.experiment.search_space import (
     Parameters,
     check_supported,
     enumerate_arms,
+    membership,
     parameters_in,
 )
 from ax_rho.experiment.settings import ArmSelector
@@ -144,17 +145,17 @@ def assemble(
 ) -> Arms:
     """Arms in `earlier` order, then the listed ones, the status quo, and `others` with data."""
     space = experiment.search_space
+    is_member = membership(space)
     offered = {key_of(arm): row for row, arm in enumerate(listed)}
     control = [experiment.status_quo.parameters] if experiment.status_quo else []
     names = {key_of(arm.parameters): name for name, arm in experiment.arms_by_name.items()}
     arms = {key_of(arm): arm for arm in (*earlier, *listed, *control, *others)}
     for arm in listed:
-        if key_of(arm) not in names and not space.check_membership(arm):
+        if key_of(arm) not in names and not is_member(arm):
             raise InputError(f"The arm {describe(arm)} is not in the search space.")
     control_key = key_of(control[0]) if control else None
     live = [
-        key not in retired
-        and (key == control_key or (key in offered and space.check_membership(arm)))
+        key not in retired and (key == control_key or (key in offered and is_member(arm)))
         for key, arm in arms.items()
     ]
     if not any(live):

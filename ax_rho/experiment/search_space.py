@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,15 @@ def check_supported(space: SearchSpace) -> None:
         for kind, applies in kinds.items():
             if applies:
                 raise UnsupportedError(f"Parameter {name!r} {kind}, which ax-rho does not handle.")
+
+
+def membership(space: SearchSpace) -> Callable[[Parameters], bool]:
+    """Ax's `check_membership`, which would search a catalogue's list once for each arm."""
+    first, *others = space.parameters.values()
+    if others or space.parameter_constraints or not isinstance(first, ChoiceParameter):
+        return space.check_membership
+    values = set(first.values)
+    return lambda arm: arm.keys() == {first.name} and arm[first.name] in values
 
 
 def _values(parameter: Parameter) -> list[Any] | None:

@@ -6,6 +6,8 @@ from typing import Any
 import pandas as pd
 from ax.api.configs import StorageConfig
 from ax.core.experiment import Experiment
+from ax.core.objective import Objective
+from ax.core.optimization_config import OptimizationConfig
 from ax.core.outcome_constraint import OutcomeConstraint, ScalarizedOutcomeConstraint
 from ax.core.parameter import MAX_VALUES_CHOICE_PARAM, ChoiceParameter
 from ax.generation_strategy.generation_strategy import GenerationStrategy
@@ -16,6 +18,7 @@ from ax.storage.json_store.encoders import (
     choice_parameter_to_dict,
     experiment_to_dict,
     generation_strategy_to_dict,
+    outcome_constraint_to_dict,
 )
 from ax.storage.json_store.registry import (
     CORE_CLASS_DECODER_REGISTRY,
@@ -24,8 +27,16 @@ from ax.storage.json_store.registry import (
     CORE_ENCODER_REGISTRY,
 )
 
-from ax_rho.ax_bridge.private import passing_as_small, with_values, without_adapter
+from ax_rho.ax_bridge.private import (
+    goal_from_json,
+    goal_to_json,
+    passing_as_small,
+    with_values,
+    without_adapter,
+)
 from ax_rho.errors import UnknownClassError, encoding
+
+_GOALS = "ax_rho_goals"
 
 
 def frame_to_json(frame: pd.DataFrame) -> str:
@@ -34,6 +45,8 @@ def frame_to_json(frame: pd.DataFrame) -> str:
 
 
 def _constraint_to_dict(constraint: OutcomeConstraint) -> dict[str, Any]:
+    if type(constraint) is OutcomeConstraint and len(constraint.metric_names) == 1:
+        return outcome_constraint_to_dict(constraint)
     return {
         "__type": "OutcomeConstraint",
         "expression": constraint.expression,
@@ -46,6 +59,18 @@ def _experiment_to_dict(experiment: Experiment) -> dict[str, Any]:
     if (config := experiment.optimization_config) is not None:
         stored["optimization_config"]["outcome_constraints"] = config.outcome_constraints
     return stored
+
+
+def _goals(config: OptimizationConfig | None) -> dict[str, Any]:
+    """Entries that take the place of those in Ax's form, when we are the ones to load."""
+    if config is None:
+        return {}
+
+    def entry(goal: Objective | OutcomeConstraint) -> dict[str, Any]:
+        return {"__type": "AxRhoGoal", **goal_to_json(goal)}
+
+    goals = {"outcome_constraints": list(map(entry, config.outcome_constraints))}
+    return goals if config.is_moo_problem else {**goals, "objective": entry(config.objective)}
 
 
 def _choice_from_json(values: list[Any], **fields: Any) -> ChoiceParameter:
@@ -76,7 +101,8 @@ def snapshot(
         encoders, class_encoders = custom.json_encoder_registry, custom.json_class_encoder_registry
     state = {"experiment": experiment, "generation_strategy": strategy}
     with encoding():
-        return object_to_json(state, encoders | _ENCODERS, class_encoders)
+        stored = object_to_json(state, encoders | _ENCODERS, class_encoders)
+    return stored | {_GOALS: _goals(experiment.optimization_config)}
 
 
 def restore(
@@ -86,11 +112,13 @@ def restore(
     decoders, class_decoders = CORE_DECODER_REGISTRY, CORE_CLASS_DECODER_REGISTRY
     if (custom := _custom_registries(config)) is not None:
         decoders, class_decoders = custom.json_decoder_registry, custom.json_class_decoder_registry
-    decoders = decoders | {"ChoiceParameter": _choice_from_json}
+    decoders = decoders | {"ChoiceParameter": _choice_from_json, "AxRhoGoal": goal_from_json}
     decode = partial(
         object_from_json, decoder_registry=decoders, class_decoder_registry=class_decoders
     )
     stored = state["experiment"]
+    if goals := state.get(_GOALS):
+        stored["optimization_config"] |= goals
     for source in filter(None, [stored["runner"], *stored["tracking_metrics"]]):
         if source["__type"] not in decoders:
             raise UnknownClassError.named(source["__type"])

@@ -6,7 +6,9 @@ import pytest
 from ax.api.client import Client
 from ax.api.configs import StorageConfig
 from ax.core.metric import Metric
-from ax.core.outcome_constraint import ScalarizedOutcomeConstraint
+from ax.core.objective import ScalarizedObjective
+from ax.core.optimization_config import OptimizationConfig
+from ax.core.outcome_constraint import OutcomeConstraint, ScalarizedOutcomeConstraint
 from ax.core.types import ComparisonOp
 from ax.storage.json_store.decoder import object_from_json
 from ax.storage.json_store.encoder import object_to_json
@@ -104,6 +106,21 @@ def test_goals_keep_their_terms_and_their_text(reloads, as_class):
         assert (sent["postage"] + 2 * sent["coupon"]).mean() <= 1
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("names", [["y"], ["y", "z"], ["p (95%)", "a-b"]])
+def test_goals_made_of_metric_objects_keep_their_meaning(reloads, names):
+    client = new_client(top_two_strategy(), name="e")
+    client.configure_tracking_metrics([*names, "2x"])
+    objective = ScalarizedObjective(list(map(Metric, names)), [3] * len(names), minimize=True)
+    limit = OutcomeConstraint(metric=Metric("2x"), op=ComparisonOp.GEQ, bound=1.5)
+    client.set_optimization_config(OptimizationConfig(objective, [limit]))
+    for loaded in reloads(client):
+        config = loaded.experiment.optimization_config
+        assert config.objective.metric_weights == [(name, -3) for name in names]
+        (found,) = config.outcome_constraints
+        assert (found.metric_weights, found.op.name, found.bound) == ([("2x", 1)], "GEQ", 1.5)
+
+
 def test_a_sum_that_axs_own_storage_cut_is_restored():
     client = new_client(top_two_strategy(arms=PRICES), constraints=[SUM])
     cut = object_from_json(object_to_json(client.experiment))
@@ -166,8 +183,9 @@ def test_a_clone_answers_as_its_original_does(size):
 
 def test_a_clone_that_left_its_settings_behind_is_refused():
     experiment = catalogue_run(5000).experiment
-    with pytest.raises(InputError, match="properties_to_keep"):
-        handed(experiment.clone_with(trial_indices=[1]))
+    for trial_indices in ([1], []):
+        with pytest.raises(InputError, match="properties_to_keep"):
+            handed(experiment.clone_with(trial_indices=trial_indices))
     kept = experiment.clone_with(trial_indices=[1], properties_to_keep=["ax_rho"])
     assert handed(kept).get_best_parameterization()[0] == {"arm": "C"}
 

@@ -15,10 +15,9 @@ from ax.storage.sqa_store.encoder import Encoder
 from ax.storage.sqa_store.sqa_config import SQAConfig
 from sqlalchemy.orm.attributes import set_committed_value
 
-from ax_rho.ax_bridge.private import passing_as_small, with_values
+from ax_rho.ax_bridge.private import goal_from_json, goal_to_json, passing_as_small, with_values
 
-# In a metric row's properties. Ax rebuilds the text from the row's numbers, and so changes it.
-_EXPRESSION = "ax_rho_expression"
+_GOAL = "ax_rho_goal"  # In the properties of the row of an objective or a constraint.
 
 
 class _WholeEncoder(Encoder):
@@ -28,7 +27,9 @@ class _WholeEncoder(Encoder):
 
     def objective_to_sqa(self, objective: Objective, experiment_metrics: Any = None) -> Any:
         row = super().objective_to_sqa(objective, experiment_metrics)
-        return _with_text(row, objective.expression) if objective.is_single_objective else row
+        if objective.is_scalarized_objective:  # Without it, Ax would read -a - b as a + b.
+            row.properties = {"expression": objective.expression}
+        return row if objective.is_multi_objective else _with_goal(row, objective)
 
     def outcome_constraint_to_sqa(
         self, outcome_constraint: Any, experiment_metrics: Any = None
@@ -37,7 +38,7 @@ class _WholeEncoder(Encoder):
             row = super().outcome_constraint_to_sqa(outcome_constraint, experiment_metrics)
         else:  # Ax does this for its deprecated class only, and cuts the others to one metric.
             row = self.scalarized_outcome_constraint_to_sqa(outcome_constraint, experiment_metrics)
-        return _with_text(row, outcome_constraint.expression)
+        return _with_goal(row, outcome_constraint)
 
 
 class _WholeDecoder(Decoder):
@@ -51,15 +52,12 @@ class _WholeDecoder(Decoder):
         return with_values(few, values)  # type: ignore[arg-type]
 
     def metric_from_sqa(self, metric_sqa: Any) -> Any:
-        found: Any = super().metric_from_sqa(metric_sqa)
-        if (text := (metric_sqa.properties or {}).get(_EXPRESSION)) is None:
-            return found
-        kind = Objective if isinstance(found, Objective) else OutcomeConstraint
-        return kind(text, metric_name_to_signature=found.metric_name_to_signature)
+        goal = (metric_sqa.properties or {}).get(_GOAL)
+        return super().metric_from_sqa(metric_sqa) if goal is None else goal_from_json(**goal)
 
 
-def _with_text(row: Any, expression: str) -> Any:
-    row.properties = {**(row.properties or {}), _EXPRESSION: expression}
+def _with_goal(row: Any, goal: Objective | OutcomeConstraint) -> Any:
+    row.properties = {**(row.properties or {}), _GOAL: goal_to_json(goal)}
     return row
 
 

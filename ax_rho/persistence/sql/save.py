@@ -13,7 +13,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from sqlalchemy.orm import Session, defer, lazyload
 
 from ax_rho.ax_bridge.checkpoint import Checkpoint
-from ax_rho.ax_bridge.private import with_runs_from, without_results
+from ax_rho.ax_bridge.private import runs_of, without_results, without_runs
 from ax_rho.errors import ConflictError, InputError, encoding
 from ax_rho.experiment.batches import KEY
 from ax_rho.persistence.json_file import frame_to_json
@@ -91,6 +91,7 @@ class _Writer:
         self.data = state.changed_data(stored.state)
         self.setup_text, self.nodes_text = stored.setup_text, stored.nodes_text
         self.trial_ids, self.apart = dict(stored.trial_ids), set(stored.apart)
+        self.run_rows: dict[int, Any] = {}  # Of the new trials' generator runs, by their `id`.
         self.strategy_changed = not state.same_strategy(stored.state)
         if not state.same_setup(stored.state):
             self.setup_row = self._setup_row(database)
@@ -197,6 +198,8 @@ class _Writer:
             if "metadata" not in changes and apart == was_apart:
                 without(row, "run_metadata")
             self.trial_ids[index] = self._put(row, key, defer(type(row).run_metadata))
+            if key is None:
+                self.run_rows |= zip(map(id, trial.generator_runs), row.generator_runs, strict=True)
         if apart or was_apart:
             new = trial.run_metadata[KEY]["pieces"] if apart else []
             old = self.stored.state.run_metadata(index)[KEY]["pieces"] if was_apart else []
@@ -224,21 +227,26 @@ class _Writer:
             strategy_id, n_stored_runs = None, 0
         if strategy is None:
             return None
-        recent = with_runs_from(strategy, n_stored_runs)
-        row = unkeyed(self.encoder.generation_strategy_to_sqa(recent, experiment_id=experiment_id))
-        new_runs = list(row.generator_runs)
+        bare = without_runs(strategy)
+        row = unkeyed(self.encoder.generation_strategy_to_sqa(bare, experiment_id=experiment_id))
         self.nodes_text = as_text(without(row, "generator_runs"))
         if strategy_id is None or self.nodes_text != self.stored.nodes_text:
             strategy_id = self._put(row, strategy_id)
-        for run in new_runs:
-            run.generation_strategy_id = strategy_id
-            self._put(run, None)
+        for run in runs_of(strategy)[n_stored_runs:]:
+            # As in Ax, a run has one row for its trial and its strategy.
+            row = self.run_rows.get(id(run)) or unkeyed(self.encoder.generator_run_to_sqa(run))
+            row.generation_strategy_id = strategy_id
+            self.session.add(row)
+        self.session.flush()
         return strategy_id
 
     def _put(self, row: Any, key: int | None, *options: Any) -> int:
         """Insert `row`, or replace the one at `key` without reading what it owns."""
         row.id = key
-        row = self.session.merge(row, options=[lazyload("*"), *options])
+        if key is None:
+            self.session.add(row)
+        else:
+            row = self.session.merge(row, options=[lazyload("*"), *options])
         self.session.flush()
         return row.id
 
