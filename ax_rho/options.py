@@ -44,6 +44,7 @@ MEANINGS = {
     "protect": "Whether guardrails bind the batches, and not only the recommendation.",
     "floor": "The share of each batch that is assigned evenly. By default it fades over the run.",
     "cluster": "A unit column whose groups, such as households, are assigned whole.",
+    "sticky": "Whether a person or cluster that returns keeps its first arm.",
     "outcomes_arrive_at_random": "Count each outcome as soon as it is attached. Say so only if "
     "which units report first has nothing to do with their outcomes.",
     "batch_size": "The size of later batches, if it is not that of this one.",

@@ -53,5 +53,13 @@ def test_hillstrom(output_of, options, best):
     assert output_of("hillstrom", str(HILLSTROM), *options).endswith(f"Best single arm: {best}\n")
 
 
+@pytest.mark.skipif(not HILLSTROM.exists(), reason="no data beside the checkout")
+def test_the_matching_grant_works_in_red_states(output_of):
+    *_, blue, red = output_of(
+        "matching_grant", str(HILLSTROM.parent / "charitable.csv.gz")
+    ).splitlines()
+    assert (blue.split()[:2], red.split()[:2]) == (["0", "0.001"], ["1", "0.009"])
+
+
 def test_the_many_arms_example_finds_its_three_tastes(output_of):
     assert "Fitted rank: 3" in output_of("many_arms")

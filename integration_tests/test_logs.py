@@ -12,6 +12,7 @@ from ax.api.configs import StorageConfig
 from ax.core.batch_trial import BatchTrial
 
 from ax_rho import BatchClient, InputError, top_two_strategy, uniform_strategy
+from benchmarks.log_speed import uniform_click_rate
 from integration_tests.helpers import by_arm, choice, new_client, people, run
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -195,3 +196,12 @@ def test_the_matching_grant_has_its_published_effects():
     means = effects.groupby(["metric_name", effects["ratio"] != "none"])["mean"].mean()
     np.testing.assert_allclose(means["gave"], [0.0179, 0.0220], atol=1e-4)
     np.testing.assert_allclose(means["amount"], [0.81, 0.97], atol=0.006)
+
+
+@needs_data
+def test_a_thompson_log_values_the_uniform_policy_as_the_random_log_does():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # Its propensities are true.
+        found = uniform_click_rate(DATA / "open_bandit_bts.csv.gz")
+    random_rate = pd.read_csv(DATA / "open_bandit_random.csv.gz")["click"].mean()
+    assert found["ci_low"] < random_rate < found["ci_high"] < 0.01

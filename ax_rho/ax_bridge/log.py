@@ -25,7 +25,7 @@ from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import expected_metrics
 from ax_rho.partitioned.batch import require_distinct_ids
 from ax_rho.partitioned.survey import survey
-from ax_rho.partitioned.table import Table, count_parts
+from ax_rho.partitioned.table import Table, count_parts, with_categories
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_pandas, as_text
 from ax_rho.tables.ids import UNIT_ID
@@ -61,7 +61,7 @@ def attach_log(
     log.require_few_batches(cells["label"], columns)
     outcomes.stop_accepting_units(snapshot)
     arms = [json.loads(text) for text in cells["arm"].unique()]
-    snapshot = snapshot_of(experiment, extra_arms=arms).covering(found.to_encode)
+    snapshot = snapshot_of(experiment, extra_arms=arms).enrolling(found.to_encode)
 
     order = batch_numbers(cells["label"])
     batches = [rows for _, rows in cells.groupby([order, cells["label"]], observed=True)]
@@ -102,6 +102,7 @@ def _read_dask(snapshot: Snapshot, columns: LogColumns, frame: Any) -> _Log:
         raise InputError("A Dask table's rows are kept in Parquet: call store_rows_in first.")
     table = Table.of(frame, columns.names, "The log")
     found, cluster = survey(snapshot, table), snapshot.settings.cluster
+    categories = table.categories
     column, n_buckets = cluster or UNIT_ID, count_parts(found.n_rows, len(columns.names))
     total = workers.shipped(
         lambda t: log.totals(snapshot, columns, LogRows.of(snapshot, columns, t))
@@ -109,7 +110,8 @@ def _read_dask(snapshot: Snapshot, columns: LogColumns, frame: Any) -> _Log:
 
     def pack(snapshot: Snapshot, places: Mapping[Any, Placement]) -> list[dict[int, StoredPart]]:
         def store(bucket: int, rows: pd.DataFrame) -> dict[int, StoredPart]:
-            checked = LogRows.of(snapshot, columns, rows.sort_index(kind="stable"))
+            rows = with_categories(rows.sort_index(kind="stable"), categories)
+            checked = LogRows.of(snapshot, columns, rows)
             parts = log.packed(snapshot, columns, checked, places, bucket)
             return {index: part | {"partition": {}} for index, part in parts.items()}
 

@@ -52,6 +52,7 @@ def plans(snapshot: Snapshot) -> pd.DataFrame:
         rows.append(
             {
                 "trial_index": batch.index,
+                "key": batch.stored["pieces"][0]["key"],
                 "node": plan.node or "Log" * ("log" in batch.stored),
                 "n_units": batch.n_units,
                 **report,

@@ -1,5 +1,6 @@
 """What a change in mid-run means for the batches so far, and which changes are refused."""
 
+import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.batch.outcomes import publish
@@ -10,6 +11,9 @@ from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import recounted
 from ax_rho.models.fitting import check_size, known_coefficients
 from ax_rho.tables import codec
+from ax_rho.tables.features import SAMPLE_ROWS, outline
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import BatchPart
 
 
 def discard(experiment: Experiment, trial_index: int, reason: str | None, *, failed: bool) -> None:
@@ -59,15 +63,21 @@ def apply_strategy(snapshot: Snapshot) -> None:
 
 def encode_new_features(snapshot: Snapshot) -> None:
     """A column that earlier batches stored is put to use as soon as it becomes a feature."""
-    encoding = snapshot.encoding
-    new = set(snapshot.features) - {feature.name for feature in encoding.features}
-    for part in (part for batch in snapshot.batches for part in batch.parts) if new else ():
-        if new & set(units := part.units):
-            encoding = encoding.extended(
-                units.reindex(columns=snapshot.features), snapshot.unit_terms
-            )
-    if encoding is not snapshot.encoding:
-        snapshot.batch().revised(encoding=codec.dumps(encoding))
+    known, parts = snapshot.known_features, [part for b in snapshot.batches for part in b.parts]
+    if not (new := {name for name, feature in known.items() if feature is None}) or not parts:
+        return
+    n_units = sum(map(len, parts))
+
+    def of_part(part: BatchPart) -> pd.DataFrame | None:
+        if new.isdisjoint(part.units):
+            return None
+        return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_units)
+
+    found = workers.each(of_part, parts, workers.any_partitioned(parts))
+    if tables := [table for table in found if table is not None]:
+        snapshot.batch().revised(
+            encoding=codec.dumps(snapshot.covering(pd.concat(tables)).encoding)
+        )
 
 
 def _require_cost_columns(snapshot: Snapshot) -> None:

@@ -42,6 +42,7 @@ def plan_weights(
         "capacity": settings.capacity,
         "total_budget": settings.total_budget,
         "cluster": settings.cluster,
+        "sticky": settings.sticky,
         "Share(within=...)": settings.group_columns,
     }
     if given := [name for name, value in by_unit.items() if value]:

@@ -35,7 +35,8 @@ def repeat_weights(
 ) -> np.ndarray:
     """What a row adds when the same person, or cluster, has had the same arm before.
 
-    A `pair` identifies the two. k looks with correlation r are worth `k / (1 + (k - 1) r)`.
+    A `pair` identifies the two. k rows with correlation r are worth `w(k) = k / (1 + (k - 1) r)`,
+    so m more add `w(k + m) - w(k)`. That is given as a share of `w(m)`, their worth alone.
     """
     seen, member, looks = np.unique(earlier_pair, return_inverse=True, return_counts=True)
     position = np.searchsorted(seen, pair).clip(max=len(seen) - 1)
@@ -45,4 +46,9 @@ def repeat_weights(
     before = (np.bincount(member, earlier_residual) / looks)[position[repeated]]
     r = np.clip(np.mean(before * residual[repeated]), 0, 1 - LEAST_WEIGHT)
     k = np.where(repeated, looks[position], 0)
-    return np.maximum((k + 1) / (1 + k * r) - k / (1 + (k - 1) * r), LEAST_WEIGHT)
+    m = np.where(repeated, np.bincount(position[repeated], minlength=len(seen))[position], 1)
+
+    def worth(n_rows: np.ndarray) -> np.ndarray:
+        return n_rows / (1 + (n_rows - 1) * r)
+
+    return np.maximum((worth(k + m) - worth(k)) / worth(m), LEAST_WEIGHT)

@@ -81,6 +81,15 @@ def _observed(
     return rows, part.arm.numpy()[rows], outcome[rows]
 
 
+def _returning_column(snapshot: Snapshot) -> str | None:
+    """The cluster column, if clusters keep their arms and so show the same luck again."""
+    return snapshot.settings.cluster if snapshot.settings.sticky else None
+
+
+def _keys_in(part: BatchPart, column: str | None) -> np.ndarray:
+    return part.keys if column is None else part.keys_in(column)
+
+
 def _unit_rows(
     snapshot: Snapshot, batch: Batch, part: BatchPart, target: Target, repeats: bool
 ) -> UnitRows:
@@ -90,13 +99,14 @@ def _unit_rows(
     if cluster is not None and cluster in part.units and len(arm):
         weight = dependence.cluster_weights(keys_of(part.units[cluster])[rows], arm, outcome)
     if repeats and len(arm):
-        pairs, residuals, own_keys = [], [], part.keys[rows]
+        column = _returning_column(snapshot)
+        pairs, residuals, own_keys = [], [], _keys_in(part, column)[rows]
         for earlier in snapshot.batches:
             for other in earlier.parts if earlier.index < batch.index else ():
                 seen, other_arm, other_outcome = _observed(snapshot, earlier, other, target)
                 if seen.any():
                     # Of a partition, keep only these people: all of them may not fit in memory.
-                    keys = other.keys[seen]
+                    keys = _keys_in(other, column)[seen]
                     ours = pd.Index(keys).isin(own_keys) if other.partitioned else slice(None)
                     pairs.append((mix(keys, 0) + other_arm.astype("uint64"))[ours])
                     residuals.append(dependence.residuals(other_arm, other_outcome)[ours])
@@ -133,13 +143,14 @@ def has_unit_rows(snapshot: Snapshot, target: Target) -> bool:
 
 def unit_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
     repeating, cluster = repeating_trials(snapshot), snapshot.settings.cluster
-    batch_rows, earlier = [], 0
+    batch_rows: list[BatchRows] = []
+    earlier, column = 0, _returning_column(snapshot)
     for batch in snapshot.batches:
         index, own = batch.index, batch.version
         if n_rows := _count_observed(snapshot, batch, own, target):
-            repeats = index in repeating
+            repeats = index in repeating or (column is not None and bool(batch_rows))
             parts = [partial(_unit_rows, snapshot, batch, p, target, repeats) for p in batch.parts]
-            version = own, earlier if repeats else None, cluster
+            version = own, earlier if repeats else None, cluster, column
             batch_rows.append(BatchRows(index, version, n_rows, tuple(parts), batch.partitioned))
             earlier = hash((earlier, own))
     return batch_rows

@@ -67,6 +67,7 @@ class Options(TypedDict, total=False):
     protect: bool
     floor: float
     cluster: str
+    sticky: bool
     outcomes_arrive_at_random: bool
     batch_size: int
     overlap: bool
@@ -107,6 +108,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "protect": _SWITCH,
     "floor": (lambda x: 0 <= x <= 1, "from 0 to 1"),
     "cluster": (lambda x: _texts([x]), "a column name"),
+    "sticky": _SWITCH,
     "outcomes_arrive_at_random": _SWITCH,
     "batch_size": _COUNT,
     "overlap": _SWITCH,
@@ -143,6 +145,7 @@ class Settings:
     protect: bool = True
     floor: float | None = None
     cluster: str | None = None
+    sticky: bool = False
     outcomes_arrive_at_random: bool = False
     batch_size: int | None = None
     overlap: bool = False

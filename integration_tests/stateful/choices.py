@@ -28,6 +28,8 @@ OPTIONS = {
     "no_floor": {"floor": 0.0},
     "cluster": {"cluster": "home"},
     "at_random": {"outcomes_arrive_at_random": True},
+    "sticky": {"sticky": True},
+    "linear": {"model": "linear"},
     "eligible": {"eligible": {"B": "ok"}},
     "capacity": {"capacity": {"B": 12}},
     "total_budget": {"total_budget": {"cost": 60}},

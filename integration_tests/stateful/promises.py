@@ -50,8 +50,29 @@ def check_piece(run, rows):
     if "total_budget" in in_force and rows["cost"].any():
         total = sum(piece.rows["cost"].sum() for piece in run.pieces)
         assert total <= 60 + 1e-9, "the total budget was passed"
-    if "control_share" in in_force and "sticky" not in in_force:
+    if "sticky" in in_force:
+        _check_first_arms_are_kept(run, rows)
+    elif "control_share" in in_force:
         assert (rows["p_A"] >= 0.3 - CLOSE).all(), "the status quo got less than its share"
+
+
+def _check_first_arms_are_kept(run, rows):
+    """But for arms that are retired or barred; a guardrail may bar any."""
+    who = "home" if "cluster" in run.in_force else "number"
+    earlier = [
+        p.rows for p in run.pieces[:-1] if "abandoned" not in run.failed.get(p.trial_index, "")
+    ]
+    if earlier and not run.in_force & {"guardrail", "absolute_guardrail", "own_floor"}:
+        given = pd.concat(earlier)
+        given = given[given["trial_index"] == given.groupby(who)["trial_index"].transform("min")]
+        first = given.groupby(who)["t"].agg(
+            lambda arms: arms.iloc[0] if arms.nunique() == 1 else None
+        )
+        wanted = rows[who].map(first)
+        barred = wanted.isin(run.retired) | (
+            (wanted == "B") & ~rows["ok"] & ("eligible" in run.in_force)
+        )
+        assert (wanted.isna() | barred | (wanted == rows["t"])).all(), "someone lost their arm"
 
 
 def _check_share(share, rows, run):

@@ -26,6 +26,8 @@ def recommend(client, run):
 
 
 def exported_policy(client, run):
+    if run.pieces and run.pieces[-1].from_log:
+        return None
     client.export_policy(path := run.new_path("json"))
     return BatchPolicy.load(path).probabilities(run.people(range(10)))
 

@@ -40,6 +40,7 @@ class Piece:
     rows: pd.DataFrame
     in_force: set
     key: str | None = None
+    from_log: bool = False
 
 
 class Run:
@@ -49,7 +50,7 @@ class Run:
         self.folder, self.counter = tempfile.TemporaryDirectory(), itertools.count()
         self.strategy, self.options, self.constraints = strategy, [], []
         self.ids, self.space, self.arms = ids, space, ["A", "B", "C"]
-        self.pieces, self.retired, self.failed, self.n_people = [], set(), set(), 0
+        self.pieces, self.retired, self.failed, self.n_people = [], set(), {}, 0
         self.group_column = "site"  # While every batch has stored it.
         self.database = self.new_path("db") if db else None
         self.client = BatchClient(storage_config=self.storage(), random_seed=0)
@@ -72,7 +73,7 @@ class Run:
     @property
     def trial_indices(self):
         """The batches that count."""
-        return sorted({piece.trial_index for piece in self.pieces} - self.failed)
+        return sorted({piece.trial_index for piece in self.pieces} - self.failed.keys())
 
     def new_path(self, ending):
         return Path(self.folder.name) / f"{next(self.counter)}.{ending}"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ax_rho import ConflictError, UnitMetric, UnitRunner
 from integration_tests.stateful import readers, world
 from integration_tests.stateful.choices import CONSTRAINTS, OPTIONS, STRATEGIES, UPLOADS
-from integration_tests.stateful.run import DOCUMENTED, REFUSED, Run
+from integration_tests.stateful.run import DOCUMENTED, REFUSED, Piece, Run
 
 KEEP = ["site", "x", "ok", "basket", "home"]
 STEPS = []  # a name and the strategies for its arguments, once for each unit of weight
@@ -135,6 +135,23 @@ class Sequence(Run):
         if (delivered := self.call(verb)) is not REFUSED and delivered:
             self.record(units, delivered[0].assign(unit_id=units["unit_id"]))
 
+    @step(2, known=one_of("propensity", "shares", "probabilities"), gaps=one_of(0, 0, 3))
+    def log(self, known, gaps):
+        """A batch that was run elsewhere, where no limit of ours applied."""
+        units = self.newcomers(60)
+        chance = np.where(units["x"] > 0, 0.25, 0.5) if known != "shares" else np.full(60, 0.5)
+        on_c = np.random.default_rng(self.n_people).random(60) < chance
+        index = max(self.client.experiment.trials, default=-1) + 1
+        rows = units.assign(t=np.where(on_c, "C", "A"), trial_index=index)
+        table = rows.join(world.outcomes(rows)[["y", "r", "bought"]][gaps:])
+        keywords = {"fixed_shares": known == "shares"}
+        if known == "probabilities":
+            table = table.assign(p_A=1 - chance, p_C=chance)
+            keywords = {"probabilities": {"A": "p_A", "C": "p_C"}}
+        table["propensity"] = np.where(on_c, chance, 1 - chance)
+        self.accepted(lambda client: client.attach_log(table, **keywords))
+        self.pieces.append(Piece(index, rows.assign(cost=0.0), set(), from_log=True))
+
     # Outcomes
 
     @step(5, back=BACK, part=one_of("all", "half", "converters", "y"), upload=one_of(*UPLOADS))
@@ -164,7 +181,7 @@ class Sequence(Run):
         if self.trial_indices:
             index = self.pick(back)
             self.accepted(lambda client: getattr(client, verb)(index))
-            self.failed.add(index)
+            self.failed[index] = verb
 
     # Changes in mid-run
 

@@ -1,0 +1,124 @@
+"""Under `sticky`, which of a batch's people and clusters have an arm to keep."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.core.trial_status import TrialStatus
+from torch import Tensor
+
+from ax_rho.core.linalg import pad_to
+from ax_rho.experiment.batches import BatchPart
+from ax_rho.experiment.people import People
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.tables.ids import UNIT_ID
+
+# In a part's usage: its units that were in an earlier batch, and those of them off their first arm.
+RETURNING, MOVED = "ax_rho returning", "ax_rho moved"
+
+
+@dataclass(frozen=True)
+class Returning:
+    """What earlier batches say of some rows, each of which is a unit or a cluster.
+
+    Attributes:
+        first: (n_rows,) the first arm that each got, or -1.
+        kept: (n_rows,) the earliest of its arms that is open to it now, or -1.
+        probabilities: (n_rows, n_arms) of the draw that gave the kept arm, given that it was one
+            of the arms now open. Those who drew another are moved, so this is exactly the
+            chance of each arm among those who stay.
+    """
+
+    first: Tensor
+    kept: Tensor
+    probabilities: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        snapshot: Snapshot,
+        allowed: Tensor,
+        row_keys: np.ndarray,
+        unit_keys: np.ndarray,
+        member: Tensor | None,
+        bucket: tuple[int, int] = (0, 1),
+    ) -> "Returning":
+        """Look the rows up in the batches so far.
+
+        Args:
+            snapshot: The experiment.
+            allowed: The arms open to the rows, (n_arms,) or (n_rows, n_arms).
+            row_keys: Of the rows' ids.
+            unit_keys: Of their units' ids, for batches from before `cluster` was set.
+            member: Each unit's row, if the rows are clusters.
+            bucket: For a part of a Dask table: which, and of how many.
+        """
+        n_rows, n_arms, column = len(row_keys), len(snapshot.arms), snapshot.settings.cluster
+        allowed, by_row = allowed.cpu().expand(n_rows, -1), pd.Index(row_keys)
+        first, kept = torch.full((2, n_rows), -1)
+        probabilities = torch.zeros(n_rows, n_arms, dtype=torch.float64)
+        for part in _earlier_parts(snapshot, bucket):
+            if member is None or column in part.units:
+                found = by_row.get_indexer(part.keys if column is None else part.keys_in(column))
+            else:
+                found = pd.Index(unit_keys).get_indexer(part.keys)
+                found = np.where(found < 0, -1, member.cpu().numpy()[found])
+            there = np.flatnonzero(found >= 0)
+            there = there[np.argsort(part.keys[there])] if member is not None else there
+            matched, position = np.unique(found[there], return_index=True)
+            if len(matched) == 0:
+                continue
+            rows, source = torch.from_numpy(matched), torch.from_numpy(there[position])
+            arm = part.arm[source]
+            first[rows] = first[rows].where(first[rows] >= 0, arm)
+            if (stays := (kept[rows] < 0) & allowed[rows, arm]).any():
+                kept[rows[stays]] = arm[stays]
+                probabilities[rows[stays]] = pad_to(_drawn_from(part, source[stays]), n_arms)
+        probabilities *= allowed
+        return cls(
+            first, kept, probabilities / probabilities.sum(-1, keepdim=True).clamp_min(1e-300)
+        )
+
+    def pinned(self, people: People) -> People:
+        """The rows, with each that keeps an arm allowed no other."""
+        kept = self.kept.to(people.allowed.device)[:, None]
+        own = kept == torch.arange(people.allowed.shape[-1], device=kept.device)
+        return (
+            people.limited_to(own.where(kept >= 0, people.allowed)) if (kept >= 0).any() else people
+        )
+
+    def logged(self, drawn_from: Tensor) -> Tensor:
+        """The probabilities to log: those who stay are not randomised a second time."""
+        stays = (self.kept >= 0).to(drawn_from.device)[:, None]
+        return self.probabilities.to(drawn_from).where(stays, drawn_from)
+
+    def counts(self, size: Tensor) -> dict[str, float]:
+        size, returning = size.cpu(), self.first >= 0
+        moved = returning & (self.kept != self.first)
+        return {RETURNING: float(size[returning].sum()), MOVED: float(size[moved].sum())}
+
+
+def _earlier_parts(snapshot: Snapshot, bucket: tuple[int, int]) -> Iterator[BatchPart]:
+    """Those that may hold the rows, oldest first. A failed batch's people were treated too."""
+    column, (number, of) = snapshot.settings.cluster or UNIT_ID, bucket
+    for batch in snapshot.all_batches:
+        for part in batch.parts if batch.trial.status != TrialStatus.ABANDONED else ():
+            dealt = part.stored.get("partition", {})
+            # Buckets are remainders of one hash, so two meet only if they agree modulo this.
+            common = math.gcd(dealt["of"], of) if dealt.get("column") == column else 1
+            if (dealt.get("bucket", 0) - number) % common == 0:
+                yield part
+
+
+def _drawn_from(part: BatchPart, rows: Tensor) -> Tensor:
+    probabilities = part.probabilities()[rows]
+    if not part.propensity_only:
+        return probabilities
+    # The log gave one probability, and the other arms share the rest as they shared the batch.
+    arm, propensity = part.arm[rows, None], part.propensity()[rows, None]
+    others = probabilities.scatter(1, arm, 0.0)
+    others *= (1 - propensity) / others.sum(-1, keepdim=True).clamp_min(1e-300)
+    return others.scatter(1, arm, propensity)
