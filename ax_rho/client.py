@@ -39,6 +39,7 @@ from ax_rho.ax_bridge.runner import as_delivered
 from ax_rho.batch import assign, read_back, revision, upload
 from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
+from ax_rho.batch.open_batch import add_part
 from ax_rho.batch.outcomes import Missing
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.recommend import best_arms_table, best_parameterization, recommend
@@ -349,7 +350,11 @@ class BatchClient(Client):
                 # The sample's own draw is dropped: only its policy is kept.
                 batch = self._start_batch(snapshot, table.sample(snapshot, expected))
                 drawn = table.drawn(self._snapshot(), batch, key)
-                parts = batch.updated(pieces=drawn, accepting_units=expected is not None).parts
+                parts = batch.updated(
+                    pieces=drawn,
+                    accepting_units=expected is not None,
+                    unprotected_share=assign.unprotected_units(drawn) / table.survey.n_rows,
+                ).parts
         return table.assigned(self._snapshot(), parts)
 
     def _start_batch(self, snapshot: Snapshot, units: UnitTable) -> Batch:
@@ -385,7 +390,7 @@ class BatchClient(Client):
         if (earlier := assign.retried(snapshot, key, table)) is not None:
             return earlier
         with self._transaction():
-            batch = assign.keyed(assign.add_part(snapshot, batch, table), key)
+            batch = assign.keyed(add_part(snapshot, batch, table), key)
         return assign.as_handed_over(snapshot.arms, batch.parts[-1], table)
 
     def attach_outcomes(

@@ -33,7 +33,14 @@ from ax_rho.ax_bridge.private import (
     stored_properties,
 )
 from ax_rho.ax_bridge.runner import UnitRunner, hand_over
-from ax_rho.batch.assign import Assignment, UnitTable, adopt, assign_batch, assign_from_weights
+from ax_rho.batch.assign import (
+    NO_SHARE,
+    Assignment,
+    UnitTable,
+    adopt,
+    assign_batch,
+    assign_from_weights,
+)
 from ax_rho.batch.recommend import predictions, ranked_arms
 from ax_rho.batch.without_units import draw_one_arm, plan_weights
 from ax_rho.cache import Cache
@@ -45,8 +52,6 @@ from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.fitting import has_evidence, is_gaussian, model_of
 from ax_rho.tables import codec
-
-NO_SHARE = 1e-12
 
 
 class BatchNode(GenerationNode):

@@ -1,8 +1,10 @@
 """Draws arms for a table of units, and keeps the result on their trial."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -11,24 +13,28 @@ from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
-from ax_rho.batch.plan import Planned, plan_batch
+from ax_rho.batch.plan import Planned, plan_batch, whole_batch
 from ax_rho.batch.policy import BatchPolicy
+from ax_rho.batch.sticky import Returning, earlier_parts
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
 from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart, counts
-from ax_rho.experiment.id_index import all_parts, id_index
+from ax_rho.experiment.id_index import all_parts
 from ax_rho.experiment.people import People, PeopleReader, in_clusters
 from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
+from ax_rho.limits.budgets import Budget
 from ax_rho.limits.draw import draw
 from ax_rho.limits.parts import Checked, check_policy, fit_part
-from ax_rho.models.fitting import check_size
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.limits.shares import only_where_possible
 from ax_rho.tables import codec
-from ax_rho.tables.frames import first_row, select, storable
+from ax_rho.tables.frames import select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 from ax_rho.tables.rounding import Rounded, bits_for
 
+NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
 
 # In a part's usage: the prefix of what is left of a limit so far, and its unprotected units.
@@ -72,7 +78,9 @@ class UnitTable:
         frame = select(units, cls.columns(snapshot, keep), "The units table")
         if len(frame) == 0:
             raise InputError("The units table has no rows.")
-        if expected_units is not None and expected_units < len(frame):
+        if not (expected_units is None or isinstance(expected_units, Real)):
+            raise InputError(f"expected_units is {expected_units!r}; it must be a number.")
+        if expected_units is not None and not len(frame) <= expected_units < math.inf:
             raise InputError(
                 f"expected_units is {expected_units}, but {len(frame)} are here already."
             )
@@ -111,6 +119,18 @@ class Draw:
         order = np.argsort(mix(self.keys, self.salt ^ purpose))
         return torch.from_numpy(order).to(self.rows.size.device)
 
+    def returning(
+        self,
+        snapshot: Snapshot,
+        units: UnitTable,
+        allowed: Tensor,
+        trial_index: int,
+        bucket: tuple[int, int] = (0, 1),
+    ) -> Returning:
+        """Which rows have one of the `allowed` arms to keep, from before this trial."""
+        parts = earlier_parts(snapshot, trial_index, bucket)
+        return Returning.of(snapshot, parts, allowed, self.keys, units.keys, self.member)
+
     def arms(self, probabilities: Tensor, balanced: list[Tensor]) -> Tensor:
         """An arm for each row."""
         generator = torch.Generator().manual_seed(self.salt)
@@ -122,14 +142,19 @@ class Draw:
         policy: BatchPolicy,
         probabilities: Tensor,
         balanced: list[Tensor],
+        returning: Returning | None = None,
     ) -> StoredPart:
         """Draw the arms and store them. A large table of `probabilities` is first rounded."""
         alike = all((t == probabilities[:1]).all() for t in (probabilities[:9], probabilities))
         probabilities = probabilities[:1] if alike else probabilities
-        rounded = None if alike else policy.round_in_place(probabilities)
+        kept = returning if returning is not None and returning.any_kept else None
+        rounded = None if alike or kept else policy.round_in_place(probabilities)
         arm = self.arms(probabilities, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
+        usage |= {} if returning is None else returning.counts(self.rows.size)
         logged: Tensor | Rounded = rounded or probabilities
+        if kept is not None:
+            logged, alike = kept.logged(probabilities), False
         if self.member is not None and not alike:
             logged = logged[self.member]
         arm = arm if self.member is None else arm[self.member]
@@ -144,6 +169,7 @@ class Assignment:
     stored: StoredBatch
     units: UnitTable
     design: Tensor
+    as_planned: bool  # whether the units were drawn from `planned.probabilities`
 
     @property
     def token(self) -> str:
@@ -162,20 +188,58 @@ def assign_batch(
     """Plan and draw a batch. The snapshot's encoding must cover the units."""
     people = PeopleReader.of(snapshot).read(units.frame)
     index = snapshot.next_index if trial_index is None else trial_index
-    rows = Draw.of(snapshot, units, people, index, 0)
+    draw, n_units = Draw.of(snapshot, units, people, index, 0), len(units.frame)
+    rows, order, kept = draw.rows, draw.order(PLANNING_ORDER), None
+    if snapshot.settings.sticky:
+        kept = draw.returning(snapshot, units, rows.allowed, index).sample(rows, order)
+    if more_to_come := (units.expected_units or 0) > n_units:
+        rows, order = whole_batch(snapshot, rows, order, units.expected_units or 0)
+    # Otherwise the plan is for rows that only stand for the batch, and these are drawn as a part.
+    as_planned = not more_to_come and kept is None
     planned = plan_batch(
-        snapshot,
-        rows.rows,
-        rows.order(PLANNING_ORDER),
-        batches_left,
+        *(snapshot, rows, order, batches_left),
         n_units=units.expected_units,
         weights=weights,
         most_arms=most_arms,
+        rounded=as_planned,
+        kept=kept,
     )
-    n_numbers = (units.expected_units or len(units.frame)) * len(snapshot.arms)
+    n_numbers = (units.expected_units or n_units) * len(snapshot.arms)
     limited = planned.policy.budgets or snapshot.settings.shares or snapshot.goals.constraints
     policy = replace(planned.policy, bits=bits_for(n_numbers, limited=bool(limited)))
     planned = replace(planned, policy=policy)
+    if as_planned:
+        part = draw.pack(units.frame, policy, planned.probabilities, planned.balanced)
+    elif units.outline is not None:  # A sample of a Dask table, whose draw is not used.
+        part = draw.pack(units.frame, policy, policy.applied(draw.rows), [])
+    else:
+        planned, part = _first_part(snapshot, planned, units, people, index)
+    if not as_planned or units.expected_units is not None:
+        # A running trial takes no more arms, so it must hold all that its units may get.
+        shares = planned.shares.maximum(NO_SHARE * policy.offered.to(planned.shares))
+        planned = replace(planned, shares=shares)
+    stored = _stored(snapshot, planned, part, units.expected_units)
+    return Assignment(planned, stored, units, people.design.cpu(), as_planned)
+
+
+def _first_part(
+    snapshot: Snapshot, planned: Planned, units: UnitTable, people: People, index: int
+) -> tuple[Planned, StoredPart]:
+    policy, n_units = planned.policy, len(units.frame)
+    rooms = [Room.of(budget, n_units) for budget in policy.budgets]
+    checked = check_policy(snapshot, policy, index)
+    part = draw_part(snapshot, policy, units, rooms, (index, 0), checked, {}, people=people)
+    report = planned.report | {"unprotected_share": unprotected_units([part]) / n_units}
+    if units.expected_units is None:  # The returning have fixed much of the batch's shares.
+        arm = BatchPart(part, snapshot.cache, (index, 0)).arm
+        given = torch.bincount(arm, minlength=len(snapshot.arms)).to(planned.shares)
+        planned = replace(planned, shares=given / n_units)
+    return replace(planned, report=report), part
+
+
+def _stored(
+    snapshot: Snapshot, planned: Planned, part: StoredPart, expected_units: int | None
+) -> StoredBatch:
     stored: StoredBatch = {
         "crc32": 0,
         "format": FORMAT,
@@ -184,12 +248,14 @@ def assign_batch(
         "policy": codec.dumps(planned.policy),
         "memory": codec.dumps(planned.memory) if planned.memory else None,
         "unprotected_share": planned.report["unprotected_share"],
-        "accepting_units": units.expected_units is not None,
+        "accepting_units": expected_units is not None,
         "closed": [],
-        "pieces": [rows.pack(units.frame, planned.policy, planned.probabilities, planned.balanced)],
+        "pieces": [part],
     }
+    if expected_units is not None:
+        stored["expected_units"] = int(expected_units)
     stored["crc32"] = Batch.checksum(stored)
-    return Assignment(planned, stored, units, people.design.cpu())
+    return stored
 
 
 def adopt(snapshot: Snapshot, trial: BaseTrial, assignment: Assignment) -> Batch:
@@ -200,7 +266,7 @@ def adopt(snapshot: Snapshot, trial: BaseTrial, assignment: Assignment) -> Batch
     cache.put("units", part.token, storable(assignment.units.frame).reset_index(drop=True))
     cache.put("design", (part.token, encoding), assignment.design)
     cache.put(("keys", part.slot), part.token, assignment.units.keys.copy())
-    if snapshot.settings.cluster is None:
+    if assignment.as_planned and snapshot.settings.cluster is None:
         table = assignment.planned.probabilities.cpu().expand(len(part), -1)
         cache.put("propensity", part.token, table.gather(1, part.arm[:, None])[:, 0])
     profiles(replace(snapshot, encoding=encoding), [part])
@@ -229,69 +295,81 @@ def stored_policy(snapshot: Snapshot, batch: Batch) -> BatchPolicy:
     return replace(policy, arm_names=arms.names[:n_arms], arm_parameters=arms.parameters[:n_arms])
 
 
-def _require_new(snapshot: Snapshot, batch: Batch, units: UnitTable) -> None:
-    index, parts = id_index(snapshot), all_parts(snapshot)
-    first, count = index.span(units.keys)
-    latest = index.part[(first + count - 1).clip(min=0)]
-    again = (count > 0) & (latest >= len(parts) - len(batch.parts))  # The batch is the latest.
-    if again.any():
-        raise InputError(
-            f"{first_row(units.frame[UNIT_ID], again)}, which is already in the batch."
-        )
-    if (column := snapshot.settings.cluster) is not None:
-        seen = [keys_of(part.units[column]) for part in batch.parts if column in part.units]
-        if seen and (split := np.isin(keys_of(units.frame[column]), np.concatenate(seen))).any():
-            raise InputError(
-                f"{first_row(units.frame[column], split)}, a cluster that already has its arm. "
-                "Hand over each cluster whole."
-            )
+@dataclass(frozen=True)
+class Room:
+    """What a part may use of a budget."""
+
+    paced: float  # if the batch is to use it evenly
+    most: float  # whatever the pace
+
+    @classmethod
+    def of(cls, budget: Budget, n_units: float, used: float = 0.0, share: float = 1.0) -> "Room":
+        """For a `share` of the units that bring the batch to `n_units`, when some is `used`."""
+        paced = (budget.allowance(n_units) - used) * share
+        if budget.total == math.inf:
+            return cls(paced, paced)
+        return cls(max(paced, 0.0), max(budget.total - used, 0.0) * share)
+
+    def allowance(self, budget: Budget, people: People) -> float:
+        """People with no cheaper arm to go to, such as those who return, may set a faster pace."""
+        if self.most == self.paced:
+            return self.paced
+        least = budget.values(people).where(people.allowed, math.inf).amin(-1, keepdim=True)
+        needed = float(people.mean(least)) * float(people.size.sum())
+        return min(max(self.paced, needed * (1 + 1e-12)), self.most)
 
 
 def draw_part(
     snapshot: Snapshot,
     policy: BatchPolicy,
     units: UnitTable,
-    allowances: Sequence[float],
+    rooms: Sequence[Room],
     place: tuple[int, int],
     checked: Checked | None,
     spare: Mapping[str, float] | None = None,
+    *,
+    people: People | None = None,
+    n_buckets: int | None = None,
 ) -> StoredPart:
-    """Draw more units under a batch's policy, using at most `allowances` of its budgets.
+    """Draw some of a batch's units under its policy, within the limits as they now stand.
 
-    `checked` is from `check_policy`, and `spare` what earlier parts left of the other limits.
-    A Dask bucket has no `spare`: it keeps every limit by itself.
+    Args:
+        rooms: For each of the policy's budgets.
+        place: The trial's index, and the part's position or bucket.
+        checked: From `check_policy`.
+        spare: What earlier parts left of the other limits. A Dask bucket has none: it keeps
+            every limit by itself.
+        people: The units, if they have been read.
+        n_buckets: Of a Dask table.
     """
-    people = PeopleReader.of(snapshot).read(units.frame)
-    rows = Draw.of(snapshot, units, people.limited_to(policy.allowed(people)), *place)
-    fitted = fit_part(
-        *(snapshot, rows.rows, policy, policy.budgets, allowances, spare or {}, checked),
-        may_read=spare is not None,
-    )
-    part = rows.pack(units.frame, policy, fitted.probabilities, fitted.balanced)
+    people = PeopleReader.of(snapshot).read(units.frame) if people is None else people
+    draw = Draw.of(snapshot, units, people, *place)
+    rows, returning = draw.rows.limited_to(policy.allowed(draw.rows)), None
+    if snapshot.settings.sticky:
+        safe = rows if checked is None else only_where_possible(rows, checked.in_doubt)
+        bucket = (place[1], n_buckets) if n_buckets else (0, 1)
+        returning = draw.returning(snapshot, units, safe.allowed, place[0], bucket)
+        rows = returning.pinned(rows)
+    pairs = zip(rooms, policy.budgets, strict=True)
+    allowances = [room.allowance(budget, rows) for room, budget in pairs]
+    try:
+        fitted = fit_part(
+            *(snapshot, rows, policy, policy.budgets, allowances, spare or {}, checked),
+            may_read=spare is not None,
+        )
+    except InfeasibleLimits as error:
+        if returning is None or not returning.any_kept:
+            raise
+        raise InfeasibleLimits(f"{returning.in_words(rows.size)} {error}") from None
+    part = draw.pack(units.frame, policy, fitted.probabilities, fitted.balanced, returning)
     usage = {SPARE + name: total for name, total in fitted.spare.items()}
     usage[UNPROTECTED] = fitted.unprotected_share * len(units.frame)
     return part | {"usage": json.dumps(json.loads(part["usage"]) | usage)}
 
 
-def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
-    """Assign more units in a running batch. Its hard limits hold for all its units so far."""
-    if not batch.trial.status.is_running:
-        raise InputError(
-            f"Trial {batch.index} is {batch.trial.status.name.lower()}. To keep a batch open "
-            "for more units, give get_next_batch `expected_units`."
-        )
-    _require_new(snapshot, batch, units)
-    check_size(covering := snapshot.enrolling(units.frame))
-    encoding = covering.encoding
-    policy = stored_policy(snapshot, batch)
-    n_units = batch.n_units + len(units.frame)
-    allowances = [budget.allowance(n_units) - batch.used(budget.name) for budget in policy.budgets]
-    usage = batch.parts[-1].usage.items()
-    spare = {name.removeprefix(SPARE): left for name, left in usage if name.startswith(SPARE)}
-    place, checked = (batch.index, len(batch.parts)), check_policy(snapshot, policy, batch.index)
-    part = draw_part(snapshot, policy, units, allowances, place, checked, spare)
-    snapshot.cache.put(("keys", place), part["token"], units.keys.copy())
-    return batch.revised(pieces=[*batch.stored["pieces"], part], encoding=codec.dumps(encoding))
+def unprotected_units(parts: Sequence[StoredPart]) -> float:
+    """Of parts that `draw_part` made."""
+    return sum(json.loads(part["usage"])[UNPROTECTED] for part in parts)
 
 
 def assignment_table(arms: Arms, part: BatchPart, ids: pd.Series | None = None) -> pd.DataFrame:

@@ -12,9 +12,16 @@ from ax_rho.allocators.base import NextBatch, Plan, PlanningSample, default_floo
 from ax_rho.allocators.rho import PROJECTION_TOLERANCE
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
 from ax_rho.batch.recommend import decision_to_improve
+from ax_rho.core.statistics import gram_by_arm
 from ax_rho.experiment.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.experiment.people import People, PeopleReader, stack
-from ax_rho.experiment.population import Enrolled, later_units, sample_sizes
+from ax_rho.experiment.population import (
+    PLANNING_TARGETS,
+    Enrolled,
+    enrolled,
+    later_units,
+    sample_sizes,
+)
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
@@ -111,6 +118,7 @@ class Planning:
     coming: People | None  # the other later units, as forecast
     budgets: list[Budget]
     terms: BatchLimits
+    kept: People | None = None  # see `plan_batch`
 
     @classmethod
     def of(
@@ -160,14 +168,21 @@ class Planning:
     ) -> PlanningSample:
         """The units to plan on, in the belief's basis. `past` stands in for the snapshot's."""
         horizon = self.horizon
+        now, pending = horizon.now, pending_gram(self.snapshot, belief)
+        if (kept := self.kept) is not None:
+            # Their arms are not the plan's to choose: they are information on its way.
+            now = now * max(1 - float(kept.size.sum()) / self.n_units, 1 / self.n_units)
+            columns = belief.columns(kept.design) * kept.size.sqrt()[:, None]
+            gram = gram_by_arm(columns, kept.allowed.int().argmax(-1), len(self.snapshot.arms))
+            pending = gram if pending is None else pending + gram
         return PlanningSample(
             design=belief.columns(horizon.rows.design),
-            units_now=horizon.now,
+            units_now=now,
             units_later=horizon.rows.size - horizon.now,
             decision=decision_to_improve(self.snapshot, belief, horizon.rows, past),
             goal=self.snapshot.settings.goal,
             feasible=feasible,
-            pending=pending_gram(self.snapshot, belief),
+            pending=pending,
         )
 
     def next_batch(self) -> NextBatch:
@@ -212,6 +227,31 @@ class Planning:
         )
 
 
+def whole_batch(
+    snapshot: Snapshot, first: People, order: Tensor, n_units: float
+) -> tuple[People, Tensor]:
+    """Rows that stand for a batch of which only the `first` have come, and an order for them.
+
+    A few people say little of the rest, so earlier batches' make up their number. An arm that
+    none of them may get is taken to be open to half of the batch.
+    """
+    rows, lacking = first, min(n_units, PLANNING_TARGETS) - float(first.size.sum())
+    if lacking > 0 and (past := enrolled(snapshot)) is not None:
+        sides = first, past.take(torch.arange(len(past)), lacking)
+        groups = {
+            group: torch.cat([side.groups.get(group, 0 * side.size) for side in sides])
+            for group in dict.fromkeys([*first.groups, *past.groups])
+        }
+        rows = replace(stack(sides), groups=groups)
+        order = torch.cat([order, len(first) + torch.arange(len(past)).to(order)])
+    live = snapshot.arms.live.to(rows.allowed)
+    if (live & ~torch.atleast_2d(rows.allowed).any(0)).any():
+        twice = rows.take(torch.arange(len(rows)).repeat(2))
+        allowed = torch.cat([rows.allowed.expand(len(rows), -1), live.expand(len(rows), -1)])
+        return twice.limited_to(allowed), torch.stack([order, order + len(rows)], 1).flatten()
+    return rows, order
+
+
 def plan_batch(
     snapshot: Snapshot,
     people: People,
@@ -222,6 +262,7 @@ def plan_batch(
     weights: Tensor | None = None,
     most_arms: int | None = None,
     rounded: bool = True,
+    kept: People | None = None,
 ) -> Planned:
     """Plan a batch and apply the plan to `people`.
 
@@ -231,6 +272,7 @@ def plan_batch(
         weights: Arm weights (n_arms,) from another generator, to use in place of a plan.
         most_arms: Use no more arms than this, drawn by their planned shares.
         rounded: Whether arms will be drawn for the rows, so that hard limits need slack.
+        kept: Those of the people who keep an earlier arm, each allowed that arm alone.
     """
     floor = None
     if weights is not None:
@@ -239,6 +281,7 @@ def plan_batch(
     planning = Planning.of(
         snapshot, people, order, batches_left, n_units=n_units, floor=floor, rounded=rounded
     )
+    planning = planning if kept is None else replace(planning, kept=kept)
     floor, budgets, terms = planning.floor, planning.budgets, planning.terms
     if weights is None:
         plan = planning.allocate(planning.next_batch())

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.batch.assign import assignment_table
+from ax_rho.batch.sticky import MOVED, RETURNING
 from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import waiting_batches
@@ -45,6 +46,8 @@ def probabilities(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
 def plans(snapshot: Snapshot) -> pd.DataFrame:
     first = {plan.trial.index: plan for plan in reversed(snapshot.plans)}
     rows, waiting = [], {found.trial_index: found for found in waiting_batches(snapshot)}
+    sticky = snapshot.settings.sticky or any(b.used(RETURNING) for b in snapshot.all_batches)
+    returning = {"n_returning": RETURNING, "n_moved": MOVED} if sticky else {}
     for batch in snapshot.all_batches:
         plan = first[batch.index]
         report = {name: x for name, x in plan.report.items() if not name.startswith("ax_rho")}
@@ -58,6 +61,7 @@ def plans(snapshot: Snapshot) -> pd.DataFrame:
                 **report,
             }
             | {"unprotected_share": batch.stored["unprotected_share"]}
+            | {name: round(batch.used(total)) for name, total in returning.items()}
             | {"n_waiting": max(awaited.missing.values()) if awaited else 0}
             | {"waiting": awaited.message if awaited else ""}
         )

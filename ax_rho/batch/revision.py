@@ -5,6 +5,8 @@ from ax.core.experiment import Experiment
 
 from ax_rho.batch.outcomes import publish
 from ax_rho.errors import InputError
+from ax_rho.experiment import workers
+from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.snapshot import Snapshot
@@ -12,8 +14,6 @@ from ax_rho.experiment.waiting import recounted
 from ax_rho.models.fitting import check_size, known_coefficients
 from ax_rho.tables import codec
 from ax_rho.tables.features import SAMPLE_ROWS, outline
-from ax_rho.experiment import workers
-from ax_rho.experiment.batches import BatchPart
 
 
 def discard(experiment: Experiment, trial_index: int, reason: str | None, *, failed: bool) -> None:

@@ -1,7 +1,7 @@
 """Under `sticky`, which of a batch's people and clusters have an arm to keep."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from ax_rho.core.linalg import pad_to
 from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.people import People
+from ax_rho.experiment.population import PLANNING_UNITS
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.ids import UNIT_ID
 
@@ -40,27 +41,27 @@ class Returning:
     def of(
         cls,
         snapshot: Snapshot,
+        parts: Iterable[BatchPart],
         allowed: Tensor,
         row_keys: np.ndarray,
         unit_keys: np.ndarray,
         member: Tensor | None,
-        bucket: tuple[int, int] = (0, 1),
     ) -> "Returning":
         """Look the rows up in the batches so far.
 
         Args:
             snapshot: The experiment.
+            parts: From `earlier_parts`.
             allowed: The arms open to the rows, (n_arms,) or (n_rows, n_arms).
             row_keys: Of the rows' ids.
             unit_keys: Of their units' ids, for batches from before `cluster` was set.
             member: Each unit's row, if the rows are clusters.
-            bucket: For a part of a Dask table: which, and of how many.
         """
         n_rows, n_arms, column = len(row_keys), len(snapshot.arms), snapshot.settings.cluster
         allowed, by_row = allowed.cpu().expand(n_rows, -1), pd.Index(row_keys)
         first, kept = torch.full((2, n_rows), -1)
         probabilities = torch.zeros(n_rows, n_arms, dtype=torch.float64)
-        for part in _earlier_parts(snapshot, bucket):
+        for part in parts:
             if member is None or column in part.units:
                 found = by_row.get_indexer(part.keys if column is None else part.keys_in(column))
             else:
@@ -82,12 +83,27 @@ class Returning:
             first, kept, probabilities / probabilities.sum(-1, keepdim=True).clamp_min(1e-300)
         )
 
+    @property
+    def any_kept(self) -> bool:
+        return bool((self.kept >= 0).any())
+
     def pinned(self, people: People) -> People:
         """The rows, with each that keeps an arm allowed no other."""
         kept = self.kept.to(people.allowed.device)[:, None]
         own = kept == torch.arange(people.allowed.shape[-1], device=kept.device)
+        return people.limited_to(own.where(kept >= 0, people.allowed)) if self.any_kept else people
+
+    def sample(self, people: People, order: Tensor) -> People | None:
+        """Some of the rows that keep an arm, `pinned` and sized to stand for them all."""
+        if not self.any_kept:
+            return None
+        staying = order[(self.kept >= 0).to(order.device)[order]]
+        return self.pinned(people).take(staying[:PLANNING_UNITS], float(people.size[staying].sum()))
+
+    def in_words(self, size: Tensor) -> str:
         return (
-            people.limited_to(own.where(kept >= 0, people.allowed)) if (kept >= 0).any() else people
+            f"{size.cpu()[self.kept >= 0].sum():,.0f} of these units keep an earlier arm under "
+            "sticky=True. Raise the limit, leave some of them out, or free them with `eligible`."
         )
 
     def logged(self, drawn_from: Tensor) -> Tensor:
@@ -101,11 +117,18 @@ class Returning:
         return {RETURNING: float(size[returning].sum()), MOVED: float(size[moved].sum())}
 
 
-def _earlier_parts(snapshot: Snapshot, bucket: tuple[int, int]) -> Iterator[BatchPart]:
-    """Those that may hold the rows, oldest first. A failed batch's people were treated too."""
+def earlier_parts(snapshot: Snapshot, before: int, bucket: tuple[int, int]) -> Iterator[BatchPart]:
+    """Those that may hold a table's people, oldest first. A failed batch's were treated too.
+
+    Args:
+        snapshot: The experiment.
+        before: The index of the table's own trial.
+        bucket: For a part of a Dask table: which, and of how many.
+    """
     column, (number, of) = snapshot.settings.cluster or UNIT_ID, bucket
     for batch in snapshot.all_batches:
-        for part in batch.parts if batch.trial.status != TrialStatus.ABANDONED else ():
+        sent = batch.index < before and batch.trial.status != TrialStatus.ABANDONED
+        for part in batch.parts if sent else ():
             dealt = part.stored.get("partition", {})
             # Buckets are remainders of one hash, so two meet only if they agree modulo this.
             common = math.gcd(dealt["of"], of) if dealt.get("column") == column else 1

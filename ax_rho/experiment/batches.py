@@ -62,6 +62,8 @@ class StoredBatch(TypedDict):
     unprotected_share: float
     accepting_units: bool
     closed: list[str]
+    expected_units: NotRequired[int]
+    totals: NotRequired[dict[str, list[float]]]
     log: NotRequired[dict[str, Any]]
     pieces: list[StoredPart]
 

@@ -76,11 +76,11 @@ class PartitionedUnits:
             # Rows arrive in any order, and sums in another order differ in their last bits.
             rows = with_categories(rows.iloc[keys_of(rows[UNIT_ID]).argsort()], categories)
             units = UnitTable.of(snapshot, rows, keep)
-            allowances = [
-                budget.allowance(n_rows) * (len(rows) / n_rows) for budget in policy.budgets
-            ]
+            rooms = [assign.Room.of(b, n_rows, share=len(rows) / n_rows) for b in policy.budgets]
             place = batch.index, bucket
-            part = assign.draw_part(snapshot, policy, units, allowances, place, checked)
+            part = assign.draw_part(
+                snapshot, policy, units, rooms, place, checked, n_buckets=n_buckets
+            )
             partition = {"column": column, "bucket": bucket, "of": n_buckets}
             return part | {
                 "key": None if key is None else str(key),
