@@ -65,7 +65,8 @@ def attach_log(
 
     order = batch_numbers(cells["label"])
     batches = [rows for _, rows in cells.groupby([order, cells["label"]], observed=True)]
-    places, entries, report = {}, {}, []
+    places: dict[Any, Placement] = {}
+    entries, report = {}, []
     for rows in batches:
         label, entry = rows["label"].iloc[0], _entry(snapshot, columns, rows, len(cells))
         if (index := _attached_before(snapshot, entry)) is None:

@@ -297,9 +297,9 @@ def plan_batch(
         if (control := snapshot.arms.status_quo) is not None and priority[control] > 0:
             priority[control] = 1e100
         generator = snapshot.generator("arms", snapshot.next_index)
-        kept = torch.zeros_like(snapshot.arms.live)
-        kept[torch.multinomial(priority, most_arms, generator=generator)] = True
-        people = people.limited_to(people.allowed & kept.to(people.allowed))
+        used = torch.zeros_like(snapshot.arms.live)
+        used[torch.multinomial(priority, most_arms, generator=generator)] = True
+        people = people.limited_to(people.allowed & used.to(people.allowed))
         terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
         planned = _applied(snapshot, plan, terms, budgets)
     return planned

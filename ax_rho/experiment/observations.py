@@ -114,6 +114,8 @@ def _unit_rows(
             pair = mix(own_keys, 0) + arm.astype("uint64")
             before = np.concatenate(pairs), np.concatenate(residuals)
             share = dependence.repeat_weights(pair, dependence.residuals(arm, outcome), *before)
+            # Alike within an arm, or the fit would lean towards the people who return least.
+            share = (np.bincount(arm, share) / np.bincount(arm).clip(min=1))[arm]
             weight = share if weight is None else weight * share
     design = part.design(snapshot.encoding)
     return UnitRows(
@@ -201,8 +203,8 @@ def summary_rows(
     batch_rows = []
     for label, rows in table.reset_index().groupby("label").indices.items():
         columns = table["arm"].to_numpy("int64"), mean, n * discount, within
-        tensors = [torch.from_numpy(column[rows]) for column in columns]
-        observations = UnitRows(context.expand(len(rows), -1), *tensors)
+        tensors = arm, outcome, weight, spread = [torch.from_numpy(c[rows]) for c in columns]
+        observations = UnitRows(context.expand(len(rows), -1), arm, outcome, weight, spread)
         version = b"".join(column.numpy().tobytes() for column in (context, *tensors))
         batch_rows.append(
             BatchRows(label, version, len(rows), (partial(lambda o: o, observations),))

@@ -15,7 +15,7 @@ from integration_tests.stateful.world import ID_TYPES
 SETUP = st.fixed_dictionaries(
     {
         "strategy": one_of(*STRATEGIES),
-        "options": some_of(OPTIONS, 5),
+        "options": some_of(OPTIONS, 7),
         "constraints": some_of(CONSTRAINTS, 2),
         "ids": one_of("int", "int", "int", *ID_TYPES),
         "space": one_of("choice", "choice", "catalogue"),

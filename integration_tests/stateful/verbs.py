@@ -21,7 +21,9 @@ def one_of(*values):
 
 
 def some_of(names, most):
-    return st.lists(st.sampled_from(list(names)), max_size=most, unique=True)
+    """Any number up to `most` is about as likely, where Hypothesis would favour few."""
+    lists = partial(st.lists, st.sampled_from(list(names)), unique=True)
+    return one_of(*range(most, -1, -1)).flatmap(lambda size: lists(min_size=size, max_size=size))
 
 
 def step(weight, **arguments):
