@@ -13,99 +13,122 @@ from ax_rho.core.model import DEFAULT_STRUCTURE, CurveTerms, Structure, fit, out
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics, in_periods
 
-# Standard deviations that are weighed, in units of the outcome's own: of an arm's step, which
-# lasts, or of a wobble, which is gone by the next batch; and the same for what all arms share.
-ARM_SIZES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-SHARED_SIZES = (0.003, 0.02, 0.12, 0.8)
-CHANCE_OF_STEPS, CHANCE_OF_WOBBLES = 0.2, 0.1
-MOST_ARMS = 32  # The arms with most units set the rate for all.
-# Change is left out while a whole run's worth is under this share of the runner-up's variance.
-NEGLIGIBLE = 0.2
+# Standard deviations that are weighed, in units of the outcome's own: of a step, which lasts, or
+# of a wobble, which is gone by the next batch.
+SIZES = (0.002, 0.006, 0.02, 0.06, 0.2, 0.6)
+# Prior chances that all arms take steps, that all wobble, and that one arm alone takes steps.
+CHANCE_OF_STEPS, CHANCE_OF_WOBBLES, CHANCE_OF_ONE = 0.2, 0.1, 0.3
+# And that what all arms share follows its likeliest law, only that law's wobbles, or stays still.
+SHARED_CHANCES = (0.1, 0.2, 0.7)
+MOST_ARMS = 16  # Those with most units are judged, and set the rate for the others.
+# Change is left out while a whole run's worth is under this share of every arm's own variance.
+NEGLIGIBLE = 0.4
 
 
 @dataclass(frozen=True)
 class ChangingFit:
     now: Posterior  # for the next batch
     overall: Posterior  # averaged over the units of the run
-    change_variance: Tensor  # (...,): of an arm's step from one batch to the next
+    change_variance: Tensor  # (..., n_arms): of a step from one batch to the next
 
 
-def _log_evidence(score: Tensor, precision: Tensor, arm_roots: Tensor, roots: Tensor) -> Tensor:
-    """Log likelihood (..., n_arm_laws, n_shared_laws) of arm paths `L u_a + M z`, u and z normal.
+def _integrated(precision: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """For standard normals whose data have this precision, and the score `right[..., -1]`.
 
-    With D an arm's precisions and `A = I + L' D L`, integrating out u_a leaves z the precision
-    `D - D L A^-1 L' D` and a like score, which are summed over arms.
+    Returns `F^-1 right`, where `F F' = I + precision`, and the log evidence.
+    """
+    factor = torch.linalg.cholesky_ex(precision + identity_like(precision)).L
+    solved = torch.linalg.solve_triangular(factor, right, upper=False)
+    return solved, solved[..., -1].square().sum(-1) / 2 - factor.diagonal(0, -2, -1).log().sum(-1)
+
+
+def _by_arm(score: Tensor, precision: Tensor, span: Tensor, walk: Tensor) -> tuple[Tensor, Tensor]:
+    """Integrate out each arm's path `L u` under each law: none, each step size, each wobble.
+
+    With D the arm's precisions by period and `A = I + L' D L`, the shared path is left with the
+    precision `D - D L A^-1 L' D`, and a like score.
+
+    Returns:
+        Log evidence (..., n_laws, n_arms), and that precision with the score as a last column.
+    """
+    sizes = span.new_tensor(SIZES)
+    steps = torch.cat([0 * sizes[:1], sizes, 0 * sizes])[:, None, None]
+    wobbles = torch.cat([0 * sizes[:1], 0 * sizes, sizes])[:, None, None]
+    score, precision = score.unsqueeze(-3), precision.unsqueeze(-3)
+    damping = 1 + precision * wobbles.square() / span
+    correction = (score.square() * wobbles.square() / span / damping - damping.log()).sum(-1) / 2
+    score, precision = (score / damping)[..., None], precision / damping
+    paths = (steps * walk.T).unsqueeze(-3)
+    paths[..., 0, :] = 1  # Each arm's level is as good as unknown.
+    weighted = paths * precision[..., None, :]
+    solved, evidence = _integrated(weighted @ paths.mT, torch.cat([weighted, paths @ score], -1))
+    left = torch.cat([torch.diag_embed(precision), score], -1) - solved[..., :-1].mT @ solved
+    return evidence + correction, left
+
+
+def _shared_evidence(left: Tensor, walks: Tensor, wobbles: Tensor, walk: Tensor, span: Tensor) -> Tensor:
+    """Log evidence (..., n, n_laws) of what `_by_arm` left (..., n, _, _), for laws (..., n_laws)."""
+    variances = walks.square()[..., None, None] * (walk @ walk.T)
+    variances = variances + torch.diag_embed(wobbles.square()[..., None] / span)
+    roots = torch.linalg.cholesky(variances).unsqueeze(-4)
+    left = roots.mT @ left.unsqueeze(-3)
+    return _integrated(left[..., :-1] @ roots, left[..., -1:])[1]
+
+
+def _step_sizes(score: Tensor, precision: Tensor, span: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Posterior mean sizes of a step: for each arm, for any other arm, and for the shared path.
 
     Args:
-        score: Precision times mean residual, (..., n_arm_laws, n_arms, n_periods).
-        precision: The same shape.
-        arm_roots: L, (n_arm_laws, n_periods, n_periods).
-        roots: M, (n_shared_laws, n_periods, n_periods).
+        score: Precision times mean residual, (..., n_arms, n_periods).
+        precision: Of those means.
+        span: Batches in each period, (n_periods,).
     """
+    sizes, n_arms = span.new_tensor(SIZES), score.shape[-2]
+    walk = torch.cat([0 * span[:1], _gaps(span)]).sqrt().expand(len(span), -1).tril()
+    evidence, left = _by_arm(score, precision, span, walk)
+    stepping = slice(1, 1 + len(SIZES))
 
-    def integrated(form: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        factor = torch.linalg.cholesky_ex(form + identity_like(form)).L
-        solved = torch.linalg.solve_triangular(factor, right, upper=False)
-        return solved, solved[..., -1].square().sum(-1) / 2 - factor.diagonal(0, -2, -1).log().sum(
-            -1
-        )
+    def by_hypothesis(terms: Tensor, axis: int) -> Tensor:
+        """Summed over arms: every arm under each law; then one arm alone under each step size."""
+        terms = terms.movedim((axis - 1, axis), (0, 1))
+        alike = terms.sum(1)
+        return torch.cat([alike, (terms[stepping] + (alike[0] - terms[0])).flatten(0, 1)]).movedim(0, axis)
 
-    paths = arm_roots[:, None].mT
-    weighted = paths * precision[..., None, :]
-    solved, own = integrated(
-        weighted @ paths.mT, torch.cat([weighted, paths @ score[..., None]], -1)
-    )
-    solved = solved.flatten(-3, -2)
-    left = torch.cat([torch.diag_embed(precision.sum(-2)), score.sum(-2)[..., None]], -1)
-    left = roots.mT @ (left - solved[..., :-1].mT @ solved).unsqueeze(-3)
-    return own.sum(-1, keepdim=True) + integrated(left[..., :-1] @ roots, left[..., -1:])[1]
+    evidence, left = by_hypothesis(evidence, -1), by_hypothesis(left, -3)
+    least = sizes[:1] / 3
+    grid = torch.cartesian_prod(torch.cat([0 * least, sizes]), torch.cat([least, sizes]))
+    likeliest = grid[_shared_evidence(left[..., :1, :, :], *grid.T, walk, span)[..., 0, :].argmax(-1)]
+    walks = likeliest[..., :1] * span.new_tensor([1, 0, 0])
+    wobbles = (likeliest[..., 1:] * span.new_tensor([1, 1, 0])).maximum(least)
+    evidence = evidence[..., None] + _shared_evidence(left, walks, wobbles, walk, span)
+
+    chances = [CHANCE_OF_STEPS, CHANCE_OF_WOBBLES, CHANCE_OF_ONE / n_arms]
+    counts = [len(SIZES), len(SIZES), len(SIZES) * n_arms]
+    prior = [1 - CHANCE_OF_STEPS - CHANCE_OF_WOBBLES - CHANCE_OF_ONE]
+    prior += [c / len(SIZES) for c, count in zip(chances, counts, strict=True) for _ in range(count)]
+    evidence = evidence + span.new_tensor(prior).outer(span.new_tensor(SHARED_CHANCES)).log()
+    weight = evidence.flatten(-2).softmax(-1).view_as(evidence)
+    by_law = weight.sum(-1)
+    every = by_law[..., stepping] @ sizes
+    alone = sizes @ by_law[..., -len(SIZES) * n_arms :].unflatten(-1, (-1, n_arms))
+    return every[..., None] + alone, every, (weight.sum(-2) * walks).sum(-1)
 
 
-def _step_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[Tensor, Tensor]:
-    """Posterior mean sizes (...,) of an arm's step and of a shared one, in units of the outcome's.
-
-    They are judged on the residuals of a fit without change, in the last `len(span)` periods.
-    """
+def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[Tensor, Tensor]:
+    """Step sizes by arm and shared, from a static fit's residuals in the last periods."""
     variance = outcome_variance(data)[..., None, None]
     design, total = data.batch_design[..., -len(span) :], data.batch_outcome[..., -len(span) :]
     units = design[..., 0, :]
     total = total + data.centre[..., None, None] * units - (fitted.mean[..., None] * design).sum(-2)
     # One rare event or large order in a small cell is no sign of change.
-    kurtosis = (data.spread[..., 1] / data.count.sum(-1).clamp_min(1))[
-        ..., None, None
-    ] / variance**2
-    noise = fitted.noise_variance[..., None] * (
-        1 + (kurtosis - 3).clamp_min(0) / units.clamp_min(1)
-    )
+    fourth = (data.spread[..., 1] / data.count.sum(-1).clamp_min(1))[..., None, None]
+    excess = (fourth / variance**2 - 3).clamp_min(0)
+    noise = fitted.noise_variance[..., None] * (1 + excess / units.clamp_min(1))
     score, precision = total * variance.sqrt() / noise, units * variance / noise
-    if units.shape[-2] > MOST_ARMS:
-        largest = units.sum(-1, keepdim=True).argsort(dim=-2, descending=True, stable=True)
-        score, precision = (
-            t.take_along_dim(largest[..., :MOST_ARMS, :], -2) for t in (score, precision)
-        )
-
-    sizes, shared = span.new_tensor(ARM_SIZES), span.new_tensor(SHARED_SIZES)
-    steps = torch.cat([sizes[:1] * 0, sizes, sizes * 0])
-    wobbles = torch.cat([sizes[:1] * 0, sizes * 0, sizes])
-    damping = 1 + precision.unsqueeze(-3) * (wobbles.square()[:, None, None] / span)
-    walk = torch.cat([span[:1] * 0, _gaps(span)]).sqrt().expand(len(span), -1).tril()
-    arm_roots = steps[:, None, None] * walk
-    arm_roots[..., 0] = 1  # Each arm's level is as good as unknown.
-    # The shared path wobbles; or it walks, with wobbles of the next size down.
-    wobble, shared = torch.diag(span.rsqrt()), shared[:, None, None]
-    walking = torch.linalg.cholesky(walk @ walk.T + wobble.square() / 36)
-    evidence = _log_evidence(
-        score.unsqueeze(-3) / damping,
-        precision.unsqueeze(-3) / damping,
-        arm_roots,
-        torch.cat([shared * wobble, shared * walking]),
-    )
-    chance = ((steps > 0) * CHANCE_OF_STEPS + (wobbles > 0) * CHANCE_OF_WOBBLES).to(span) / len(
-        sizes
-    )
-    chance[0] = 1 - CHANCE_OF_STEPS - CHANCE_OF_WOBBLES
-    weight = (evidence + chance.log()[:, None]).flatten(-2).softmax(-1).view_as(evidence)
-    return weight.sum(-1) @ steps, weight.sum(-2)[..., len(shared) :] @ shared.flatten()
+    judged = units.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS]
+    cells = (part.take_along_dim(judged[..., None], -2) for part in (score, precision))
+    own, others, shared = _step_sizes(*cells, span)
+    return others[..., None].expand_as(data.weight).scatter(-1, judged, own), shared
 
 
 def _gaps(span: Tensor) -> Tensor:
@@ -140,13 +163,15 @@ def _at(fitted: Posterior, steps: Tensor) -> Posterior:
 
 
 def _fit_with_steps(
-    data: Statistics, span: Tensor, size: Tensor, structure: Structure, cautious: bool
+    data: Statistics, span: Tensor, own: Tensor, shared: Tensor, structure: Structure, cautious: bool
 ) -> ChangingFit:
     """Column j is on in the periods before step j, so that all are off now."""
     gaps, n_periods = _gaps(span), data.batch_outcome.shape[-1]
     past, length = n_periods - len(span), gaps.sum().sqrt()
     steps = (gaps.sqrt() / length)[:, None].expand(-1, n_periods).tril(past)
-    terms = CurveTerms(len(gaps), size[1] * length, size[0] * length, arm_size_is_known=True)
+    largest = own.amax(-1)
+    sizes = shared.maximum(largest / 10) * length, largest * length
+    terms = CurveTerms(len(gaps), *sizes, by_arm=own / largest[..., None])
     fitted = fit(
         _with_steps(data, steps),
         structure=replace(structure, curves=(*structure.curves, terms)),
@@ -155,7 +180,7 @@ def _fit_with_steps(
     )
     units = data.batch_design[..., 0, past:].sum(-2)
     average = units @ steps[:, past:].T / units.sum(-1, keepdim=True)
-    variance = size[0] ** 2 * outcome_variance(data)
+    variance = own**2 * outcome_variance(data)[..., None]
     now, overall = _at(fitted, 0 * average), _at(fitted, average)
     return ChangingFit(now.widened(variance), overall.widened(0 * variance), variance)
 
@@ -202,19 +227,20 @@ def fit_changing(
     """
     data, span = in_periods(data, past_batches)
     static = fit(data, structure=structure, past_batches=past_batches, cautious=cautious)
-    unchanged = ChangingFit(static, static, torch.zeros_like(data.centre))
+    unchanged = ChangingFit(static, static, torch.zeros_like(data.square))
     if len(span) < 2 or data.weight.shape[-1] < 2:
         return unchanged
-    size = torch.stack(_step_sizes(data, static, span))
-    size[1] = size[1].maximum(size[0] / 3)
-    information = (data.weight / static.noise_variance).topk(2).values[..., 1]
-    moves = size[0] ** 2 * outcome_variance(data) * span.sum() * information > NEGLIGIBLE
+    own, shared = _learned_sizes(data, static, span)
+    # An arm's change matters beside its error against the others, which their units limit too.
+    information = data.weight / static.noise_variance
+    information = information * (1 - information / information.sum(-1, keepdim=True))
+    moves = (own**2 * information).amax(-1) * outcome_variance(data) * span.sum() > NEGLIGIBLE
     if not moves.any():
         return unchanged
     if moves.all():
-        return _fit_with_steps(data, span, size, structure, cautious)
+        return _fit_with_steps(data, span, own, shared, structure, cautious)
     part = Statistics(*(getattr(data, field.name)[moves] for field in fields(data)))
-    found = _fit_with_steps(part, span, size[:, moves], structure, cautious)
+    found = _fit_with_steps(part, span, own[moves], shared[moves], structure, cautious)
     return ChangingFit(
         _placed(static, found.now, moves),
         _placed(static, found.overall, moves),

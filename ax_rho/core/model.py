@@ -81,7 +81,7 @@ class CurveTerms:
     # Typical standard deviations, in units of the outcome's own.
     shared_size: float | Tensor
     arm_size: float | Tensor
-    arm_size_is_known: bool = False
+    by_arm: Tensor | None = None  # (..., n_arms): multiples of `arm_size`, which is then not learned
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class _Layout:
             columns = tuple(range(len(own_group), len(own_group) + curves.width))
             groups.append((len(self.columns), SharedTerms(every_arm, columns[:MOST_SHARED_CURVES])))
             own_group += [len(self.columns) + 1] * curves.width
-            self.held += [len(self.columns) + 1] * curves.arm_size_is_known
+            self.held += [len(self.columns) + 1] * (curves.by_arm is not None)
             self.columns += [columns, columns]
             self.typical += [curves.shared_size, curves.arm_size]
         blocks = [
@@ -144,7 +144,12 @@ class _Layout:
         ]
         self.shared = torch.cat([block.flatten(-2) for block in blocks], -1)
         own_columns = [0] * structure.arm_effects + [*own, *range(n_plain, n_columns)]
-        self.own = identity[own_columns].sum(0)
+        self.own, end = identity[own_columns].sum(0, keepdim=True), n_plain
+        for curves in structure.curves:
+            end += curves.width
+            if curves.by_arm is not None:
+                inside = identity[end - curves.width : end].any(0)
+                self.own = torch.where(inside, curves.by_arm[..., None], self.own)
         factor_group = [
             group
             for (group, _), block in zip(groups, blocks, strict=True)
@@ -158,11 +163,11 @@ class _Layout:
 
     def prior(self, sd: Tensor, noise: Tensor, level: Tensor) -> Scales:
         """The prior for group scales `sd` (..., n_groups)."""
-        n_columns = len(self.own)
+        n_columns = self.own.shape[-1]
         scale = sd[..., self.group[: n_columns + self.n_factors]]
         return Scales(
             level=level,
-            own=self.own * scale[..., :n_columns],
+            own=self.own * scale[..., None, :n_columns],
             shared=self.shared * scale[..., None, None, n_columns:],
             noise_variance=noise,
             batch_variance=sd[..., self.BATCH] ** 2,

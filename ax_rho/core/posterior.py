@@ -86,9 +86,9 @@ class Posterior:
         )
 
     def widened(self, variance: Tensor) -> "Posterior":
-        """The same with `variance` (...,) added to each arm's own level. `own` becomes square."""
+        """The same with `variance` (..., n_arms) added to each arm's own level. `own` becomes square."""
         covariance = self.own @ self.own.mT
-        covariance[..., 0, 0] += variance[..., None]
+        covariance[..., 0, 0] += variance
         # Columns that the model leaves out have no variance, which a Cholesky factor needs.
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
         diagonal.mul_(1 + 1e-12).add_(1e-60 * diagonal.amax(-1, keepdim=True) + 1e-300)
@@ -107,10 +107,10 @@ class Posterior:
 
 @dataclass(frozen=True)
 class Scales:
-    """A prior: arm a's coefficients are `level e_0 + own * u_a + shared[a] @ z`."""
+    """A prior: arm a's coefficients are `level e_0 + own[a] * u_a + shared[a] @ z`."""
 
     level: Tensor  # (...,)
-    own: Tensor  # (..., n_columns): standard deviations
+    own: Tensor  # (..., n_arms or 1, n_columns): standard deviations
     shared: Tensor  # (..., n_arms, n_columns, n_factors)
     noise_variance: Tensor  # (..., n_arms)
     batch_variance: Tensor  # (...,)
@@ -140,7 +140,7 @@ def _eliminated(prior: Scales, data: Statistics) -> tuple[Tensor, Tensor, Tensor
     """
     n_factors = prior.shared.shape[-1]
     precision = prior.noise_variance.reciprocal()[..., None, None]
-    batch_sd, own_sd = prior.batch_variance.sqrt()[..., None], prior.own[..., None, :, None]
+    batch_sd, own_sd = prior.batch_variance.sqrt()[..., None], prior.own[..., None]
     start = (prior.level - data.centre)[..., None, None, None]
 
     score = (data.moment[..., None] - data.gram[..., :1] * start) * precision
@@ -174,7 +174,7 @@ def condition(prior: Scales, data: Statistics, reference: Tensor) -> Update:
 
     The result describes the average batch, weighted by `reference` (..., n_batches).
     """
-    n_factors, own_sd = prior.shared.shape[-1], prior.own[..., None, :, None]
+    n_factors, own_sd = prior.shared.shape[-1], prior.own[..., None]
     own_root, own_standard, own_score, factors = _eliminated(prior, data)
 
     # Column 0 is the posterior mean; the others are loadings on the new standard factors.

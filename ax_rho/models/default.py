@@ -40,7 +40,7 @@ class Prepared:
             amounts=self.amounts,
             seen=None if self.basis is None else totals / totals[0],
             overall=None if fitted.overall is fitted.now else self._with_doubt(fitted.overall),
-            change_variance=float(fitted.change_variance),
+            change_variance=float(fitted.change_variance.max()),
         )
 
     def _with_doubt(self, posterior: Posterior) -> Posterior:
