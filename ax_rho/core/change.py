@@ -66,7 +66,9 @@ def _by_arm(score: Tensor, precision: Tensor, span: Tensor, walk: Tensor) -> tup
     return evidence + correction, left
 
 
-def _shared_evidence(left: Tensor, walks: Tensor, wobbles: Tensor, walk: Tensor, span: Tensor) -> Tensor:
+def _shared_evidence(
+    left: Tensor, walks: Tensor, wobbles: Tensor, walk: Tensor, span: Tensor
+) -> Tensor:
     """Log evidence (..., n, n_laws) of what `_by_arm` left (..., n, _, _), for laws (..., n_laws)."""
     variances = walks.square()[..., None, None] * (walk @ walk.T)
     variances = variances + torch.diag_embed(wobbles.square()[..., None] / span)
@@ -92,12 +94,16 @@ def _step_sizes(score: Tensor, precision: Tensor, span: Tensor) -> tuple[Tensor,
         """Summed over arms: every arm under each law; then one arm alone under each step size."""
         terms = terms.movedim((axis - 1, axis), (0, 1))
         alike = terms.sum(1)
-        return torch.cat([alike, (terms[stepping] + (alike[0] - terms[0])).flatten(0, 1)]).movedim(0, axis)
+        return torch.cat([alike, (terms[stepping] + (alike[0] - terms[0])).flatten(0, 1)]).movedim(
+            0, axis
+        )
 
     evidence, left = by_hypothesis(evidence, -1), by_hypothesis(left, -3)
     least = sizes[:1] / 3
     grid = torch.cartesian_prod(torch.cat([0 * least, sizes]), torch.cat([least, sizes]))
-    likeliest = grid[_shared_evidence(left[..., :1, :, :], *grid.T, walk, span)[..., 0, :].argmax(-1)]
+    likeliest = grid[
+        _shared_evidence(left[..., :1, :, :], *grid.T, walk, span)[..., 0, :].argmax(-1)
+    ]
     walks = likeliest[..., :1] * span.new_tensor([1, 0, 0])
     wobbles = (likeliest[..., 1:] * span.new_tensor([1, 1, 0])).maximum(least)
     evidence = evidence[..., None] + _shared_evidence(left, walks, wobbles, walk, span)
@@ -105,7 +111,9 @@ def _step_sizes(score: Tensor, precision: Tensor, span: Tensor) -> tuple[Tensor,
     chances = [CHANCE_OF_STEPS, CHANCE_OF_WOBBLES, CHANCE_OF_ONE / n_arms]
     counts = [len(SIZES), len(SIZES), len(SIZES) * n_arms]
     prior = [1 - CHANCE_OF_STEPS - CHANCE_OF_WOBBLES - CHANCE_OF_ONE]
-    prior += [c / len(SIZES) for c, count in zip(chances, counts, strict=True) for _ in range(count)]
+    prior += [
+        c / len(SIZES) for c, count in zip(chances, counts, strict=True) for _ in range(count)
+    ]
     evidence = evidence + span.new_tensor(prior).outer(span.new_tensor(SHARED_CHANCES)).log()
     weight = evidence.flatten(-2).softmax(-1).view_as(evidence)
     by_law = weight.sum(-1)
@@ -163,7 +171,12 @@ def _at(fitted: Posterior, steps: Tensor) -> Posterior:
 
 
 def _fit_with_steps(
-    data: Statistics, span: Tensor, own: Tensor, shared: Tensor, structure: Structure, cautious: bool
+    data: Statistics,
+    span: Tensor,
+    own: Tensor,
+    shared: Tensor,
+    structure: Structure,
+    cautious: bool,
 ) -> ChangingFit:
     """Column j is on in the periods before step j, so that all are off now."""
     gaps, n_periods = _gaps(span), data.batch_outcome.shape[-1]

@@ -81,7 +81,9 @@ class CurveTerms:
     # Typical standard deviations, in units of the outcome's own.
     shared_size: float | Tensor
     arm_size: float | Tensor
-    by_arm: Tensor | None = None  # (..., n_arms): multiples of `arm_size`, which is then not learned
+    by_arm: Tensor | None = (
+        None  # (..., n_arms): multiples of `arm_size`, which is then not learned
+    )
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,11 @@ from ax_rho.models.base import Bounds, Observations
 from ax_rho.tables.ids import mix, smallest
 
 # The factor by which the rows must grow before curves, or amounts, are learned again.
-CURVES_GROWTH, AMOUNTS_GROWTH = 1.5, 1.2
+CURVES_GROWTH, AMOUNTS_GROWTH = 2.0, 1.2
+# Early rows steer the rest of the run, and are quick to learn from.
+EARLY_GROWTH, EARLY_ROWS = 1.5, 3000
 # A sample has at most this many rows, and fewer if it would have more than this many numbers.
-SAMPLE_ROWS, SAMPLE_ELEMENTS = 16_384, 1 << 21
+SAMPLE_ROWS, SAMPLE_ELEMENTS = 1 << 15, 1 << 21
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,10 @@ class Checkpoints:
     def after(self, batch: Summary) -> "Checkpoints":
         summary, before = self.latest.summary + batch, self.amounts.summary
         latest = Checkpoint(self.latest.n_batches + 1, summary)
-        for_curves = summary.n_rows >= CURVES_GROWTH * self.curves.summary.n_rows
+        learned = self.curves.summary.n_rows
+        for_curves = summary.n_rows >= learned * (
+            EARLY_GROWTH if learned < EARLY_ROWS else CURVES_GROWTH
+        )
         # A new record is not left to wait: one such order could swing the next decision.
         record = max(summary.most, -summary.least) > 2 * max(before.most, -before.least)
         for_amounts = record or summary.n_rows >= AMOUNTS_GROWTH * before.n_rows

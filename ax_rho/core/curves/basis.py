@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import by_row_blocks
+from ax_rho.core.linalg import by_row_blocks, identity_like, inverse_root
 
 # Keeps the square root's slope finite where a point lies on a landmark.
 LEAST_SQUARED_DISTANCE = 1e-12
@@ -13,9 +13,17 @@ LEAST_SQUARED_DISTANCE = 1e-12
 
 def matern(points: Tensor, landmarks: Tensor) -> Tensor:
     """The Matérn 3/2 kernel `(1 + d) exp(-d)` at distance d, (..., n_points, n_landmarks)."""
-    lengths = (points * points).sum(-1, keepdim=True) + (landmarks * landmarks).sum(-1)
-    distance = (lengths + points @ (-2 * landmarks.T)).clamp_min(LEAST_SQUARED_DISTANCE).sqrt()
-    return (1 + distance) * (-distance).exp()
+    squares = (points @ (-2 * landmarks.T)).add_((landmarks * landmarks).sum(-1))
+    squares = squares.add_((points * points).sum(-1, keepdim=True))
+    distance = squares.clamp_min_(LEAST_SQUARED_DISTANCE).sqrt_()
+    decay = distance.neg().exp_()
+    return torch.addcmul(decay, decay, distance)
+
+
+def whitening(landmarks: Tensor, jitter: float) -> Tensor:
+    """W for which the columns `matern(points, landmarks) @ W` have independent unit coefficients."""
+    inner = matern(landmarks, landmarks)
+    return inverse_root(inner + jitter * identity_like(inner))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ax_rho.core.curves.basis import CurvedBasis, Curves, matern
+from ax_rho.core.curves.basis import CurvedBasis, Curves, matern, whitening
 from ax_rho.core.curves.relevance import learn_metric
 from ax_rho.core.curves.residuals import Residuals, linear_residuals
 from ax_rho.core.curves.screen import Signs, screen
@@ -14,11 +14,12 @@ from ax_rho.core.model import TYPICAL_INTERACTION
 from ax_rho.core.sample import Sample
 
 # The chance that a test lets curves in when there are none. They would cost time and little else.
-TEST_LEVEL = 0.02
+# It falls in proportion past this many rows, where time counts and real curves are plain to see.
+TEST_LEVEL, MANY_ROWS = 0.02, 4000
 FEWEST_ROWS = 100
 # Residuals under this share of the outcome's variance are the fit's own rounding.
 EXACT_FIT = 1e-5
-FEWEST_LANDMARKS, MOST_LANDMARKS = 64, 256  # Between these, twice the root of the rows.
+FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # Between these, four times the root of the rows.
 MOST_SHARED, FEWEST_COLUMNS = 48, 4
 # A column is kept if an arm's units would say at least this much of it, against its prior's 1.
 LEAST_INFORMATION = 0.05
@@ -29,12 +30,10 @@ MOST_ELEMENTS = 4_000_000
 def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[Curves, Tensor]:
     """The leading principal components of a kernel's Nyström columns; what they leave over."""
     metric, ratio = learn_metric(rows, signs.relevance)
-    count = int(2 * (scale_up * len(rows.residual)) ** 0.5)
+    count = int(4 * (scale_up * len(rows.residual)) ** 0.5)
     count = min(max(count, FEWEST_LANDMARKS), MOST_LANDMARKS)
     landmarks = (rows.landmarks(metric, count, passes=2) @ metric).double()
-    inner = matern(landmarks, landmarks)
-    root = torch.linalg.cholesky(inner + 1e-4 * identity_like(inner))
-    mixing = torch.linalg.solve_triangular(root, identity_like(root), upper=False).T
+    mixing = whitening(landmarks, 1e-4)
     kernel = matern(rows.features @ metric, landmarks.float())
     mean = kernel.mean(0)
     columns = (kernel - mean) @ mixing.float()
@@ -43,7 +42,7 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
     share, directions = variance.flip(0) / total, directions.flip(1)
     units = scale_up * float(rows.weight.sum()) / len(rows.sizes)
     useful = int((share * (ratio * units) > LEAST_INFORMATION).sum())
-    width = min(most, max(useful, min(FEWEST_COLUMNS, int((share > 1e-6).sum()))))
+    width = min(most, count // 2, max(useful, min(FEWEST_COLUMNS, int((share > 1e-6).sum()))))
     directions = directions[:, :width] / total.sqrt()
     mixing = mixing @ directions
     size = float(rows.variance * ratio / (1 + ratio)) ** 0.5
@@ -60,7 +59,7 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
     if not shared:
         return curves, rows.residual
     columns = columns @ directions.float()
-    sums = rows.gram(torch.cat([columns, rows.residual[:, None]], 1))[0]
+    sums = rows.gram(columns, rows.residual[:, None])[0]
     gram = ratio * sums[:-1, :-1]
     coefficients = torch.linalg.solve(gram + identity_like(gram), ratio * sums[:-1, -1])
     return curves, rows.residual - columns @ coefficients
@@ -94,14 +93,15 @@ def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> Curv
     if room < 2 * FEWEST_COLUMNS or rows.variance < EXACT_FIT:
         return None
     scale_up = (n_rows or len(sample)) / len(sample)
+    level = TEST_LEVEL * min(1, MANY_ROWS / len(sample))
     shared, by_arm = screen(rows)
     found = []
-    if shared.p_value < TEST_LEVEL and shared.p_value <= by_arm.p_value:
+    if shared.p_value < level and shared.p_value <= by_arm.p_value:
         curves, left = _curves(rows.pooled(), shared, scale_up, min(MOST_SHARED, room // 2))
         found.append(curves)
         rows = replace(rows, residual=left)
         room, by_arm = room - curves.width, screen(rows)[1]
-    if by_arm.p_value < TEST_LEVEL:
+    if by_arm.p_value < level:
         # With the arms' slopes left out, the kernel would be fitted to a smooth curve's ripples.
         rows = replace(rows, residual=rows.residual + rows.fitted(rows.features, rows.arm_slopes))
         found.append(_curves(rows, by_arm, scale_up, room)[0])

@@ -28,12 +28,13 @@ class Residuals:
     shuffled: Tensor  # (n_rows,): the rows in an order that looks random
     centre: Tensor  # (n_columns,), and
     scaling: Tensor  # (n_columns, n_features): features = (design - centre) @ scaling
+    shared_slopes: Tensor  # (1, n_features)
     arm_slopes: Tensor  # (n_arms, n_features): what was fitted of each arm's own
     slope_ratio: float = 0.0  # an arm slope's prior variance over the noise variance
 
     def pooled(self) -> "Residuals":
         """The same rows, as if all had one arm."""
-        return replace(self, sizes=[len(self.residual)])
+        return replace(self, sizes=[len(self.residual)], arm_slopes=self.shared_slopes)
 
     @cached_property
     def arm(self) -> Tensor:
@@ -48,11 +49,11 @@ class Residuals:
         pairs = zip(left.T.split(self.sizes, 1), right.split(self.sizes), strict=True)
         return torch.stack([a @ b for a, b in pairs])
 
-    def gram(self, columns: Tensor) -> Tensor:
-        """Each arm's weighted sums of products about its own means, (n_arms, width, width)."""
-        rows = (
-            torch.cat([torch.ones_like(columns[:, :1]), columns], 1) * self.weight.sqrt()[:, None]
-        )
+    def gram(self, *columns: Tensor) -> Tensor:
+        """Each arm's weighted sums of products of all `columns`, about its own means."""
+        rows = torch.cat([torch.ones_like(self.weight[:, None]), *columns], 1)
+        if (self.weight != 1).any():
+            rows = rows * self.weight.sqrt()[:, None]
         sums = self.products(rows, rows)
         return sums[:, 1:, 1:] - sums[:, 1:, :1] * sums[:, :1, 1:] / sums[:, :1, :1]
 
@@ -101,7 +102,7 @@ def group_means(values: Tensor, weight: Tensor, group: Tensor) -> Tensor:
     return torch.bincount(group, values * weight) / totals
 
 
-def _ridge(gram: Tensor, moment: Tensor, noise: Tensor) -> tuple[Tensor, float]:
+def _ridge(gram: Tensor, moment: Tensor, noise: Tensor, least: float = 0.0) -> tuple[Tensor, float]:
     """Slopes (n_groups, p) shrunk by the prior variance that their scores' size implies.
 
     With slopes of variance v, `E |moment|^2 = noise tr(gram) + v |gram|^2`. Returns v / noise too.
@@ -109,7 +110,7 @@ def _ridge(gram: Tensor, moment: Tensor, noise: Tensor) -> tuple[Tensor, float]:
     trace = gram.diagonal(dim1=-2, dim2=-1).sum()
     excess = float((moment.square().sum() / noise - trace) / (gram.square().sum() + 1e-30))
     # The upper end keeps collinear columns solvable in float32.
-    ratio = min(max(excess, 0.0), 1e4 / float(gram.max() + 1e-30))
+    ratio = min(max(excess, least), 1e4 / float(gram.max() + 1e-30))
     return torch.linalg.solve(ratio * gram + identity_like(gram), ratio * moment), ratio
 
 
@@ -117,7 +118,8 @@ def _standardised(sample: Sample) -> Residuals | None:
     design, outcome = sample.design, sample.outcome
     centre = design.mean(0)
     centred = (design - centre).float()
-    low, high, spread = centred.amin(0), centred.amax(0), centred.square().mean(0).sqrt()
+    low, high = (torch.from_numpy(extreme(centred.numpy(), 0)) for extreme in (np.min, np.max))
+    spread = centred.square().mean(0).sqrt()
     varying = (high > low).nonzero()[:, 0]
     if len(varying) == 0 or outcome.min() == outcome.max():
         return None
@@ -139,6 +141,7 @@ def _standardised(sample: Sample) -> Residuals | None:
         shuffled=torch.empty_like(order).scatter_(0, order, torch.arange(len(order))),
         centre=centre,
         scaling=scaling,
+        shared_slopes=torch.zeros(()),
         arm_slopes=torch.zeros(()),
     )
 
@@ -155,15 +158,16 @@ def linear_residuals(sample: Sample) -> Residuals | None:
     batch_size, gram = torch.bincount(batch, weight), rows.gram(features)
     pooled_gram, weighted = gram.sum(0, keepdim=True), features * weight[:, None]
     effects, shared, own = torch.zeros_like(batch_size), 0 * gram[:1, 0], 0 * gram[:, 0]
+    # Where rows are plenty, a shrunken shared slope would leave a trace that passes for a curve.
+    least = float(len(features) > 10 * features.shape[1])
     for _ in range(SWEEPS):
         residual = residual - group_means(residual, weight, rows.arm)[rows.arm]
         noise = (weight @ residual.square() / weight.sum()).clamp_min(1e-12)
         moment = rows.products(residual[:, None], weighted)[:, 0]
         moment = moment + (gram @ (shared + own)[..., None])[..., 0]
         before = shared + own
-        shared, _ = _ridge(
-            pooled_gram, (moment - (gram @ own[..., None])[..., 0]).sum(0, True), noise
-        )
+        left = (moment - (gram @ own[..., None])[..., 0]).sum(0, True)
+        shared, _ = _ridge(pooled_gram, left, noise, least)
         own, ratio = _ridge(gram, moment - (gram @ shared[..., None])[..., 0], noise)
         residual = residual - rows.fitted(features, shared + own - before) + effects[batch]
         sums = torch.bincount(batch, residual * weight)
@@ -173,4 +177,4 @@ def linear_residuals(sample: Sample) -> Residuals | None:
         effects = sums * spread / (spread * batch_size + noise)
         residual = residual - effects[batch]
     residual = residual - group_means(residual, weight, rows.arm)[rows.arm]
-    return replace(rows, residual=residual, arm_slopes=own, slope_ratio=ratio)
+    return replace(rows, residual=residual, shared_slopes=shared, arm_slopes=own, slope_ratio=ratio)

@@ -7,11 +7,11 @@ import torch
 from scipy.special import chdtrc, chdtri
 from torch import Tensor
 
-from ax_rho.core.curves.basis import matern
+from ax_rho.core.curves.basis import matern, whitening
 from ax_rho.core.curves.residuals import Residuals
 from ax_rho.core.linalg import identity_like
 
-LANDMARKS = 32
+LANDMARKS, FEW_ROWS = 32, 1024
 # Lengthscale, as a share of the features' total spread, before anything is learned of it.
 USUAL_LENGTHSCALE = 0.4
 # Waves over a standardised feature: a U or a bump, a step, and a narrow bump.
@@ -29,18 +29,19 @@ class Signs:
 def _single_terms(rows: Residuals) -> list[tuple[Tensor, Tensor]]:
     """Scores and their variances by arm: for waves in each feature, and for products of two."""
     x, weight = rows.features, rows.weight
-    waves = torch.cat(
-        [(f * x + phase).sin_() for f, phase in zip(FREQUENCIES, PHASES, strict=True)], 1
-    )
-    waves = (waves - waves.mean(0)).unflatten(1, (len(FREQUENCIES), -1))
-    along = (waves * x[:, None]).sum(0) / x.square().sum(0)
-    waves = waves.addcmul_(along, x[:, None], value=-1).flatten(1)
+    phases, frequencies = (torch.tensor(values)[:, None] for values in (PHASES, FREQUENCIES))
+    waves = torch.addcmul(phases, frequencies, x[:, None]).sin_()
+    # What a straight line can follow is taken out. It need not be exact: residuals hold little.
+    few, few_x = waves[rows.shuffled[:FEW_ROWS]], x[rows.shuffled[:FEW_ROWS], None]
+    level = few.mean(0)
+    along = ((few - level) * few_x).sum(0) / few_x.square().sum(0).clamp_min(1e-6)
+    waves = waves.sub_(level).addcmul_(along, x[:, None], value=-1).flatten(1)
     score = (weight * rows.residual)[:, None]
     # Neither guess at a row's noise is safe alone: one misses large outcomes, the other is
     # near zero wherever a rare event has not happened yet.
     noise = (weight * (rows.residual.square() + rows.variance) / 2)[:, None]
     squares = x.square()
-    by_wave = rows.products(score, waves), rows.products(noise, waves.square())
+    by_wave = rows.products(score, waves), rows.products(noise, waves.square_())
     by_pair = rows.products(x * score, x), rows.products(squares * noise, squares)
     floor = rows.variance  # One row's worth, for columns that are zero but for rounding.
     return [(by_wave[0], by_wave[1] + floor), (by_pair[0], by_pair[1] + floor)]
@@ -53,28 +54,28 @@ def _kernel_sums(rows: Residuals) -> tuple[Tensor, Tensor]:
     points = rows.features @ metric
     metric = metric / (USUAL_LENGTHSCALE * points.square().sum(-1).mean().sqrt())
     landmarks = rows.landmarks(metric, LANDMARKS, passes=1) @ metric
-    inner = matern(landmarks, landmarks)
-    root = torch.linalg.cholesky(inner + 1e-3 * identity_like(inner))
-    mixing = torch.linalg.solve_triangular(root, identity_like(root), upper=False).T
-    columns = matern(rows.features @ metric, landmarks) @ mixing
+    columns = matern(rows.features @ metric, landmarks) @ whitening(landmarks, 1e-3)
     columns -= columns.mean(0)
     # A row's product with itself says nothing of curves, and is wild under heavy tails.
     excess = rows.weight.square() * (rows.residual.square() - rows.variance)
-    own = torch.bincount(rows.arm, excess * columns.square().sum(-1))
-    return rows.gram(torch.cat([rows.features, columns, rows.residual[:, None]], 1)), own
+    own = torch.bincount(rows.arm, excess * columns.norm(dim=-1).square())
+    return rows.gram(rows.features, columns, rows.residual[:, None]), own
+
+
+def _beyond_slopes(sums: Tensor, n_features: int, ratio: float) -> Tensor:
+    """The sums of the other columns, less what slopes of variance `ratio` would fit of them."""
+    linear, cross = sums[:, :n_features, :n_features], sums[:, :n_features, n_features:]
+    fitted = cross.mT @ torch.linalg.solve(ratio * linear + identity_like(linear), cross)
+    return sums[:, n_features:, n_features:] - ratio * fitted
 
 
 def _kernel_test(
-    rows: Residuals, sums: Tensor, own: Tensor, ratio: float, form: Tensor
+    rows: Residuals, score: Tensor, gram: Tensor, own: Tensor, form: Tensor
 ) -> tuple[float, float]:
-    """`sum_ab form_ab b_a' b_b` as a scaled chi-square (Satterthwaite): its value and freedom.
+    """`sum_ab form_ab score_a' score_b` as a scaled chi-square (Satterthwaite), with its freedom.
 
-    `b_a = F_a' r_a` has covariance `F_a' F_a` less what slopes of variance `ratio` have fitted.
+    Each score has the covariance `gram` times the noise, and `own` is its rows' own excess.
     """
-    p = rows.features.shape[1]
-    linear, cross, score = sums[:, :p, :p], sums[:, :p, p:-1], sums[:, p:-1, -1]
-    fitted = cross.mT @ torch.linalg.solve(ratio * linear + identity_like(linear), cross)
-    gram = sums[:, p:-1, p:-1] - ratio * fitted
     mean = float(gram.diagonal(dim1=1, dim2=2).sum(-1) @ form.diagonal())
     if mean < 1e-4 * float(rows.weight.sum()):  # Straight lines can say all that the kernel can.
         return 0.0, 1.0
@@ -107,9 +108,14 @@ def screen(rows: Residuals) -> tuple[Signs, Signs]:
     each = [(score.square() / variance).sum(0) for score, variance in singles]
     size = torch.bincount(rows.arm, rows.weight)
     free = 1e4 / float(size.sum())  # Shared slopes are as good as unshrunk.
-    together = _kernel_test(rows, sums.sum(0, True), own.sum(0, True), free, torch.ones(1, 1))
+    p = rows.features.shape[1]
+    left = _beyond_slopes(sums.sum(0, True), p, free)
+    together = _kernel_test(
+        rows, left[:, :-1, -1], left[:, :-1, :-1], own.sum(0, True), torch.eye(1)
+    )
     contrasts = torch.eye(len(size)) - (size / size.sum())[:, None]
-    apart = _kernel_test(rows, sums, own, rows.slope_ratio, contrasts.T @ contrasts)
+    gram = _beyond_slopes(sums, p, rows.slope_ratio)[:, :-1, :-1]
+    apart = _kernel_test(rows, sums[:, p:-1, -1], gram, own, contrasts.T @ contrasts)
     return (
         _signs(pooled[0], pooled[1], 1, together),
         _signs(each[0] - pooled[0], each[1] - pooled[1], max(len(size) - 1, 1), apart),
