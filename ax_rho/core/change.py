@@ -69,7 +69,7 @@ def _by_arm(score: Tensor, precision: Tensor, span: Tensor, walk: Tensor) -> tup
 def _shared_evidence(
     left: Tensor, walks: Tensor, wobbles: Tensor, walk: Tensor, span: Tensor
 ) -> Tensor:
-    """Log evidence (..., n, n_laws) of what `_by_arm` left (..., n, _, _), for laws (..., n_laws)."""
+    """Log evidence (..., n, n_laws) of n sums that `_by_arm` left, for laws (..., n_laws)."""
     variances = walks.square()[..., None, None] * (walk @ walk.T)
     variances = variances + torch.diag_embed(wobbles.square()[..., None] / span)
     roots = torch.linalg.cholesky(variances).unsqueeze(-4)

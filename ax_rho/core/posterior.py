@@ -86,7 +86,7 @@ class Posterior:
         )
 
     def widened(self, variance: Tensor) -> "Posterior":
-        """The same with `variance` (..., n_arms) added to each arm's own level. `own` becomes square."""
+        """The same with `variance` (..., n_arms) added to each arm's level, and a square `own`."""
         covariance = self.own @ self.own.mT
         covariance[..., 0, 0] += variance
         # Columns that the model leaves out have no variance, which a Cholesky factor needs.

@@ -39,6 +39,8 @@ class Sample:
 
 def merged(samples: Sequence[Sample], size: int) -> Sample:
     """The sample of at most `size` rows from the union of those that `samples` came from."""
+    if len(samples) == 1:
+        return samples[0]
     width = max(sample.design.shape[-1] for sample in samples)
     design = torch.cat([pad_to(sample.design, width) for sample in samples])
     others = (torch.cat([getattr(s, field.name) for s in samples]) for field in fields(Sample)[1:])

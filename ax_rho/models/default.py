@@ -14,7 +14,14 @@ from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics
 from ax_rho.models.base import Bounds, LinearBelief, Observations, require_small
 from ax_rho.models.linear import LinearModel, statistics_of
-from ax_rho.models.outcomes import amounts_of, bounds, checkpoints, sample_key, sample_of
+from ax_rho.models.outcomes import (
+    amounts_of,
+    bounds,
+    checkpoints,
+    sample_ahead,
+    sample_key,
+    sample_of,
+)
 from ax_rho.tables import codec
 
 codec.registered("Curves")(Curves)
@@ -83,6 +90,7 @@ class DefaultModel:
             terms = (CurveTerms(c.width, c.shared_size, c.arm_size) for c in basis.curves)
             structure = replace(structure, curves=tuple(terms))
         statistics = statistics_of(observations, basis, amounts)
+        sample_ahead(observations)
         return Prepared(statistics, structure, basis, amounts, bounds(observations))
 
 

@@ -24,6 +24,7 @@ CURVES_GROWTH, AMOUNTS_GROWTH = 2.0, 1.2
 EARLY_GROWTH, EARLY_ROWS = 1.5, 3000
 # A sample has at most this many rows, and fewer if it would have more than this many numbers.
 SAMPLE_ROWS, SAMPLE_ELEMENTS = 1 << 15, 1 << 21
+MOST_PARTS = 64  # A sample's parts are merged when there are more.
 
 
 @dataclass(frozen=True)
@@ -140,13 +141,17 @@ def bounds(observations: Observations) -> Bounds | None:
     return Bounds(0.0, 1.0, 1.0) if seen.most <= 1 else Bounds(0.0, math.inf, seen.most)
 
 
-def _sampled(rows: UnitRows, position: int, label: int, size: int, amounts: bool) -> Sample:
+def _sampled(
+    rows: UnitRows, position: int, label: int, size: int, amounts: bool, most: int
+) -> Sample:
+    """At most `size` of the rows, and none whose priority is over `most`."""
     outcome = rows.outcome.numpy()
     keys = np.arange(len(outcome), dtype="uint64") if rows.keys is None else rows.keys
     wanted = np.flatnonzero(((outcome != 0) | (not amounts)) & (rows.within_variance is None))
     # Mixed twice, so that a person who comes again is sampled afresh.
     priority = mix(mix(keys[wanted], 0), int(label) % 2**64).view("int64")
-    lowest = smallest(priority, size)
+    lowest = np.flatnonzero(priority <= most)
+    lowest = lowest[smallest(priority[lowest], size)]
     chosen = torch.from_numpy(wanted[lowest])
     return Sample(
         design=rows.design.index_select(0, chosen),
@@ -168,18 +173,33 @@ def sample_key(observations: Observations, n_batches: int) -> tuple:
     return observations.versions[:n_batches], observations.layout, _sample_size(observations)
 
 
-def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
-    """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
+def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) -> list[Sample]:
     versions, layout, size = sample_key(observations, n_batches)
 
     def add(parts: list[Sample], position: int) -> list[Sample]:
         batch = observations.batches[position]
-        draw = partial(_sampled, position=position, label=batch.label, size=size, amounts=amounts)
-        parts = parts + batch.map(draw)
-        return [merged(parts, size)] if sum(map(len, parts)) > 2 * size else parts
+        most = int(parts[0].priority[-1]) if parts and len(parts[0]) == size else 2**63 - 1
+        options = {"label": batch.label, "size": size, "amounts": amounts, "most": most}
+        parts = parts + batch.map(partial(_sampled, position=position, **options))
+        is_large = len(parts) > MOST_PARTS or sum(map(len, parts)) > 2 * size
+        return [merged(parts, size)] if is_large else parts
 
+    observations.cache.put(("sampled", amounts), layout, n_batches)
     kept = observations.cache.get(("sample", amounts), (layout, size), Cache)
-    return merged(kept.fold("parts", versions, add, []), size)
+    return kept.fold("parts", versions, add, [])
+
+
+def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
+    """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
+    return merged(_sampled_parts(observations, n_batches, amounts), _sample_size(observations))
+
+
+def sample_ahead(observations: Observations) -> None:
+    """Sample a new batch while its rows are at hand, to spare reading it at the next checkpoint."""
+    n_batches = len(observations.batches)
+    for amounts in (False, True):
+        if observations.cache.peek(("sampled", amounts), observations.layout) == n_batches - 1:
+            _sampled_parts(observations, n_batches, amounts)
 
 
 def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amounts | None:

@@ -21,7 +21,7 @@ def matern(points: Tensor, landmarks: Tensor) -> Tensor:
 
 
 def whitening(landmarks: Tensor, jitter: float) -> Tensor:
-    """W for which the columns `matern(points, landmarks) @ W` have independent unit coefficients."""
+    """W such that `matern(points, landmarks) @ W` takes independent unit coefficients."""
     inner = matern(landmarks, landmarks)
     return inverse_root(inner + jitter * identity_like(inner))
 
