@@ -24,10 +24,10 @@ from ax_rho.comparison.problems import WrongModel
 
 STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 SURE = 0.95
+Counts = dict[str, tuple[float, float]]  # each figure as a count, and what it is out of
 
 
-def one_run(problem: WrongModel, strategy: str, index: int, seed: int) -> dict[str, float]:
-    """Each figure as a count and, under its name with " of", the number that it is out of."""
+def one_run(problem: WrongModel, strategy: str, index: int, seed: int) -> Counts:
     # REAL always personalises. Its winner is still the best single arm.
     options = {k: v for k, v in problem.options.items() if (strategy, k) != ("real", "goal")}
     method = STRATEGIES[strategy](batches=problem.batches, **options)
@@ -40,7 +40,7 @@ def one_run(problem: WrongModel, strategy: str, index: int, seed: int) -> dict[s
     leader = run.client.get_stopping_summary().arms.iloc[0]
     right, sure = leader["arm"] == run.best_arm, leader["probability_best"] > SURE
     even = replicate(problem, EvenSplit(), index, seed=seed).picked_arm == run.best_arm
-    shares = {
+    return {
         "covered": (covered.sum(), len(covered)),
         "ok": (ok.sum(), len(ok)),
         "leaders ok": (ok[table["mean"].nlargest(2).index].sum(), 2),
@@ -50,18 +50,13 @@ def one_run(problem: WrongModel, strategy: str, index: int, seed: int) -> dict[s
         "sure": (sure, 1),
         "wrong": (sure and not right, sure),
     }
-    return {
-        key: float(value)
-        for name, pair in shares.items()
-        for key, value in zip((name, f"{name} of"), pair, strict=True)
-    }
 
 
-def percentages(runs: pd.DataFrame) -> dict[str, str]:
+def percentages(runs: list[Counts]) -> dict[str, str]:
     """Each count over its total, with a standard error that takes runs as the independent draws."""
     row = {}
-    for name in (name for name in runs if not name.endswith(" of")):
-        count, total = runs[name], runs[f"{name} of"]
+    for name in runs[0]:
+        count, total = np.array([run[name] for run in runs], float).T
         share = count.sum() / total.sum() if total.any() else np.nan
         error = (count - share * total).std() / len(runs) ** 0.5 / max(total.mean(), 1e-300)
         row[name] = f"{100 * share:.1f} ({100 * error:.1f})"
@@ -81,10 +76,9 @@ def main() -> None:
         runs = {}
         for kind in options.worlds:
             problem = WrongModel(kind, status_quo=options.status_quo)
-            found = [one_run(problem, strategy, i, options.seed) for i in range(options.runs)]
-            runs[kind] = pd.DataFrame(found)
+            runs[kind] = [one_run(problem, strategy, i, options.seed) for i in range(options.runs)]
             print(strategy, kind, *percentages(runs[kind]).values(), file=sys.stderr)
-        runs["all"] = pd.concat(runs.values())
+        runs["all"] = [run for found in runs.values() for run in found]
         rows += [{"strategy": strategy, "world": kind} | percentages(runs[kind]) for kind in runs]
     print(pd.DataFrame(rows).to_markdown(index=False))
 
