@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, Literal, Self
@@ -19,7 +19,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards import default_analyses
 from ax_rho.analysis.effects import effects_table
-from ax_rho.analysis.log import log_parts, write_log
+from ax_rho.analysis.log import log_parts, trial_summary, write_log
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
@@ -937,6 +937,29 @@ class BatchClient(Client):
             2
         """
         return stopping_summary(self._snapshot())
+
+    def summarize(
+        self,
+        trial_indices: Iterable[int] | None = None,
+        trial_statuses: Sequence[Any] | None = None,
+    ) -> pd.DataFrame:
+        """Ax's table of raw means by trial and arm. For conclusions, use `estimate_effects`.
+
+        Args:
+            trial_indices: By default all trials.
+            trial_statuses: Only those with one of these, such as "completed".
+
+        Returns:
+            As Ax's: percentage changes if there is a status quo. A metric whose mean on the
+            status quo is ever 0, such as a cost, keeps its own units.
+
+        Example:
+            >>> len(client.summarize([0]))
+            3
+        """
+        trial_indices = None if trial_indices is None else list(trial_indices)
+        table = trial_summary(self.experiment, trial_indices, trial_statuses)
+        return super().summarize(trial_indices, trial_statuses) if table is None else table
 
     def compute_analyses(
         self, analyses: Sequence[Analysis] | None = None, display: bool = True

@@ -2,7 +2,8 @@
 
     python -m benchmarks.coverage [--runs 2000] [--strategies rho real] [--scenarios equal drift]
 
-Runs come from `benchmarks.coverage_runs`. Figures are percentages, with standard errors.
+Runs come from `benchmarks.coverage_runs`. Figures are percentages, with standard errors. Our
+coverage is of the intervals marked "ok"; lifts are measured where outcomes are rates.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from scipy import stats
 from torch import Tensor
 
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
-from ax_rho.core.inference.intervals import interval
+from ax_rho.core.inference.intervals import holm, interval, lift, p_value
 from ax_rho.core.inference.scores import Logged, score_arms, score_rules
 from ax_rho.core.inference.winner import correct_for_selection, pick_winner
 from benchmarks.coverage_runs import SCENARIOS, STRATEGIES, Scenario, simulate
@@ -70,10 +71,15 @@ def measure(log: list[Logged], scenario: Scenario) -> dict[str, Tensor]:
     n_arms = len(scenario.effects)
     looks = [estimate_arms(log[:look]) for look in range(1, len(log) + 1)]
     final, truth = looks[-1], true_targets(scenario, len(log))
-    ours, naive = holds(interval(final), truth), holds(naive_interval(log), truth)
+    ok = torch.where(final.whole_run, 0.0, torch.nan)
+    ours, naive = holds(interval(final), truth) + ok, holds(naive_interval(log), truth)
+    lifts = holds(lift(final)[1:], truth / truth[0].abs()) + ok
+    adjusted = torch.stack([holm(run) for run in p_value(final)[:, n_arms + 1 :]])
     every_look = torch.stack(
         [
-            holds(interval(look, always_valid=True), true_targets(scenario, count)).nan_to_num(1.0)
+            holds(interval(look, always_valid=True), true_targets(scenario, count))
+            .where(look.whole_run, 1.0)
+            .nan_to_num(1.0)
             for count, look in enumerate(looks, start=1)
         ]
     ).amin(0)
@@ -84,11 +90,13 @@ def measure(log: list[Logged], scenario: Scenario) -> dict[str, Tensor]:
     return {
         "means": ours[:, means],
         "differences": ours[:, differences],
+        "lifts": lifts[:, differences] if scenario.binary else torch.nan * lifts[:, differences],
+        "any p_adjusted < 0.05": (adjusted < 0.05).any(-1, keepdim=True).double(),
         "naive means": naive[:, means],
         "naive differences": naive[:, differences],
         "all looks": torch.cat([every_look[:, means], every_look[:, differences]], -1),
         "winner": holds(tuple(winner_ends), truth[winner])[:, None],
-        "no interval": ours[:, means].isnan().double(),
+        "not ok": ours[:, means].isnan().double(),
         "personalise": personalising_declared(log)[:, None],
     }
 

@@ -197,7 +197,9 @@ def model_against_design(snapshot: Snapshot) -> Finding:
     """The model's mean for each arm, against what the logged probabilities make of it."""
     objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
     if (found := model_check(snapshot, objective)) is None or np.isnan(found.p_value):
-        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes on two arms.")
+        return Finding(
+            pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes, and from 2 to 1,024 arms."
+        )
     fitted = linear_belief(snapshot, objective)
     mean = fitted.arm_means(target_context(snapshot, fitted))[0].cpu()
     table = pd.DataFrame(

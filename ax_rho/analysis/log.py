@@ -2,12 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from ax.core.experiment import Experiment
+from ax.core.trial_status import TrialStatus
 from pyarrow import csv, parquet
 
 from ax_rho.analysis.wording import arm_columns
@@ -19,6 +21,7 @@ from ax_rho.experiment.waiting import LEFT_UNKNOWN, left_unknown
 from ax_rho.files import replacing
 from ax_rho.tables.ids import UNIT_ID
 
+AX_LEAST_BASELINE = 1e-10  # Below this, Ax refuses to give a relative change.
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
@@ -80,3 +83,21 @@ def _inert(frame: pd.DataFrame) -> pd.DataFrame:
 
     text = {str(name): guarded(column) for name, column in frame.select_dtypes("string").items()}
     return frame.assign(**text).set_axis(guarded(frame.columns.to_series().astype("str")), axis=1)
+
+
+def trial_summary(
+    experiment: Experiment, trial_indices: Iterable[int] | None, statuses: Sequence[str] | None
+) -> pd.DataFrame | None:
+    """Ax's summary where Ax's own would divide by a status quo of 0; otherwise None."""
+    data, control = experiment.lookup_data(trial_indices=trial_indices).df, experiment.status_quo
+    if control is None:
+        return None
+    at_zero = (data["arm_name"] == control.name) & (data["mean"].abs() < AX_LEAST_BASELINE)
+    if not at_zero.any():
+        return None
+    return experiment.to_df(
+        trial_indices=trial_indices,
+        trial_statuses=None if statuses is None else [TrialStatus[s.upper()] for s in statuses],
+        relativize=True,
+        metric_names_to_relativize=list({*data["metric_name"]} - {*data["metric_name"][at_zero]}),
+    )

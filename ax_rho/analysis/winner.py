@@ -77,8 +77,8 @@ def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = N
     if stands_out:
         verdict = f"{labels[arm]} is the best arm{among}, with a chance of {chance}."
     else:
-        verdict = f"No arm stands out. {labels[arm]} leads, with a {chance} chance"
-        verdict += f" of being the best{among}."
+        verdict = f"No arm stands out. {labels[arm]} leads, and its chance"
+        verdict += f" of being the best{among} is {chance}."
     if changed and run_leader == arm:
         verdict += f" Effects have changed, but {labels[arm]} also led over the run."
     elif changed:

@@ -28,7 +28,7 @@ def arm_labels(snapshot: Snapshot) -> list[str]:
         return as_text(value) if speaks_for_itself else f"{name}={as_text(value)}"
 
     labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in snapshot.arms.parameters]
-    return labels if len(set(labels)) == len(labels) else list(snapshot.arms.names)
+    return labels if len(set(labels) - {""}) == len(labels) else list(snapshot.arms.names)
 
 
 def labelled(snapshot: Snapshot, positions: ArrayLike) -> pd.Categorical:
@@ -102,8 +102,8 @@ def format_number(value: float) -> str:
 
 
 def format_chance(chance: float) -> str:
-    """A percentage that is never rounded up to certainty."""
-    return f"{chance:.0%}" if chance < 0.99 else "over 99%"
+    """A percentage that is never rounded to certainty."""
+    return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{chance:.0%}"
 
 
 def with_interval(value: float, low: float, high: float) -> str:

@@ -32,6 +32,8 @@ from ax_rho.tables.derived import Ratio
 # Units are compared with others who could get the same arms. In a block of rows, rarer sets of
 # arms than these many are lumped together, and count for the arms that were open to all of them.
 MOST_ARM_SETS = 16
+# The check costs the cube of the arms. With more than these, the model alone ranks them.
+MOST_CHECKED_ARMS = 1024
 # Keeps the ratio of an arm with next to no denominator finite.
 LEAST_SCALE = 0.05
 
@@ -51,12 +53,13 @@ class ArmMeans:
 
 def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
     """`checked_means` for reporting: means within the outcome's range, and variances."""
-    found, fitted = checked_means(snapshot, target), linear_belief(snapshot, target)
-    context = target_context(snapshot, fitted)
-    mean = found.mean.to(context)
-    if _ratio_in(snapshot, target) is None:
-        mean = fitted.bounded(mean, context)
-    return mean, found.covariance.diagonal().clamp(min=0).to(context)
+    fitted = linear_belief(snapshot, target)
+    context, is_ratio = target_context(snapshot, fitted), _ratio_in(snapshot, target) is not None
+    if _is_taken_at_its_word(snapshot) and not is_ratio:
+        return fitted.arm_means(context)  # It needs no covariance between thousands of arms.
+    found = checked_means(snapshot, target)
+    mean, variance = found.mean.to(context), found.covariance.diagonal().clamp(min=0).to(context)
+    return mean if is_ratio else fitted.bounded(mean, context), variance
 
 
 def _ratio_in(snapshot: Snapshot, target: Target) -> Ratio | None:
@@ -89,7 +92,7 @@ def model_check(snapshot: Snapshot, target: Target, before: int | None = None) -
     """What the design would change in the model's belief; None if it has nothing to say."""
     learned = learned_part(snapshot, target)
     seen = {r.label for r in unit_rows(snapshot, learned) if before is None or r.label < before}
-    if not seen or len(snapshot.arms) < 2:
+    if not seen or not 2 <= len(snapshot.arms) <= MOST_CHECKED_ARMS:
         return None
     batches = [batch for batch in snapshot.batches if batch.index in seen]
     fitted = linear_belief(snapshot, learned, before)
@@ -109,7 +112,7 @@ def _at(fitted: LinearBelief, context: Tensor) -> tuple[Tensor, Tensor]:
 def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
     """A stated prior is the user's word, and a model of nothing but arms is the design's own."""
     settings = snapshot.settings
-    if settings.prior is not None:
+    if settings.prior is not None or len(snapshot.arms) > MOST_CHECKED_ARMS:
         return True
     plain = any(model_of(snapshot) == model for model in BUILT_IN.values())
     plain &= snapshot.encoding.width == 1 and settings.formula is None and settings.history is None

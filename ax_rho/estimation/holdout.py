@@ -34,10 +34,10 @@ class Step:
 def steps_of(snapshot: Snapshot) -> list[Step]:
     """The steps that hold outcomes of the objective, in order."""
     batch_rows = unit_rows(snapshot, learned_part(snapshot, snapshot.goals.objective))
-    total, steps = sum(source.n_rows for source in batch_rows), []
-    for source in batch_rows:
-        n_parts = math.ceil(LEAST_STEPS * source.n_rows / total)
-        steps += [Step(source.label, i, n_parts, source.n_rows / n_parts) for i in range(n_parts)]
+    total, steps = sum(rows.n_rows for rows in batch_rows), []
+    for rows in batch_rows:
+        n_parts = math.ceil(LEAST_STEPS * rows.n_rows / total)
+        steps += [Step(rows.label, i, n_parts, rows.n_rows / n_parts) for i in range(n_parts)]
     return steps
 
 

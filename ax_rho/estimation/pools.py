@@ -184,7 +184,8 @@ def _score(logged: Logged, arms: Tensor) -> Scores:
     if len(arms) == logged.probabilities.shape[-1]:
         return scores
     parts = scores.weight, scores.expected_square, scores.prediction
-    return Scores(logged, *(part[:, arms] for part in parts))
+    weight, expected_square, prediction = (part[:, arms] for part in parts)
+    return Scores(logged, weight, expected_square, prediction, disjoint=True)
 
 
 def _split(block: LoggedUnits, by: Sequence[str]) -> Iterator[tuple[Group, LoggedUnits]]:

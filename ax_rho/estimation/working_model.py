@@ -45,7 +45,7 @@ class WorkingModel:
         return block.logged(self.target, prediction, overfit)
 
 
-def _own_slopes(source: BatchRows, n_arms: int) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    first, *others = source.map(lambda p: sum_regression(p.design, p.arm, p.outcome, n_arms))
+def _own_slopes(rows: BatchRows, n_arms: int) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    first, *others = rows.map(lambda p: sum_regression(p.design, p.arm, p.outcome, n_arms))
     slopes, overfit = shared_slopes(sum(others, first))
     return lambda design: (design @ slopes).expand(-1, n_arms), overfit

@@ -175,3 +175,11 @@ def test_an_arm_dropped_early_is_not_marked_ok():
     table = client.estimate_effects(reference="C").set_index("arm")
     assert table.loc[["B", "C"], "status"].tolist() == ["hardly given in part of the run", "ok"]
     assert table.loc["B", "difference_low"] < -6 < table.loc["B", "difference_high"]
+
+
+def test_axs_summary_leaves_a_cost_of_zero_in_its_own_units(priced):
+    table = priced.summarize().set_index("arm").sort_index()
+    means = priced.get_log().groupby("arm")["y"].mean()
+    assert table["cost"].tolist() == [0, 1, 2, 0]
+    changes = table["y"].astype(str).str.rstrip("%").astype(float)
+    np.testing.assert_allclose(changes, 100 * (means / means["A"] - 1), atol=0.1)

@@ -107,7 +107,7 @@ def test_the_always_valid_form_is_wider_and_a_minimised_winner_is_lowest(client)
     plain, always = client.estimate_effects(), client.estimate_effects(always_valid=True)
     ratio = (always["ci_high"] - always["ci_low"]) / (plain["ci_high"] - plain["ci_low"])
     assert ratio.between(1.4, 1.8).all()
-    winner = client.estimate_winner()
+    winner = client.estimate_winner(level=0.999)
     assert winner["arm"] == "A"
     assert winner["difference_low"] < -1 < winner["difference_high"] < 0
 

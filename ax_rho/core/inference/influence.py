@@ -44,13 +44,24 @@ class InfluenceTotals:
 
     def add(self, batch: int, scores: Scores) -> None:
         """Take in a piece of the batch at position `batch` of the fit."""
-        influence, part, residuals = _unit_influence(self._cells, batch, scores)
-        cluster = scores.logged.cluster
+        error, share, residuals = _unit_errors(self._cells, batch, scores)
+        coefficients = self._cells.fit.coefficients(batch)
+        cluster, count = scores.logged.cluster, scores.logged.count
         if cluster is not None:
             grouped = cluster >= 0
-            self._add_to_clusters(cluster[grouped], torch.stack([influence, part])[..., grouped, :])
-            influence, part = influence[..., ~grouped, :], part[..., ~grouped, :]
-        self._sums = [sum(self._sums, self._sum(influence, part, residuals, scores.logged.count))]
+            values = torch.stack([error[..., grouped, :], share[..., grouped, :]]) @ coefficients
+            self._add_to_clusters(cluster[grouped], values)
+            error, share = error[..., ~grouped, :], share[..., ~grouped, :]
+        counted = error if count is None else error * count.unsqueeze(-1)
+        covariance = coefficients.mT @ (counted.mT @ error) @ coefficients
+        by_rule = coefficients @ self._targets.mT
+        if scores.disjoint:  # A unit's part is then its share times its own rule's row.
+            square = share.square_()
+            counted = square if count is None else square * count.unsqueeze(-1)
+            parts = _parts(by_rule, counted.sum(-2), (counted * square).sum(-2))
+        else:
+            parts = _parts(share @ by_rule, count, count)
+        self._sums = [sum(self._sums, InfluenceSums(covariance, parts, residuals))]
 
     def total(self) -> InfluenceSums:
         """The totals of everything added."""
@@ -58,7 +69,8 @@ class InfluenceTotals:
         # A large cluster draws the fit toward itself, which hides some of its error.
         influence = influence / (1 - part.abs().clamp(max=MAX_LEVERAGE)).sqrt()
         (alone,) = self._sums
-        return alone + self._sum(influence, part, torch.zeros_like(alone.residuals))
+        parts, no_residuals = _parts(part @ self._targets.mT), torch.zeros_like(alone.residuals)
+        return alone + InfluenceSums(influence.mT @ influence, parts, no_residuals)
 
     def _add_to_clusters(self, cluster: Tensor, values: Tensor) -> None:
         held = self._clusters.shape[-2]
@@ -68,21 +80,20 @@ class InfluenceTotals:
             self._clusters = torch.nn.functional.pad(self._clusters, (0, 0, 0, extra))
         self._clusters.index_add_(-2, cluster, values)
 
-    def _sum(
-        self, influence: Tensor, part: Tensor, residuals: Tensor, count: Tensor | None = None
-    ) -> InfluenceSums:
-        def counted(values: Tensor) -> Tensor:
-            return values if count is None else values * count.unsqueeze(-1)
 
-        part = part @ self._targets.mT
-        square = part.square()
-        parts = [counted(square).sum(-2), counted(square.copysign(part)).sum(-2)]
-        parts.append(counted(square.square_()).sum(-2))
-        return InfluenceSums(counted(influence).mT @ influence, torch.stack(parts, -2), residuals)
+def _parts(part: Tensor, second: Tensor | None = None, fourth: Tensor | None = None) -> Tensor:
+    """`InfluenceSums.parts` of rows (..., n, n_targets), with a weight for each of the powers."""
+
+    def total(values: Tensor, weight: Tensor | None) -> Tensor:
+        return values.sum(-2) if weight is None else (weight.unsqueeze(-2) @ values).squeeze(-2)
+
+    square = part.square()
+    sums = [total(square, second), total(square.copysign(part), second)]
+    return torch.stack([*sums, total(square.square_(), fourth)], -2)
 
 
-def _unit_influence(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    """Each unit's error in each mean, its part in it, and the totals of the residuals."""
+def _unit_errors(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    """Each unit's error in each of its batch's cells, its share in them, and residuals' totals."""
     fit, row = cells.fit, slice(batch, batch + 1)
     known = scores.known.unsqueeze(-1)
     used = (fit.weight[..., row, :] > 0).to(scores.weight)
@@ -97,9 +108,8 @@ def _unit_influence(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, T
     # Other units could have enrolled: their mean prediction would have differed.
     error.addcmul_(scores.prediction - prediction, ratio(known, cells.sums.units[..., row, :]))
 
-    coefficients = fit.coefficients(batch)
     square = residual.square()
     if scores.logged.count is not None:
         square *= scores.logged.count.unsqueeze(-1)
     moments = [square.sum((-2, -1)), (square * residual).sum((-2, -1))]
-    return error @ coefficients, share @ coefficients, torch.stack(moments, -1)
+    return error, share, torch.stack(moments, -1)

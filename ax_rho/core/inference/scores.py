@@ -47,12 +47,14 @@ class Scores:
         expected_square: (..., n_units, n_rules) mean of `weight ** 2` over the draw; infinite
             where the rule picks an arm that had probability 0.
         prediction: (..., n_units, n_rules) the working model's outcome under the rule.
+        disjoint: whether no unit has weight in more than one rule, which saves work.
     """
 
     logged: Logged
     weight: Tensor
     expected_square: Tensor
     prediction: Tensor
+    disjoint: bool = False
 
     @property
     def known(self) -> Tensor:
@@ -71,7 +73,7 @@ def score_arms(logged: Logged) -> Scores:
     arm = logged.arm.unsqueeze(-1)
     weight = torch.zeros_like(logged.probabilities).scatter_(-1, arm, _inverse_propensity(logged))
     squares = _expected_square(logged, weight, logged.probabilities.reciprocal())
-    return Scores(logged, weight, squares, logged.prediction)
+    return Scores(logged, weight, squares, logged.prediction, disjoint=True)
 
 
 def score_rules(logged: Logged, rules: Tensor) -> Scores:
