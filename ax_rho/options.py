@@ -45,6 +45,7 @@ MEANINGS = {
     "floor": "The share of each batch that is assigned evenly. By default it fades over the run.",
     "cluster": "A unit column whose groups, such as households, are assigned whole.",
     "sticky": "Whether a person or cluster that returns keeps its first arm.",
+    "strata": "Unit columns within whose groups each arm gets its expected count, to within one.",
     "outcomes_arrive_at_random": "Count each outcome as soon as it is attached. Say so only if "
     "which units report first has nothing to do with their outcomes.",
     "batch_size": "The size of later batches, if it is not that of this one.",
@@ -111,7 +112,7 @@ def settings_from(batches: int | None, options: Mapping[str, Any]) -> Settings:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise UnknownOption(f"Unknown option {min(unknown)!r}; see docs/reference.md.")
     given = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & {"features", "shares", "constraints"}:
+    for name in given.keys() & {"features", "shares", "constraints", "strata"}:
         value = given[name]
         given[name] = (
             (value,) if isinstance(value, str) or not hasattr(value, "__len__") else tuple(value)

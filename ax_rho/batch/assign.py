@@ -29,6 +29,7 @@ from ax_rho.limits.draw import draw
 from ax_rho.limits.parts import Checked, check_policy, fit_part
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.limits.shares import only_where_possible
+from ax_rho.limits.strata import strata_of
 from ax_rho.tables import codec
 from ax_rho.tables.frames import select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
@@ -63,6 +64,7 @@ class UnitTable:
             *snapshot.features,
             *snapshot.rule_columns,
             *settings.group_columns,
+            *settings.strata,
             *keep,
         ]
         return needed if settings.cluster is None else [*needed, settings.cluster]
@@ -112,8 +114,12 @@ class Draw:
         salt = draw_salt(snapshot, *place)
         folder = snapshot.properties.get("rows") if units.outline is None else None
         if (column := snapshot.settings.cluster) is None:
-            return cls(people, None, units.keys, salt, folder)
-        return cls(*in_clusters(people, units.frame, column), salt, folder)
+            rows, member, keys = people, None, units.keys
+        else:
+            rows, member, keys = in_clusters(people, units.frame, column)
+        if snapshot.settings.strata:
+            rows = replace(rows, stratum=strata_of(snapshot.settings, units.frame, member))
+        return cls(rows, member, keys, salt, folder)
 
     def order(self, purpose: int) -> Tensor:
         order = np.argsort(mix(self.keys, self.salt ^ purpose))
@@ -134,7 +140,8 @@ class Draw:
     def arms(self, probabilities: Tensor, balanced: list[Tensor]) -> Tensor:
         """An arm for each row."""
         generator = torch.Generator().manual_seed(self.salt)
-        return draw(probabilities.expand(len(self.rows), -1), self.order(0), generator, balanced)
+        table = probabilities.expand(len(self.rows), -1)
+        return draw(table, self.order(0), generator, balanced, self.rows.stratum)
 
     def pack(
         self,

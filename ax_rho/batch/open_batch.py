@@ -15,6 +15,7 @@ from ax_rho.experiment.population import later_units
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import Budget, batch_budgets
 from ax_rho.limits.parts import check_policy
+from ax_rho.limits.strata import require_new_strata
 from ax_rho.models.fitting import check_size
 from ax_rho.tables import codec
 from ax_rho.tables.frames import first_row
@@ -30,6 +31,8 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
         )
     policy, n_units = stored_policy(snapshot, batch), len(units.frame)
     _require_new(snapshot, batch, units)
+    if snapshot.settings.strata:
+        require_new_strata(snapshot.settings, batch, units.frame)
     check_size(enrolling := snapshot.enrolling(units.frame))
     changes = {"encoding": codec.dumps(enrolling.encoding)}
     view = _as_planned(enrolling, policy, units)

@@ -43,6 +43,7 @@ def plan_weights(
         "total_budget": settings.total_budget,
         "cluster": settings.cluster,
         "sticky": settings.sticky,
+        "strata": settings.strata,
         "Share(within=...)": settings.group_columns,
     }
     if given := [name for name, value in by_unit.items() if value]:

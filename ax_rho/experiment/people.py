@@ -28,6 +28,7 @@ class People:
     allowed: Tensor  # (n_arms,) or (n_rows, n_arms)
     known: dict[str, Tensor]  # by metric, (n_arms,) or (n_rows, n_arms)
     groups: dict[Group, Tensor]  # (n_rows,): the share of the row's units in the group
+    stratum: Tensor | None = None  # (n_rows,): from 0, for rows that are about to be drawn
 
     def __len__(self) -> int:
         return len(self.size)

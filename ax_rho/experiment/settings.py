@@ -68,6 +68,7 @@ class Options(TypedDict, total=False):
     floor: float
     cluster: str
     sticky: bool
+    strata: Sequence[str]
     outcomes_arrive_at_random: bool
     batch_size: int
     overlap: bool
@@ -109,6 +110,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "floor": (lambda x: 0 <= x <= 1, "from 0 to 1"),
     "cluster": (lambda x: _texts([x]), "a column name"),
     "sticky": _SWITCH,
+    "strata": (lambda x: _texts(x) and len(set(x)) == len(x), "distinct column names"),
     "outcomes_arrive_at_random": _SWITCH,
     "batch_size": _COUNT,
     "overlap": _SWITCH,
@@ -146,6 +148,7 @@ class Settings:
     floor: float | None = None
     cluster: str | None = None
     sticky: bool = False
+    strata: tuple[str, ...] = ()
     outcomes_arrive_at_random: bool = False
     batch_size: int | None = None
     overlap: bool = False

@@ -13,7 +13,7 @@ from ax_rho.experiment.goals import Target
 from ax_rho.experiment.people import People
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.draw import rounding_slack
-from ax_rho.limits.projection import MeanLimit
+from ax_rho.limits.projection import InfeasibleLimits, MeanLimit, listed
 from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text
 
@@ -118,6 +118,8 @@ def harden(
     def total(by_row: Tensor) -> float:
         return float(people.mean(by_row)) * n_units
 
+    if people.stratum is not None:  # Such a draw can balance only what units have in common.
+        extra = [people.mean(values) for values in extra]
     given = [
         (budget, budget.values(people), most)
         for budget, most in zip(budgets, allowances, strict=True)
@@ -131,7 +133,7 @@ def harden(
                 f"There are {len(balanced)} budgets, capacities and guardrails that can bind. "
                 f"With clusters, guardrails or unit costs the limit is {MAX_UNIT_LEVEL_BUDGETS}."
             )
-        slack = rounding_slack(balanced) if rounded else [0.0] * len(balanced)
+        slack = rounding_slack(balanced, people.stratum) if rounded else [0.0] * len(balanced)
         # Probabilities meet a limit, and are stored, only to within rounding: that is held back.
         slack = [
             s + len(people) * float(2e-6 * (v.max() - v.min()) + 3e-7 * v.abs().max())
@@ -141,6 +143,13 @@ def harden(
             least = extreme(values, 1)
             room = most - total(least)
             if -1e-12 * abs(most) <= room <= slack[position]:
+                if people.stratum is not None and room > 2 * rounding_slack(balanced)[position]:
+                    names = [*(entry[0].name for entry in live), "strata"]
+                    raise InfeasibleLimits(
+                        f"{listed((), names)} A draw that is balanced in each stratum could pass "
+                        f"{budget.name}, as units or clusters differ so much in cost. Leave out "
+                        "strata, or use a larger batch."
+                    )
                 # Too tight to round: each unit gets an even part of the room, and keeps to it.
                 barred[budget.name] = allowed & (values > least + max(room, 0) / n_units)
                 allowed = allowed & ~barred[budget.name]

@@ -39,7 +39,7 @@ def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 def stratified_uniform(rank: Tensor, generator: torch.Generator) -> Tensor:
-    """One uniform per unit, exactly one in each of n equal strata, so that counts vary little.
+    """One uniform per unit, exactly one in each of n equal intervals, so that counts vary little.
 
     `rank` (..., n_units) is a permutation of 0 .. n-1 that should look random. The common
     shift makes each value exactly uniform whatever the ranks are.
@@ -49,51 +49,132 @@ def stratified_uniform(rank: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def draw(
-    probabilities: Tensor, order: Tensor, generator: torch.Generator, hard: Sequence[Tensor] = ()
+    probabilities: Tensor,
+    order: Tensor,
+    generator: torch.Generator,
+    hard: Sequence[Tensor] = (),
+    stratum: Tensor | None = None,
 ) -> Tensor:
     """Arms (n_units,) with the given probabilities (n_units, n_arms).
 
-    `order` lists the units in an order that does not depend on the table's. The total of each
-    of `hard`, values (n_arms,) or (n_units, n_arms), stays within `rounding_slack` of its mean.
+    Args:
+        probabilities: Each unit's.
+        order: Lists the units in an order that looks random, and does not depend on the table's.
+        generator: On the CPU.
+        hard: Values, (n_arms,) or (n_units, n_arms), whose totals stay within `rounding_slack` of
+            their means.
+        stratum: (n_units,) from 0. Each stratum gets each arm's expected count to within one.
     """
     arms = torch.empty_like(order)
-    if not hard:
+    line = _in_a_line(probabilities[0], hard, stratum) if probabilities.stride(0) == 0 else None
+    if line is not None:
+        return _systematic(probabilities[0], line, order, generator, stratum)
+    if not hard and stratum is None:
         arms[order] = torch.arange(len(order), device=order.device)
         return pick(probabilities, stratified_uniform(arms, generator))
-    if len(hard) == hard[0].dim() == 1 and probabilities.stride(0) == 0:
-        # Units that are all alike take the arms in turn, from cheapest to dearest. The counts up
-        # to each arm are then within one of their mean, and so the total within the range.
-        by_value = hard[0].argsort(stable=True)
-        return by_value[draw(probabilities[0, by_value].expand_as(probabilities), order, generator)]
-    ordered = probabilities[order].cpu()
-    if _by_counts(hard):
-        drawn = _round_counts(ordered, generator)
-    else:
-        values = [(v if v.dim() == 1 else v[order]).cpu() for v in hard]
-        drawn = _round_by_tree(ordered, values, generator)
+    if stratum is None and not _by_counts(hard):
+        arms[order] = _round_by_tree(probabilities, order, hard, generator)
+        return arms
+    stratum = torch.zeros_like(order) if stratum is None else stratum
+    order = _like_beside_like(order, hard, stratum)
+    by_unit = any(values.dim() == 2 for values in hard)
+    values = [_above_least(v).expand_as(probabilities)[order].cpu() for v in hard if by_unit]
+    drawn = _round_counts(probabilities[order].cpu(), stratum[order].cpu(), values, generator)
     arms[order] = drawn.to(order.device)
     return arms
 
 
-def rounding_slack(hard: Sequence[Tensor]) -> list[float]:
+def rounding_slack(hard: Sequence[Tensor], stratum: Tensor | None = None) -> list[float]:
     """The most by which `draw` can take each of `hard` past its expected total."""
     if not hard:
         return []
-    if _by_counts(hard):
+    if stratum is not None and any(values.dim() == 2 for values in hard):
+        return _stratified_slack(hard, stratum)
+    if stratum is not None or _by_counts(hard):
         return [float((values - values.median()).abs().sum()) for values in hard]
     leaves = _leaves(hard[0])
-    slack = []
-    for values in hard:
-        nodes, total = values[..., leaves].unsqueeze(-2), 0.0
-        while nodes.shape[-1] > 1:
-            total += float((nodes.amax(-1) - nodes.amin(-1)).max())
-            nodes = nodes.unflatten(-1, (2, -1)).flatten(-3, -2)
-        slack.append(len(hard) * total)
-    return slack
+
+    def ranges(rows: Tensor) -> Tensor:
+        """Each row's widest range of values within a node, at each depth of the tree."""
+        low = high = rows[:, leaves]
+        widest = [rows[:, :1] * 0]
+        while low.shape[1] > 1:
+            low, high = low[:, ::2].minimum(low[:, 1::2]), high[:, ::2].maximum(high[:, 1::2])
+            widest.append((high - low).amax(1, keepdim=True))
+        return torch.cat(widest, 1)
+
+    by_depth = (by_row_blocks(ranges, len(leaves), torch.atleast_2d(values)) for values in hard)
+    return [len(hard) * float(found.amax(0).sum()) for found in by_depth]
 
 
 def _by_counts(hard: Sequence[Tensor]) -> bool:
     return len(hard) > FEW_LIMITS and all(values.dim() == 1 for values in hard)
+
+
+def _in_a_line(shares: Tensor, hard: Sequence[Tensor], stratum: Tensor | None) -> Tensor | None:
+    """An order of the arms in which `_systematic` keeps `hard` within its slack, if there is one.
+
+    The count up to each arm is off by under one, so a total is by less than the sum of the changes
+    in its values from arm to arm. And each arm's own count is off by under one.
+    """
+    if not hard:
+        return torch.arange(len(shares), device=shares.device)
+    if stratum is not None or any(values.dim() == 2 for values in hard):
+        return None
+    line = hard[0].argsort(stable=True)
+    fits = (
+        float(values[line].diff().abs().sum()) <= slack * (1 + 1e-9)
+        for values, slack in zip(hard, rounding_slack(hard), strict=True)
+    )
+    return line if _by_counts(hard) or all(fits) else None
+
+
+def _systematic(
+    shares: Tensor, line: Tensor, order: Tensor, generator: torch.Generator, stratum: Tensor | None
+) -> Tensor:
+    """Arms for units that share their probabilities: evenly spaced points on the arms' shares."""
+    stratum = torch.zeros_like(order) if stratum is None else stratum
+    size = torch.bincount(stratum)
+    if len(size) > 1:
+        order = order[stratum[order].argsort(stable=True)]
+    rank = torch.empty_like(order)
+    rank[order] = torch.arange(len(order), device=order.device)
+    shift = torch.rand(len(size), generator=generator, dtype=torch.float64).to(order.device)
+    edges = shares[line].cumsum(0)
+    point = (rank.double() / size[stratum] + shift[stratum]).frac() * edges[-1]
+    return line[torch.searchsorted(edges, point, right=True)]
+
+
+def _above_least(values: Tensor) -> Tensor:
+    return values - values.amin(-1, keepdim=True)
+
+
+def _like_beside_like(order: Tensor, hard: Sequence[Tensor], stratum: Tensor) -> Tensor:
+    """The units by stratum, and in it by their values, so that neighbours can offset each other."""
+    if by_unit := [_above_least(values) for values in hard if values.dim() == 2]:
+        # Unlike rows almost never have equal sums with these arbitrary weights.
+        weights = torch.arange(by_unit[0].shape[1]).to(by_unit[0]).sin() + 2
+        key = torch.stack([(v * weights).sum(1) / v.max().clamp_min(1e-300) for v in by_unit])
+        order = order[key.sum(0)[order].argsort(stable=True)]
+    return order[stratum[order].argsort(stable=True)]
+
+
+def _stratified_slack(hard: Sequence[Tensor], stratum: Tensor) -> list[float]:
+    """The slack of `_round_counts` for values that vary by unit.
+
+    A chain lies within one stratum, and moves a total by at most the changes in the values from
+    unit to unit, and one value for each arm. In each round, as many chains as there are limits are
+    left to chance, each with twice that reach; and the rounds' steps sum to one.
+    """
+    order = _like_beside_like(torch.arange(len(stratum), device=stratum.device), hard, stratum)
+    stratum, slack = stratum[order], []
+    together = stratum[1:] == stratum[:-1]
+    for given in hard:
+        values = _above_least(given).expand(len(stratum), -1)[order]
+        changes = values.diff(dim=0).abs_().sum(1) * together
+        reach = torch.bincount(stratum[1:], changes, minlength=1).max() + values.amax(0).sum()
+        slack.append(2 * len(hard) * float(reach))
+    return slack
 
 
 def _leaves(values: Tensor) -> Tensor:
@@ -104,24 +185,27 @@ def _leaves(values: Tensor) -> Tensor:
 
 
 def _round_by_tree(
-    probabilities: Tensor, hard: Sequence[Tensor], generator: torch.Generator
+    probabilities: Tensor, order: Tensor, hard: Sequence[Tensor], generator: torch.Generator
 ) -> Tensor:
     """Halve each unit's candidate arms again and again, balancing each round of choices."""
-    n_units, n_arms = probabilities.shape
-    leaves = _leaves(hard[0])
-    mass = probabilities[:, leaves]
-    mass[:, n_arms:] = 0
-    values = [v[..., leaves].expand_as(mass) for v in hard]
-    rows = torch.arange(n_units)
-    leaf = torch.zeros_like(rows)
-    while mass.shape[-1] > 1:
-        mass, values = mass.unflatten(-1, (2, -1)), [v.unflatten(-1, (2, -1)) for v in values]
-        halves = mass.sum(-1)
-        means = torch.stack([(mass * v).sum(-1) / halves.clamp_min(1e-300) for v in values])
-        chance = halves[:, 1] / halves.sum(-1)
-        side = _balanced_coins(chance, means[..., 1] - means[..., 0], generator).long()
-        mass, values, leaf = mass[rows, side], [v[rows, side] for v in values], 2 * leaf + side
-    return leaves[leaf]
+    leaves, n_arms = _leaves(hard[0]), probabilities.shape[1]
+    node, width = torch.zeros_like(order), len(leaves)
+
+    def halves(rows: Tensor, node: Tensor) -> Tensor:
+        """The chance of the upper half of each row's node, then what that adds to each value."""
+        leaf = node * width + torch.arange(width, device=node.device)
+        cell = rows * n_arms + (arm := leaves[leaf])
+        mass = probabilities.take(cell).mul_(leaf < n_arms).view(len(rows), 2, -1)
+        total, found = mass.sum(-1), []
+        for values in hard:
+            weighted = values.take(cell if values.dim() == 2 else arm).view_as(mass).mul_(mass)
+            found.append((weighted.sum(-1) / total.clamp_min(1e-300)).diff())
+        return torch.cat([total[:, 1:] / total.sum(-1, keepdim=True), *found], 1)
+
+    while width > 1:
+        found = by_row_blocks(halves, width, order[:, None], node[:, None]).T.contiguous()
+        node, width = 2 * node + _balanced_coins(found[0], found[1:], generator), width // 2
+    return leaves[node]
 
 
 def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) -> Tensor:
@@ -130,13 +214,17 @@ def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) 
     The flight phase of Deville and Tille's cube method, on disjoint blocks at once: a fair
     random move in a block's null space settles one of its coins. At most n_limits stay open.
     """
+
+    def uniform(shape: torch.Size) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=chance.dtype).to(chance.device)
+
     chance, size = chance.clone(), len(effect) + 1
     undecided = ((chance > 0) & (chance < 1)).nonzero()[:, 0]
     while len(undecided) >= size:
         whole = len(undecided) // size * size
         block = undecided[:whole].view(size, -1)
         basis: list[Tensor] = []
-        start = torch.rand(block.shape, generator=generator, dtype=chance.dtype) - 0.5
+        start = uniform(block.shape) - 0.5
         for vector in (*effect[:, block], start):
             length = vector.square().sum(0).sqrt()
             for earlier in basis * 2:  # A second pass restores orthogonality lost to rounding.
@@ -147,41 +235,53 @@ def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) 
         ahead = torch.where(direction > 0, 1 - now, now)
         speed = direction.abs().clamp_min(1e-150)
         forward, backward = (ahead / speed).amin(0), ((1 - ahead) / speed).amin(0)
-        coin = torch.rand(forward.shape, generator=generator, dtype=chance.dtype)
+        coin = uniform(forward.shape)
         now += direction * torch.where(coin * (forward + backward) < backward, forward, -backward)
         settled = (now < SETTLED) | (now > 1 - SETTLED)
         chance[block] = torch.where(settled, now.round(), now)
         undecided = torch.cat([undecided[whole:], block[~settled]])
-    return torch.rand(chance.shape, generator=generator, dtype=chance.dtype) < chance
+    return uniform(chance.shape) < chance
 
 
-def _round_counts(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """Arms whose counts are each within one of their mean, however many arms there are.
+def _round_counts(
+    probabilities: Tensor, stratum: Tensor, hard: Sequence[Tensor], generator: torch.Generator
+) -> Tensor:
+    """Arms whose counts in each stratum are within one of their mean, for rows sorted by stratum.
 
-    Probabilities are rounded one binary digit at a time. The entries whose last digit is set
-    are paired within rows and within columns, which chains them; along each chain they go up
-    and down in turn, as a fair coin decides.
+    Probabilities are rounded one binary digit at a time. The entries whose last digit is set are
+    paired within rows, and within an arm and stratum, which chains them; along each chain they go
+    up and down in turn, as a fair coin decides. The coins are balanced on `hard`, each
+    (n_units, n_arms). Without any, odd entries are paired across strata, so that the counts over
+    all strata are within one as well.
     """
     cumulative = probabilities.cumsum(-1)
     edges = (cumulative / cumulative[:, -1:] * 2.0**PROBABILITY_BITS).round().long().numpy()
-    digits = np.diff(edges, prepend=0)
+    digits, strata = np.diff(edges, prepend=0), stratum.numpy()
     for _ in range(PROBABILITY_BITS):
         unit, arm = np.nonzero(digits & 1)  # Rows sum to even, so entries 2k and 2k+1 share one.
         by_arm = np.argsort(arm.astype(np.int16), kind="stable")
-        sorted_arm = arm[by_arm]
-        place = (
-            np.arange(len(arm))
-            - np.searchsorted(sorted_arm, np.arange(digits.shape[1]))[sorted_arm]
-        )
-        second = np.flatnonzero(place & 1)
-        one, other = by_arm[second - 1], by_arm[second]
-        alike = np.concatenate([one, other]), np.concatenate([other ^ 1, one ^ 1])
-        graph = coo_array((np.ones(len(alike[0]), bool), alike), shape=(len(arm), len(arm)))
-        n_chains, chain = connected_components(graph, directed=False)
-        opposite = chain[np.arange(len(arm)) ^ 1]
-        coins = torch.rand(n_chains, generator=generator).numpy() < 0.5
-        digits[unit, arm] += np.where(
-            coins[np.minimum(chain, opposite)] ^ (chain < opposite), 1, -1
-        )
+        pairs, odd = _paired(by_arm, arm * (strata[-1] + 1) + strata[unit])
+        if not hard:
+            pairs = np.concatenate([pairs, _paired(odd, arm)[0]], 1)
+        alike = pairs.ravel(), pairs[::-1].ravel() ^ 1
+        graph = coo_array((np.ones(pairs.size, bool), alike), shape=(len(arm), len(arm)))
+        n_halves, half = connected_components(graph, directed=False)
+        opposite = half[np.arange(len(arm)) ^ 1]
+        chain, sign = np.minimum(half, opposite), np.where(half < opposite, 1, -1)
+        chance = torch.from_numpy(np.bincount(chain, minlength=n_halves).clip(max=1) / 2)
+        if hard:
+            moves = [np.bincount(chain, sign * v.numpy()[unit, arm], n_halves) for v in hard]
+            coins = _balanced_coins(chance, torch.from_numpy(np.stack(moves)).double(), generator)
+        else:
+            coins = torch.rand(n_halves, generator=generator) < chance
+        digits[unit, arm] += np.where(coins.numpy()[chain], sign, -sign)
         digits >>= 1
     return torch.from_numpy(digits.argmax(-1))
+
+
+def _paired(entries: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Neighbours (2, n_pairs) among `entries` that share a group, and the entries left over."""
+    position = np.arange(len(entries))
+    is_first = np.diff(group[entries], prepend=-1) != 0
+    second = np.flatnonzero((position - np.maximum.accumulate(position * is_first)) & 1)
+    return entries[np.stack([second - 1, second])], np.delete(entries, np.r_[second - 1, second])

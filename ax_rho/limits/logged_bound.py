@@ -12,8 +12,8 @@ from torch import Tensor
 from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.two_way import ratio
+from ax_rho.estimation.drift import forecast
 from ax_rho.estimation.exposure import Exposure
-from ax_rho.limits.drift import forecast
 from ax_rho.limits.projection import CUT_MARGIN, MeanLimit
 
 # Before the batches show otherwise, an arm's effect typically moves from one to the next by the

@@ -18,6 +18,7 @@ from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.parts import check_policy
+from ax_rho.limits.strata import LARGEST_STRATIFIED, too_large
 from ax_rho.partitioned.survey import Survey, id_sum, survey
 from ax_rho.partitioned.table import Table, count_parts, with_categories
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
@@ -66,13 +67,16 @@ class PartitionedUnits:
             self.survey.n_rows,
             self.keep,
         )
-        column, categories = snapshot.settings.cluster or UNIT_ID, self.table.categories
+        strata, categories = snapshot.settings.strata, self.table.categories
+        column = strata[0] if strata else snapshot.settings.cluster or UNIT_ID
         n_buckets = count_parts(n_rows, snapshot.encoding.width + len(snapshot.arms))
         checked = check_policy(snapshot, policy, batch.index)
 
         def draw(bucket: int, rows: pd.DataFrame) -> StoredPart | None:
             if len(rows) == 0:
                 return None
+            if strata and len(rows) > LARGEST_STRATIFIED * n_rows / n_buckets:
+                raise too_large(rows[column])
             # Rows arrive in any order, and sums in another order differ in their last bits.
             rows = with_categories(rows.iloc[keys_of(rows[UNIT_ID]).argsort()], categories)
             units = UnitTable.of(snapshot, rows, keep)

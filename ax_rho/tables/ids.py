@@ -1,5 +1,6 @@
 """Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 
@@ -77,3 +78,11 @@ def smallest(keys: np.ndarray, count: int) -> np.ndarray:
     """Positions of the `count` smallest keys, in their order: a sample that ignores row order."""
     chosen = np.argpartition(keys, count)[:count] if len(keys) > count else np.arange(len(keys))
     return chosen[np.argsort(keys[chosen])]
+
+
+def joint_keys(frame: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """One uint64 key for each row, the same for rows that agree in all of `columns`."""
+    keys = np.zeros(len(frame), "uint64")
+    for column in columns:
+        keys = mix(keys, 0) + keys_of(frame[column])
+    return keys

@@ -27,6 +27,7 @@ OPTIONS = {
     "history": {"history": pd.DataFrame({"t": list("ABC") * 4, "y": [2, 2.5, 2.2, 2.9] * 3})},
     "no_floor": {"floor": 0.0},
     "cluster": {"cluster": "home"},
+    "strata": {"strata": ["site"]},
     "at_random": {"outcomes_arrive_at_random": True},
     "sticky": {"sticky": True},
     "linear": {"model": "linear"},

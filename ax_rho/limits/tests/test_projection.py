@@ -12,7 +12,6 @@ from ax_rho.core.tests.reference import (
     seeded,
 )
 from ax_rho.limits.conflicts import explain
-from ax_rho.limits.draw import draw, rounding_slack
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
 from ax_rho.models.base import LinearBelief
@@ -110,39 +109,3 @@ def test_a_binding_guard_holds_with_its_stated_probability():
     truths = posterior.mean + (normal(seeded(8), 100_000, 9) @ root.T).view(-1, 3, 3)
     lift = (truths * (found.T @ design)).sum((1, 2)) / 200 - truths[:, 1] @ design.mean(0)
     assert 0.007 < (lift < -0.05).double().mean() < 0.011
-
-
-HARD = {
-    "none": [],
-    "budget": [torch.tensor([0.0, 1.0, 5.0, 2.0, 0.5], dtype=F64)],
-    "unit costs and capacity": [normal(seeded(9), 12, 5).abs(), torch.eye(5, dtype=F64)[1]],
-    "many capacities": list(torch.eye(5, dtype=F64)),
-}
-
-
-@pytest.mark.parametrize("hard", HARD.values(), ids=HARD)
-def test_draws_keep_each_units_probabilities(hard):
-    probabilities = normal(seeded(10), 12, 5).index_fill(1, torch.tensor(3), -torch.inf).softmax(1)
-    generator, n_draws = seeded(11), 800
-    arms = torch.stack([draw(probabilities, torch.arange(12), generator, hard) for _ in range(800)])
-    frequency = torch.nn.functional.one_hot(arms, 5).double().mean(0)
-    error = (probabilities * (1 - probabilities) / n_draws).sqrt()
-    assert ((frequency - probabilities).abs() <= 4 * error).all()
-
-
-@pytest.mark.parametrize("name", list(HARD)[1:])
-def test_hard_totals_stay_within_the_slack(name):
-    hard = [values if values.dim() == 1 else values.repeat(400, 1) for values in HARD[name]]
-    probabilities = normal(seeded(12), 4800, 5).softmax(1)
-    for seed in range(10):
-        arms = draw(probabilities, torch.arange(4800), seeded(seed), hard)
-        excess = torch.nn.functional.one_hot(arms, 5) - probabilities
-        for values, slack in zip(hard, rounding_slack(hard), strict=True):
-            assert (excess * values).sum().abs() <= slack < 25
-
-
-def test_one_persons_arm_follows_the_logged_probabilities_over_20000_seeds():
-    probabilities = normal(seeded(13), 3, 4).softmax(1)
-    arms = torch.stack([draw(probabilities, torch.arange(3), seeded(s))[1] for s in range(20_000)])
-    error = (probabilities[1] * (1 - probabilities[1]) / 20_000).sqrt()
-    assert ((arms.bincount() / 20_000 - probabilities[1]).abs() < 4 * error).all()

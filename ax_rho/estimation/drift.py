@@ -7,7 +7,7 @@ from scipy.special import ndtr, softmax
 LOG_STEPS = np.arange(-3.0, 4.01, 0.5)
 # A series that was steady may have begun to move in any of the last few batches, each with this
 # chance, and typically by this many standard errors a batch.
-LATE_STARTS, LATE_CHANCE, LATE_STEP = 4, 0.01, 3.0
+LATE_STARTS, LATE_CHANCE, LATE_STEP = 4, 0.005, 3.0
 BISECTIONS = 25
 
 

@@ -1,0 +1,173 @@
+"""Guardrails hold when the model is wrong, and conflicts name every limit at fault."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from ax.api.client import Client
+from ax.core.data import Data
+
+from ax_rho import BatchClient, InfeasibleLimits, Share, top_two_strategy, uniform_strategy
+from integration_tests.helpers import by_arm, choice, new_client, people, run
+
+RELATIVE = ["z >= 0.95 * baseline"]
+
+
+def threshold(rows):
+    """B harms only the old, who also gain most from it. A straight line misses most of that."""
+    return 10 - 6.0 * (rows["arm"] == "B") * (rows["age"] > 50)
+
+
+def guarded(strategy, true_mean, batches=4, size=2000, constraints=RELATIVE):
+    client = new_client(strategy, "AB", constraints=constraints, status_quo="A")
+    metrics = {
+        "y": lambda rows, rng: rng.normal((rows["arm"] == "B") * (rows["age"] - 38) / 20),
+        "z": lambda rows, rng: rng.normal(true_mean(rows), 2),
+    }
+    return client, run(client, batches, size, **metrics)
+
+
+def advised(client, units):
+    return units.assign(arm=client.recommend(units)["arm"], trial_index=4)
+
+
+def protected_means(client, rows, true_mean):
+    means = true_mean(rows).groupby(rows["trial_index"]).mean()
+    return means[(client.get_plans()["unprotected_share"] == 0).to_numpy()]
+
+
+def test_a_plan_that_singles_out_the_harmed_is_held_back(strategy):
+    client, rows = guarded(strategy(features=["age"], model="linear"), threshold)
+    means = protected_means(client, rows, threshold)
+    assert len(means) >= 2 and means.min() >= 9.5
+    assert 9.5 <= threshold(advised(client, people(9, 2000))).mean() < 9.95
+
+
+def test_later_parts_dask_and_a_reload_keep_it_too(tmp_path):
+    dd = pytest.importorskip("dask.dataframe")
+    strategy = top_two_strategy(coin=1, features=["age"], model="linear")
+    client, _ = guarded(strategy, threshold, batches=3)
+    client.store_rows_in(tmp_path / "rows")
+    client.save_to_json_file(tmp_path / "e.json")
+    other, units = BatchClient.load_from_json_file(tmp_path / "e.json"), people(3, 3000)
+    pd.testing.assert_frame_equal(other.recommend(units), client.recommend(units))
+    lazy = dd.from_pandas(units, npartitions=2)
+    for table in other.recommend(lazy), other.get_next_batch(lazy):
+        assert 9.5 <= threshold(units.assign(arm=table.compute()["arm"])).mean() < 9.98
+    # The young come first, and leave the plan no hint of the harm.
+    units = units.sort_values("age")
+    parts = [client.get_next_batch(units[:1500], expected_units=3000)]
+    parts += [client.add_units(units[start : start + 100]) for start in range(1500, 2000, 100)]
+    parts.append(client.add_units(units[2000:]))
+    assert threshold(units.assign(arm=pd.concat(parts)["arm"])).mean() >= 9.5
+
+
+def test_a_breach_pulls_back_the_next_batch_and_the_advice(strategy):
+    def true_mean(rows):
+        return 10 - 2.0 * (rows["arm"] == "B") * (rows["trial_index"] > 0)
+
+    client, rows = guarded(strategy(), true_mean)
+    assert true_mean(rows).groupby(rows["trial_index"]).mean()[2:].min() >= 9.5
+    assert true_mean(advised(client, people(9, 500))).mean() >= 9.5
+    assert client.get_best_parameterization()[0] == {"arm": "A"}
+
+
+def test_a_safe_better_arm_is_taken_up_by_steps():
+    client = new_client(top_two_strategy(coin=1), "AB", constraints=RELATIVE, status_quo="A")
+    rows = run(client, 4, 2000, y=by_arm(B=0.5), z=lambda rows, rng: rng.normal(10, 2, len(rows)))
+    shares = rows["arm"].eq("B").groupby(rows["trial_index"]).mean()
+    assert shares[0] == 0.2 and 0.3 < shares[1] <= 0.401 and shares[3] > 0.8
+    assert client.get_plans()["unprotected_share"].tolist()[1:] == [0, 0, 0]
+    assert client.get_best_parameterization()[0] == {"arm": "B"}
+
+
+def test_an_added_arm_is_unprotected_until_it_has_outcomes():
+    client, _ = guarded(uniform_strategy(), lambda rows: 10 + 0 * rows["x"], batches=3)
+    client.add_arms(pd.DataFrame({"arm": ["C"]}))
+    given = client.get_next_batch(people(3, 2000))["arm"].value_counts(normalize=True)
+    assert given["B"] > 0.3 and 0 < given["C"] <= 0.201
+    assert client.get_plans()["unprotected_share"].iloc[-1] == pytest.approx(given["C"], abs=0.002)
+
+
+def test_rates_from_a_loop_without_units_are_read_as_counts_of_events():
+    def shares_after(n_units):
+        client = new_client(uniform_strategy(), "AB", constraints=["z <= 0.004"], status_quo="A")
+        experiment, strategy = client.experiment, uniform_strategy()
+        for _ in range(2):
+            ((plan,),) = strategy.gen(experiment)
+            trial = experiment.new_batch_trial(plan).mark_running(no_runner_required=True)
+            events = {"A": n_units // 1000, "B": n_units // 4000}
+            rows = [
+                (arm.name, metric, metric, rate, (rate * (1 - rate) / n_units) ** 0.5, n_units)
+                for arm in trial.arms
+                for metric, rate in (("y", 0.1), ("z", events[arm.parameters["arm"]] / n_units))
+            ]
+            columns = ["arm_name", "metric_name", "metric_signature", "mean", "sem", "n"]
+            frame = pd.DataFrame(rows, columns=columns).assign(trial_index=trial.index)
+            experiment.attach_data(Data(df=frame))
+            trial.mark_completed()
+        return plan.gen_metadata["unprotected_share"]
+
+    assert shares_after(500) == pytest.approx(0.2)  # No event at all, and so a sem of 0.
+    assert shares_after(40_000) == 0
+
+
+def test_a_stock_client_is_protected_one_trial_at_a_time():
+    client = Client(random_seed=0)
+    client.configure_experiment([choice("arm", ["A", "B"])])
+    client.configure_optimization(objective="y", outcome_constraints=["z <= 1"])
+    client.set_generation_strategy(uniform_strategy())
+    for _ in range(4):
+        for index, arm in client.get_next_trials(2).items():
+            harmful = arm["arm"] == "B"
+            client.complete_trial(index, {"y": (1.0 * harmful, 0.01), "z": (3.0 * harmful, 0.01)})
+    later = [client.get_next_trials(1) for _ in range(12)]
+    assert np.mean([arm["arm"] == "B" for trial in later for arm in trial.values()]) <= 0.5
+
+
+PRICES = pd.DataFrame({"arm": list("ABC"), "cost": [0, 1, 1]})
+CONFLICTS = {
+    "control_share": (
+        {"control_share": 0.7, "shares": [Share("B", least=0.5), Share("C", most=0.9)]},
+        ["control_share = 0.7", "share of B >= 0.5"],
+    ),
+    "eligibility": (
+        {"eligible": {"B": "x", "C": "always"}, "shares": [Share("B", least=0.8)]},
+        ["eligible: B only where x", "share of B >= 0.8"],
+    ),
+    "pilot": (
+        {"constraints": ["y >= 0.9 * baseline"], "shares": [Share("B", least=0.5)]},
+        ["pilot_share = 0.2", "y >= 0.9 * baseline", "share of B >= 0.5"],
+    ),
+    "a barred arm": (
+        {"capacity": {"B": 0, "C": 900}, "shares": [Share("B", least=0.1)]},
+        ["capacity of B <= 0", "share of B >= 0.1"],
+    ),
+    "a barred status quo": (
+        {"capacity": {"A": 0}, "control_share": 0.2},
+        ["capacity of A <= 0", "control_share = 0.2"],
+    ),
+    "a budget": (
+        {"constraints": ["cost <= 0.3"], "arms": PRICES, "control_share": 0.5},
+        ["cost <= 0.3", "control_share = 0.5"],
+    ),
+    "three at once": (
+        {"capacity": {"B": 100}, "eligible": {"C": "x"}, "shares": [Share("A", most=0.2)]},
+        ["capacity of B <= 100", "eligible: C only where x", "share of A <= 0.2"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "names"), CONFLICTS.values(), ids=CONFLICTS)
+def test_a_conflict_names_every_limit_in_it_and_no_other(options, names):
+    client = new_client(uniform_strategy(**options), status_quo="A")
+    with pytest.raises(InfeasibleLimits) as error:
+        client.get_next_batch(people(0, 1000).assign(always=True))
+    assert [name for name in names if name not in str(error.value)] == []
+    assert not any(name in str(error.value) for name in ("always", "C <= 0.9", "C <= 900"))
+
+
+def test_many_limits_from_one_option_do_not_crowd_out_another():
+    strategy = uniform_strategy(shares=[Share(least=0.04)], control_share=0.5)
+    client = new_client(strategy, [f"a{i}" for i in range(20)], status_quo="a0")
+    with pytest.raises(InfeasibleLimits, match=r"and 15 more from Share.*; control_share = 0.5"):
+        client.get_next_batch(people(0))
