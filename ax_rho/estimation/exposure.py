@@ -48,7 +48,7 @@ class Exposure:
     if there is a status quo, that on the people who would get another arm, and that on everyone.
 
     Attributes:
-        estimates: Of the rules' means.
+        estimates: Of the rules' means, adjusted by the shared slopes to the people at hand.
         rule: (n_arms,) each arm's rule. The status quo's is the last.
         seen: (n_arms,) each arm's share of the outcomes, summed over the batches.
     """

@@ -187,6 +187,8 @@ def arms_in_doubt(
 ) -> Tensor:
     """Those `offered` (n_arms,) that have not been shown to break a guardrail."""
     in_doubt = offered & ~shown_unsafe(guardrails, offered)
+    if logged and not in_doubt.any():  # The model may condemn untried arms for the others' sake.
+        return offered & torch.stack([bound.untested for bound in logged]).any(0).to(offered)
     # One bad batch can tell against every arm, and must not end the experiment.
     confirmed = in_doubt & ~shown_unsafe(logged, in_doubt)
     if control is not None:

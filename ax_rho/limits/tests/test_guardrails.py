@@ -36,16 +36,16 @@ def harms_the_old(rows, rng):
 def test_an_arm_is_estimated_on_the_people_whom_the_plan_gives_it():
     snapshot, crowd, _ = after(1, 4000, "z >= 9", harms_the_old, features=["age"], protect=False)
 
-    def mean_of_b(gets_b):
+    def effect_of_b(gets_b):
         def rule(others):
             return torch.stack([~(b := gets_b(others.design[:, 1])), b], 1).double()
 
         plan = rule, crowd.mean(rule(crowd))
         found = estimate_exposure(snapshot, (("z", 1.0),), mean_context(snapshot), plan)
-        return float(found.estimates.value[found.rule[1]])
+        return float(found.estimates.value[found.rule[1]] - found.estimates.value[-2])
 
-    assert mean_of_b(lambda z: z > 1.1) == pytest.approx(4, abs=0.25)
-    assert mean_of_b(lambda z: z < 0.9) == pytest.approx(10, abs=0.1)
+    assert effect_of_b(lambda z: z > 1.1) == pytest.approx(-6, abs=0.25)
+    assert effect_of_b(lambda z: z < 0.9) == pytest.approx(0, abs=0.1)
 
 
 def test_logged_units_are_weighted_to_resemble_the_people_at_hand():

@@ -26,7 +26,7 @@ def test_the_floor_goes_only_to_allowed_arms_and_the_control_share_is_exact():
 def test_a_share_makes_a_limit_for_each_arm_group_and_end():
     snapshot, rows = batch(shares=[Share(most=0.5), Share("B", 0.1, 0.2, within="x")])
     assert [limit.name for limit in share_limits(snapshot, rows)] == [
-        *(f"share of {arm} <= 0.5" for arm in "ABC"),
+        *(f"share of arm={arm} <= 0.5" for arm in "ABC"),
         *(f"share of B where x={x} {end}" for x in (0, 1) for end in (">= 0.1", "<= 0.2")),
     ]
 
