@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONTRACT := integration_tests/test_contract.py integration_tests/test_features.py \
+	integration_tests/storage/test_formats.py ax_rho/tables
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oldest lint
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
@@ -16,6 +18,14 @@ demo: install
 # One thread for each worker: the tests are many and small.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+# The contract tests on the oldest releases that pyproject.toml allows. Torch's is a download of
+# 3 GB, so it is tried only by `make test-oldest OLDEST_TORCH=2.4.1`.
+OLDEST_TORCH ?= 2.13.0
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt torch==$(OLDEST_TORCH) --editable '.[test]'
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses=2 $(CONTRACT)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""The final policy in forms that are served without this package: ONNX and SQL."""
