@@ -50,6 +50,7 @@ from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.workers import is_dask
+from ax_rho.export.write import export_recommendation
 from ax_rho.files import replacing
 from ax_rho.models.as_botorch import ArmModel, arm_model
 from ax_rho.partitioned import outcomes as partitioned_outcomes
@@ -720,6 +721,8 @@ class BatchClient(Client):
     ) -> None:
         """Write `get_policy` to a JSON file, which `BatchPolicy.load` reads.
 
+        This policy explores. To deploy the result, use `export_recommendation`.
+
         Args:
             filepath: Where to write. A file already there is replaced in one step.
             trial_index: The batch; by default the latest.
@@ -751,6 +754,35 @@ class BatchClient(Client):
             'long'
         """
         return (recommend_lazily if is_dask(people) else recommend)(self._snapshot(), people)
+
+    def export_recommendation(
+        self,
+        filepath: str | os.PathLike[str],
+        *,
+        people: pd.DataFrame | None = None,
+        tree_depth: int | None = None,
+    ) -> None:
+        """Write the policy behind `recommend`, to deploy without this package.
+
+        Args:
+            filepath: A name that ends in ".onnx" gives the whole policy, for onnxruntime: an input
+                for each feature, eligibility and cost column, and the output `arm_name`. With
+                ".sql" it is a shallow tree, as a `CASE` expression that gives `arm_name`.
+            people: For ONNX, those on whom outcome constraints are priced. By default they are the
+                strategy's `target`, or else the units enrolled.
+            tree_depth: For SQL, the most conditions on the way to an arm; by default 2.
+
+        Raises:
+            DataRequiredError: If there is no outcome yet.
+            InfeasibleLimits: If no rule without a random draw meets the outcome constraints.
+            InputError: If a tree is asked for under outcome constraints, or a model of your own
+                cannot be traced.
+
+        Example:
+            >>> client.export_recommendation("policy.onnx")
+            >>> client.export_recommendation("policy.sql", tree_depth=1)
+        """
+        export_recommendation(self._snapshot(), filepath, people, tree_depth)
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
         """The best arms for everyone, among those that meet the constraints.

@@ -163,12 +163,16 @@ def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level:
     if rule is not None and not callable(rule):
         raise InputError("rule must be a function from a table of units to an arm for each.")
     if tree_depth is not None:
-        if tree_depth not in range(1, MAX_TREE_DEPTH + 1):
-            raise InputError(f"tree_depth is {tree_depth}; give 1 to {MAX_TREE_DEPTH}.")
         if rule is not None:
             raise InputError("A tree stands in for the recommended policy; leave out rule.")
-        if snapshot.goals.constraints:
-            raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
+        require_tree(snapshot, tree_depth)
+
+
+def require_tree(snapshot: Snapshot, depth: int) -> None:
+    if depth not in range(1, MAX_TREE_DEPTH + 1):
+        raise InputError(f"tree_depth is {depth}; give 1 to {MAX_TREE_DEPTH}.")
+    if snapshot.goals.constraints:
+        raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
 
 
 def _learn(

@@ -29,7 +29,7 @@ def sample_units(snapshot: Snapshot) -> pd.DataFrame:
     return snapshot.cache.get("sample", [part.token for part in parts], draw)
 
 
-def _plain_columns(encoding: Encoding) -> dict[Factor, int]:
+def plain_columns(encoding: Encoding) -> dict[Factor, int]:
     """The design's columns that are not products, by position."""
     single = ((column[0], i) for i, column in enumerate(encoding.columns, 1) if len(column) == 1)
     return {factor: i for factor, i in single if not encoding.is_as_given(factor)}
@@ -37,7 +37,7 @@ def _plain_columns(encoding: Encoding) -> dict[Factor, int]:
 
 def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
     """The plain columns, with NaN where a number is missing."""
-    plain = _plain_columns(encoding)
+    plain = plain_columns(encoding)
     features = design[:, list(plain.values())]
     for position, (name, level) in enumerate(plain):
         if level is None and (name, "") in plain:
@@ -54,7 +54,7 @@ def tree_for(snapshot: Snapshot, fitted: Belief, design: Tensor, depth: int) -> 
 
 def leaves_table(snapshot: Snapshot, tree: Tree) -> pd.DataFrame:
     """`rule`, `arm_name`, `arm` and `share` of the units, for each leaf."""
-    factors, labels = list(_plain_columns(snapshot.encoding)), arm_labels(snapshot)
+    factors, labels = list(plain_columns(snapshot.encoding)), arm_labels(snapshot)
 
     def leaves(node: Tree, conditions: list[str]) -> Iterator[tuple[str, str, str, float]]:
         if node.below is None or node.above is None:

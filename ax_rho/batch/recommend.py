@@ -31,6 +31,7 @@ from ax_rho.limits.projection import InfeasibleLimits, MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
 from ax_rho.models.base import Belief, LinearBelief, under_arm
 from ax_rho.models.fitting import belief, has_evidence
+from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.frames import select
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix
 
@@ -108,8 +109,16 @@ def recommend(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:
     require_evidence(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
     frame = select(people, columns, "The people table", id_columns(snapshot))
-    snapshot = snapshot.covering(frame)
-    return recommendations(snapshot, belief(snapshot, snapshot.goals.objective), frame)
+    fitted = belief(snapshot, snapshot.goals.objective)
+    return recommendations(snapshot, fitted, frame, wider=with_new_labels(snapshot, frame))
+
+
+def with_new_labels(snapshot: Snapshot, frame: pd.DataFrame) -> tuple[Encoding, Belief] | None:
+    """The fit with columns for labels that only `frame` has, which add doubt but move no choice."""
+    view = snapshot.covering(frame)
+    if view.encoding.width == snapshot.encoding.width:
+        return None
+    return view.encoding, belief(view, view.goals.objective)
 
 
 def id_columns(snapshot: Snapshot) -> list[str]:
@@ -122,8 +131,9 @@ def recommendations(
     fitted: Belief,
     frame: pd.DataFrame,
     logged: Sequence[LoggedBound] | None = None,
+    wider: tuple[Encoding, Belief] | None = None,
 ) -> pd.DataFrame:
-    """`choose` for a checked table of people, which the snapshot's encoding covers."""
+    """`choose` for a checked table of people. `wider` is from `with_new_labels`."""
     people = PeopleReader.of(snapshot).read(frame)
     design, sign = people.design, snapshot.goals.reporting_sign
     arm = (
@@ -132,6 +142,9 @@ def recommendations(
         else design[:, 0].long()
     )
     mean, variance = (values.cpu().numpy() for values in under_arm(fitted, design, arm))
+    columns = design if wider is None else wider[0].design(frame).to(design)
+    if wider is not None and (new := columns[:, design.shape[1] :].any(1)).any():
+        variance[new.cpu().numpy()] = under_arm(wider[1], columns[new], arm[new])[1].cpu().numpy()
     table = snapshot.arms.table.take(arm.cpu().numpy()).set_axis(frame.index)
     if UNIT_ID in frame:
         table.insert(0, UNIT_ID, frame[UNIT_ID].array)
@@ -176,13 +189,18 @@ def choose(
         return choose_by_value(
             snapshot, fitted.predict(people.design), people, order, fitted.predict, logged
         )
-    ranking = ranked_arms(snapshot)
-    rank = torch.full((len(snapshot.arms),), -math.inf, device=ranking.device)
-    rank[ranking] = -torch.arange(len(ranking)).to(rank)
-    best = rank.where(people.allowed, -math.inf).max(-1)
+    best = rank_scores(snapshot).where(people.allowed, -math.inf).max(-1)
     if not best.values.isfinite().all():
         raise InfeasibleLimits("Some people may get none of the arms that meet the bounds.")
     return best.indices.expand(len(people))
+
+
+def rank_scores(snapshot: Snapshot) -> Tensor:
+    """(n_arms,): 0 for the best arm, -1 for the next, and -inf for any that breaks a constraint."""
+    ranking = ranked_arms(snapshot)
+    rank = torch.full((len(snapshot.arms),), -math.inf, device=ranking.device)
+    rank[ranking] = -torch.arange(len(ranking)).to(rank)
+    return rank
 
 
 def choose_by_value(
@@ -205,6 +223,22 @@ def choose_by_value(
     """
     if not snapshot.goals.constraints:
         return greedy(values, people)
+    if (best := within_constraints(snapshot, values, people, value_of, logged)) is None:
+        return torch.full((len(people),), snapshot.arms.status_quo or 0, device=people.size.device)
+    if best.balanced is None:
+        return best.probabilities.argmax(-1)
+    order = torch.arange(len(people), device=people.size.device) if order is None else order
+    return draw(best.probabilities, order, snapshot.generator("recommend"), best.balanced)
+
+
+def within_constraints(
+    snapshot: Snapshot,
+    values: Tensor,
+    people: People,
+    value_of: Callable[[Tensor], Tensor] | None,
+    logged: Sequence[LoggedBound] | None = None,
+) -> BestWithin | None:
+    """The search of `choose_by_value`; None if nothing is shown safe and the status quo stays."""
     try:
         best = BestWithin(snapshot, values, value_of, people)
         if logged is None:
@@ -218,11 +252,8 @@ def choose_by_value(
             raise
         if not affordable_arms(snapshot, people)[control]:
             raise
-        return torch.full((len(people),), control, device=people.size.device)
-    if best.balanced is None:
-        return best.probabilities.argmax(-1)
-    order = torch.arange(len(people), device=people.size.device) if order is None else order
-    return draw(best.probabilities, order, snapshot.generator("recommend"), best.balanced)
+        return None
+    return best
 
 
 def decision_to_improve(

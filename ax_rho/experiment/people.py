@@ -1,6 +1,6 @@
 """A table of people as tensors: their design, the arms they may get, and what those cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -163,19 +163,38 @@ class PeopleReader:
             snapshot.encoding, arms.live, eligible, arm_values, unit_values, groups, settings.device
         )
 
+    @property
+    def rule_columns(self) -> list[str]:
+        costs = (column for pairs in self.unit_values.values() for column, _ in pairs)
+        return list(dict.fromkeys([*(column for column, _ in self.eligible), *costs]))
+
     def known(self, frame: pd.DataFrame, metric: str) -> Tensor:
-        values = self.arm_values[metric]
-        for column, factor in self.unit_values[metric]:
+        columns = {}
+        for column, _ in self.unit_values[metric]:
             if column not in frame:
                 raise InputError(f"{metric!r} varies by unit, and needs the column {column!r}.")
-            values = values + torch.tensor(numbers(frame[column], complete=True))[:, None] * factor
-        return values
+            columns[column] = torch.tensor(numbers(frame[column], complete=True))
+        return self._known(columns, metric)
 
-    def read(self, frame: pd.DataFrame, design: Tensor | None = None) -> People:
+    def _known(self, columns: Mapping[str, Tensor], metric: str) -> Tensor:
+        by_unit = (columns[column][:, None] * factor for column, factor in self.unit_values[metric])
+        return sum(by_unit, self.arm_values[metric])
+
+    def _allowed(self, columns: Mapping[str, Tensor]) -> Tensor:
         allowed = self.live
         for column, governed in self.eligible:
-            if column in frame:
-                allowed = allowed & (torch.from_numpy(flags(frame[column]))[:, None] | ~governed)
+            if column in columns:
+                allowed = allowed & ((columns[column] == 1)[:, None] | ~governed)
+        return allowed
+
+    def people_of(self, design: Tensor, columns: Mapping[str, Tensor]) -> People:
+        """As `read`, from tensors for the `rule_columns`, so that it can be traced for export."""
+        known = {metric: self._known(columns, metric) for metric in self.arm_values}
+        return People(design, design[:, 0], self._allowed(columns), known, {})
+
+    def read(self, frame: pd.DataFrame, design: Tensor | None = None) -> People:
+        given = (column for column, _ in self.eligible if column in frame)
+        allowed = self._allowed({name: torch.from_numpy(flags(frame[name])) for name in given})
         require_an_arm(allowed, frame)
         groups: dict[Group, Tensor] = {}
         for column in self.group_columns:

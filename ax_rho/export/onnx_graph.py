@@ -19,10 +19,10 @@ import torch
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor
 
-from ax_rho.export.final_policy import FinalPolicy
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
 from ax_rho.experiment.people import PeopleReader
+from ax_rho.export.final_policy import FinalPolicy
 from ax_rho.tables.features import Feature
 from ax_rho.tables.frames import numbers, spellings
 
@@ -82,7 +82,9 @@ class _Graph:
         total = self.constant(-1)
         for digit in range(len(patterns).bit_length()):
             chosen = "|".join(p for place, p in enumerate(patterns, 1) if place >> digit & 1)
-            found = self.add("RegexFullMatch", feature.name, pattern=f"(?i){_SPACE}({chosen}){_SPACE}")
+            found = self.add(
+                "RegexFullMatch", feature.name, pattern=f"(?i){_SPACE}({chosen}){_SPACE}"
+            )
             found = self.add("Cast", found, to=TensorProto.INT64)
             total = self.add("Add", total, self.add("Mul", found, self.constant(1 << digit)))
         return total

@@ -2,7 +2,6 @@
 
 import math
 import string
-import textwrap
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +18,8 @@ from ax_rho.tables.frames import holds_numbers, spellings
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_895  # of the years 1 and 9999
 
+Lines = list[str]
+
 
 def _name(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
@@ -28,17 +29,22 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _case(branches: list[tuple[str, str]], otherwise: str) -> str:
-    lines = [f"WHEN {condition} THEN {result}" for condition, result in branches]
-    body = textwrap.indent("\n".join([*lines, f"ELSE {otherwise}"]), "  ")
-    return f"CASE\n{body}\nEND" if branches else otherwise
+def _case(branches: list[tuple[str, Lines]], otherwise: Lines) -> Lines:
+    """Lines are kept apart, since indenting the text would alter a label that holds a newline."""
+    lines = []
+    for start, (first, *rest) in [
+        *((f"WHEN {c} THEN", r) for c, r in branches),
+        ("ELSE", otherwise),
+    ]:
+        lines += [f"{start} {first}", *rest]
+    return ["CASE", *(f"  {line}" for line in lines), "END"] if branches else otherwise
 
 
 def tree_as_sql(snapshot: Snapshot, depth: int) -> str:
     """The tree of `estimate_policy_value`. It gives `arm_name`, or NULL if no arm is allowed."""
     units, fitted = sample_units(snapshot), belief(snapshot, snapshot.goals.objective)
     tree = tree_for(snapshot, fitted, snapshot.encoding.design(units), depth)
-    return _Writer(snapshot, units).expression(tree) + "\n"
+    return "\n".join([*_Writer(snapshot, units).expression(tree), ""])
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class _Writer:
     snapshot: Snapshot
     units: pd.DataFrame  # that the tree was fitted on
 
-    def expression(self, node: Tree) -> str:
+    def expression(self, node: Tree) -> Lines:
         if node.below is None or node.above is None:
             return self._best_allowed(node)
         encoding = self.snapshot.encoding
@@ -64,17 +70,18 @@ class _Writer:
             return _case([(self._within(feature, low, cut), below)], above)
         return _case([(self._within(feature, cut, high, above_low=True), above)], below)
 
-    def _best_allowed(self, leaf: Tree) -> str:
-        reader, branches = PeopleReader.of(self.snapshot), []
+    def _best_allowed(self, leaf: Tree) -> Lines:
+        reader = PeopleReader.of(self.snapshot)
+        branches: list[tuple[str, Lines]] = []
         for arm in leaf.reward.argsort(descending=True, stable=True).tolist():
             if not reader.live[arm]:
                 continue
-            name = _literal(self.snapshot.arms.names[arm])
+            name = [_literal(self.snapshot.arms.names[arm])]
             needed = [f"{self._flag(c)} = 1" for c, governed in reader.eligible if governed[arm]]
             if not needed:
                 return _case(branches, name)
             branches.append((" AND ".join(needed), name))
-        return _case(branches, "NULL")
+        return _case(branches, ["NULL"])
 
     def _cut(self, feature: Feature, node: Tree) -> float:
         """The largest value that goes below. Undoing the scaling could miss it by a rounding."""

@@ -9,7 +9,6 @@ from pathlib import Path
 import pandas as pd
 
 from ax_rho.analysis.policy_value import require_tree
-from ax_rho.export.final_policy import final_policy
 from ax_rho.batch.recommend import require_evidence
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
@@ -17,6 +16,7 @@ from ax_rho.experiment.batches import BatchPart
 from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.population import stated_target, target_population
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.export.final_policy import final_policy
 from ax_rho.export.sql_case import tree_as_sql
 from ax_rho.files import replacing
 from ax_rho.tables.frames import select

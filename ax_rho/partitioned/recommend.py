@@ -5,7 +5,13 @@ from typing import Any
 import pandas as pd
 
 from ax_rho.batch.best_within import confirmed_bounds
-from ax_rho.batch.recommend import id_columns, ranked_arms, recommendations, require_evidence
+from ax_rho.batch.recommend import (
+    id_columns,
+    ranked_arms,
+    recommendations,
+    require_evidence,
+    with_new_labels,
+)
 from ax_rho.experiment import workers
 from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.population import target_population
@@ -23,7 +29,7 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     columns = [*snapshot.features, *snapshot.rule_columns]
     table = Table.of(people, columns, "The people table", id_columns(snapshot))
     found = survey(snapshot, table)
-    snapshot = snapshot.covering(found.outline)
+    wider = with_new_labels(snapshot, found.outline)
     fitted = belief(snapshot, snapshot.goals.objective)
     # Choosing within bounds, or one arm for all, consults summaries that workers must be handed.
     summaries = bool(snapshot.goals.constraints) or snapshot.settings.goal == "best_arm"
@@ -39,7 +45,7 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
         logged = confirmed_bounds(snapshot, fitted.predict, sample)
 
     def choose(frame: pd.DataFrame) -> pd.DataFrame:
-        return recommendations(snapshot, fitted, frame, logged)
+        return recommendations(snapshot, fitted, frame, logged, wider)
 
     column = next((name for name in id_columns(snapshot) if name in table.empty), None)
     if not snapshot.goals.constraints and column in (UNIT_ID, None):

@@ -1,5 +1,6 @@
 """Calls that only read. Each takes the client and the run, and returns what is to be compared."""
 
+import onnxruntime
 from ax.exceptions.core import DataRequiredError
 
 from ax_rho import BatchPolicy, InfeasibleLimits, InputError
@@ -30,6 +31,18 @@ def exported_policy(client, run):
         return None
     client.export_policy(path := run.new_path("json"))
     return BatchPolicy.load(path).probabilities(run.people(range(10)))
+
+
+def exported_recommendation(client, run):
+    client.export_recommendation(path := run.new_path("onnx"))
+    session, people = onnxruntime.InferenceSession(str(path)), run.people(range(60))
+    feed = {
+        x.name: people[x.name].to_numpy(float)
+        if x.type == "tensor(double)"
+        else people[x.name].astype("string").fillna("").to_numpy(object)
+        for x in session.get_inputs()
+    }
+    return session.run(None, feed)[0].tolist()
 
 
 def exported_log(client, run):
@@ -68,6 +81,7 @@ QUICK = {
 
 # These are drawn less often.
 SLOW = {
+    "exported_recommendation": exported_recommendation,
     "policy_value": lambda client, run: client.estimate_policy_value().table,
     "stopping": lambda client, run: client.get_stopping_summary().arms,
     "summarize": lambda client, run: client.summarize(),
