@@ -25,7 +25,7 @@ from ax_rho.limits.shares import (
 )
 
 # Only people whose best arms differ by about 1 / SHARPNESS of the usual gap are split at random.
-SHARPNESS = 1e4
+SHARPNESS = 1e5
 
 
 def confirmed_bounds(

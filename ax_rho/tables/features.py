@@ -26,7 +26,7 @@ _LIKELY_ID = 60
 _SKEWED = 8.0
 # Values are capped, and then wild, this many usual ranges beyond the usual range.
 _CAPPED_AT, _WILD_AT = 0.5, 3.0
-_RARE = 0.05
+_RARE, _COMMON = 0.05, 0.3
 _RANK = "ax_rho rank"
 _LEVELS = np.linspace(0.01, 0.99, 50)
 
@@ -81,7 +81,9 @@ class Bulk:
         first, last = _without_strays(distinct, count, _WILD_AT * room)
         usual, weight = distinct[first : last + 1], _weights(count[first : last + 1])
         share = weight.cumsum() / weight.sum()
-        bulk = _unskewed(usual[share.searchsorted(_LEVELS)]) if len(values) >= TINY else cls()
+        bulk = _above_a_floor(usual, count[first : last + 1]) or (
+            _unskewed(usual[share.searchsorted(_LEVELS)]) if len(values) >= TINY else cls()
+        )
         low, high = bulk.tamed(usual[share.searchsorted([0.005, 0.995])]).tolist()
         capped, wild = (room * (high - low) * ranges for ranges in (_CAPPED_AT, _WILD_AT))
         below, above = bulk.untamed(low - wild), bulk.untamed(high + wild)
@@ -120,6 +122,16 @@ def _without_strays(distinct: np.ndarray, count: np.ndarray, ranges: float) -> t
     start, end, top = int(starts[densest]), int(ends[densest]), len(distinct) - 1
     last = reach(distinct, count, start, end)
     return top - reach(-distinct[::-1], count[::-1], top - last, top - start), last
+
+
+def _above_a_floor(distinct: np.ndarray, count: np.ndarray) -> Bulk | None:
+    """A logarithm for an amount that is often at its least, and has a long tail otherwise."""
+    if count[0] < _COMMON * count.sum() or len(distinct) < TINY:
+        return None
+    share = count[1:].cumsum() / count[1:].sum()
+    low, median, high = distinct[1:][share.searchsorted([0.25, 0.5, 0.99])] - distinct[0]
+    bulk = Bulk(centre=float(distinct[0]), width=float(low) / 4)
+    return bulk if high > _SKEWED * median else None
 
 
 def _unskewed(quantiles: np.ndarray) -> Bulk:

@@ -72,6 +72,12 @@ def test_a_skewed_number_becomes_its_logarithm(sigma, sign):
     assert codec.loads(codec.dumps(encoding)).scales == encoding.scales
 
 
+def test_spend_that_is_mostly_zero_has_no_far_value():
+    rng = np.random.default_rng(1)
+    design = fitted(rng.lognormal(3, 1.1, 4000) * (rng.random(4000) < 0.2))[1]
+    assert design.shape[1] == 2 and design[:, 1].max() < 7
+
+
 def test_two_populations_both_keep_their_values():
     values = np.r_[RNG.uniform(0, 1, 700), RNG.uniform(100, 200, 300)]
     assert (np.diff(fitted(np.sort(values))[1][:, 1]) > 0).all()
