@@ -55,7 +55,7 @@ def final_policy(snapshot: Snapshot, people: People) -> FinalPolicy:
     if best is None:
         message = "Nothing is shown to keep the guardrails: the file gives everyone the status quo."
         warnings.warn(message, stacklevel=6)
-        is_control = torch.arange(len(snapshot.arms)) == snapshot.arms.status_quo
+        is_control = torch.arange(len(snapshot.arms)) == (snapshot.arms.status_quo or 0)
         return _alike_for_all(is_control.double().log())
     policy = FinalPolicy(value_of, best.offered, best.charges)
     return policy if best.balanced is None else _without_draws(policy, best, people)
