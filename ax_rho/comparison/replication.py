@@ -87,6 +87,12 @@ class Replication:
 
         Raises:
             InputError: If every batch has been run, or a rival gives no valid arm for each unit.
+
+        Example:
+            >>> from ax_rho.comparison import EvenSplit, problems
+            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> run.run_batch().shape
+            (9, 3)
         """
         people, arms, outcomes = self._run_units()
         given = np.array(self.problem.arms)[arms]
@@ -141,6 +147,12 @@ class Replication:
 
         Returns:
             This replication.
+
+        Example:
+            >>> from ax_rho.comparison import EvenSplit, problems
+            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> len(run.finish().batches)
+            2
         """
         while len(self.truth.played) < self.problem.batches:
             self._run_units()
@@ -180,6 +192,12 @@ class Replication:
 
         Raises:
             InputError: If no batch has been run with that metric.
+
+        Example:
+            >>> from ax_rho.comparison import EvenSplit, problems
+            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> run.finish().true_means().round(2).tolist()
+            [0.1, 0.5]
         """
         by_arm = [played.by_arm[metric] for played in self.truth.played if metric in played.by_arm]
         if not by_arm:

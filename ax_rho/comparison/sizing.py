@@ -13,129 +13,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-import torch
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from scipy.optimize import isotonic_regression
 from scipy.special import ndtri
 from tqdm.auto import tqdm
 
-from ax_rho.comparison.problems.arm_means import FixedArms
+from ax_rho.comparison.problems.arm_means import Scenario
 from ax_rho.comparison.problems.base import (
     Problem,
     require_count,
-    require_flag,
     require_positive,
     require_problem,
 )
-from ax_rho.comparison.problems.columns import finite_numbers, labels, require_columns
 from ax_rho.comparison.results import lines
 from ax_rho.comparison.runner import compare
-from ax_rho.core import model, statistics
 from ax_rho.errors import InputError
 from ax_rho.strategies import rho_strategy, uniform_strategy
 
-PILOT_DRAWS = 4000
 BOOTSTRAP_DRAWS = 200
 DESIGN = ["strategy", "batches"]
 CHANCES = ("right_pick", "power", "pairwise_power")
-
-Scenario = Callable[..., Problem]
-"""Makes a problem from the keywords `batches` and `batch_size`."""
-
-
-def guessed_effect(
-    *,
-    n_arms: int,
-    effect: float,
-    noise_sd: float | None = None,
-    rate: float | None = None,
-    status_quo: bool = True,
-) -> Scenario:
-    """A scenario in which one arm is better than all the others, which are alike.
-
-    Args:
-        n_arms: The number of arms, counting the status quo.
-        effect: How much better it is, in the outcome's own units.
-        noise_sd: The spread of one unit's outcome. Give this or `rate`.
-        rate: For a 0/1 outcome, the other arms' rate.
-        status_quo: Make the first arm the status quo, and never the better one. Without a
-            status quo there is no lift, and so no power.
-
-    Returns:
-        A scenario for `size_experiment`.
-
-    Raises:
-        InputError: If an option is not valid.
-
-    Example:
-        >>> scenario = guessed_effect(n_arms=4, effect=0.01, rate=0.05)
-        >>> scenario(batches=3, batch_size=1000).status_quo
-        'arm_0'
-    """
-    means = require_positive("effect", effect) * np.eye(require_count("n_arms", n_arms, least=2))
-    if rate is None and noise_sd is not None:
-        require_positive("noise_sd", noise_sd)
-    elif rate is None or noise_sd is not None:
-        raise InputError("Give either noise_sd, or for a 0/1 outcome its rate.")
-    elif require_positive("rate", rate) + effect > 1:
-        raise InputError(f"rate plus effect is {rate + effect:g}; it must be at most 1.")
-    if require_flag("status_quo", status_quo):
-        return partial(_fixed_arms, means[1:] + (rate or 0), "arm_0", noise_sd=noise_sd)
-    return partial(FixedArms, means + (rate or 0), noise_sd=noise_sd)
-
-
-def from_pilot(
-    table: pd.DataFrame,
-    *,
-    arm: str,
-    outcome: str,
-    minimize: bool = False,
-    status_quo: object = None,
-) -> Scenario:
-    """A scenario whose arms' means are drawn from what a randomized pilot leaves plausible.
-
-    Taking the pilot's own means as true would overstate the gaps, and so ask for too few units.
-
-    Args:
-        table: The pilot, with a row for each unit.
-        arm: The column of arms.
-        outcome: The column of outcomes.
-        minimize: Whether a lower outcome is better.
-        status_quo: The arm that lift is measured against. Without it there is no power.
-
-    Returns:
-        A scenario for `size_experiment`.
-
-    Raises:
-        InputError: If a column is absent or has a bad value, or the outcome never varies.
-
-    Example:
-        >>> pilot = pd.DataFrame({"page": ["old", "new"] * 20, "spend": range(40)})
-        >>> scenario = from_pilot(pilot, arm="page", outcome="spend", status_quo="old")
-        >>> scenario(batches=3, batch_size=1000).arms
-        ['new', 'old']
-    """
-    table = require_columns(table, [arm, outcome])
-    arms, names = labels(table, arm)
-    outcomes = torch.tensor(finite_numbers(table, outcome))
-    if len(table) <= len(names) or outcomes.min() == outcomes.max():
-        raise InputError(f"The pilot has too little variation in {outcome!r} to show its noise.")
-    constant = torch.ones_like(outcomes)[:, None]
-    posterior = model.fit(statistics.summarise(constant, torch.tensor(arms), outcomes, len(names)))
-    means = np.random.default_rng(0).multivariate_normal(
-        posterior.mean[:, 0].numpy(), posterior.covariance(constant[0]).numpy(), PILOT_DRAWS
-    )
-    noise_sd = posterior.noise_variance.sqrt().numpy()
-    scenario = partial(
-        _fixed_arms, means, status_quo, noise_sd=noise_sd, arms=names, minimize=minimize
-    )
-    scenario(batches=1, batch_size=1)  # Refuses a bad option now, not in the middle of sizing.
-    return scenario
-
-
-def _fixed_arms(means: np.ndarray, status_quo: object, **options: Any) -> Problem:
-    problem = FixedArms(means, **options)
-    return problem if status_quo is None else problem.with_status_quo(status_quo)
 
 
 @dataclass(frozen=True)
@@ -146,14 +43,9 @@ class Sizing:
         runs: A row for each strategy, batch count, batch size and replication.
 
     Example:
-        >>> sizing = size_experiment(
-        ...     guessed_effect(n_arms=2, effect=0.01, rate=0.05),
-        ...     batches=[1], batch_sizes=[5000, 50_000], replications=32, progress=False,
-        ... )
-        >>> sizing.units_needed(power=0.8)[["strategy", "note"]].values.tolist()
-        [['rho', ''], ['uniform', '']]
-        >>> len(sizing.smallest_effect(power=0.8)), len(sizing.plot("power").data)
-        (4, 2)
+        >>> design = {"strategy": "rho", "batches": 1, "batch_size": 100, "units": 100}
+        >>> Sizing(pd.DataFrame(design | {"regret": [0, 1]})).table["regret"].tolist()
+        [0.5]
     """
 
     runs: pd.DataFrame
@@ -198,6 +90,12 @@ class Sizing:
 
         Raises:
             InputError: Unless there is exactly one valid target.
+
+        Example:
+            >>> runs = {"strategy": "rho", "batches": 1, "replication": 0, "true_lift": 0.1}
+            >>> runs |= {"batch_size": [100, 900], "units": [100, 900], "power": [0.5, 0.8]}
+            >>> Sizing(pd.DataFrame(runs)).units_needed(power=0.8)["units"].tolist()
+            [900]
         """
         targets = dict(zip(CHANCES, (right_pick, power, pairwise_power), strict=True))
         given = {name: x for name, x in (targets | {"regret": regret}).items() if x is not None}
@@ -235,6 +133,12 @@ class Sizing:
 
         Raises:
             InputError: If `power` is not between 0 and 1, or there is no status quo.
+
+        Example:
+            >>> runs = {"strategy": "rho", "batches": 1, "replication": 0, "true_lift": 0.1}
+            >>> runs |= {"batch_size": [100, 900], "units": [100, 900], "power": [0.5, 0.8]}
+            >>> Sizing(pd.DataFrame(runs)).smallest_effect()["effect"].round(2).tolist()
+            [0.3, 0.1]
         """
         needed = self.units_needed(power=power).rename(columns={"units": "needed"})
         grouped = self.runs.groupby([*DESIGN, "batch_size", "units"], sort=False)
@@ -257,6 +161,12 @@ class Sizing:
 
         Raises:
             InputError: If there is no such metric.
+
+        Example:
+            >>> runs = {"strategy": "rho", "batches": 1, "replication": 0, "true_lift": 0.1}
+            >>> runs |= {"batch_size": [100, 900], "units": [100, 900], "power": [0.5, 0.8]}
+            >>> Sizing(pd.DataFrame(runs)).plot("power").data[0].y.tolist()
+            [0.5, 0.8]
         """
         self._require_metric(metric)
         table = self.table.rename(columns={metric: "mean", f"{metric}_sem": "sem"})
@@ -307,6 +217,7 @@ def size_experiment(
         InputError: If an option is not valid.
 
     Example:
+        >>> from ax_rho.comparison import guessed_effect
         >>> sizing = size_experiment(
         ...     guessed_effect(n_arms=3, effect=0.5, noise_sd=1),
         ...     batches=[2], batch_sizes=[2000], replications=4, progress=False,
@@ -354,7 +265,10 @@ def _units_for(results: pd.DataFrame, metric: str, target: float) -> dict[str, o
     A chance is interpolated as a normal test's is: its normal quantile is linear in sqrt(units).
     """
     sizes, values = results.columns.to_numpy(), results.to_numpy(float)
-    sign, margin = -1 if metric == "regret" else 1, min(0.5 / len(values), target, 1 - target)
+    sign, margin = (
+        -1 if metric == "regret" else 1,
+        min(0.5 / len(values), target / 2, (1 - target) / 2),
+    )
 
     def rising(rows: np.ndarray) -> np.ndarray:
         return isotonic_regression(sign * rows.mean(0)).x

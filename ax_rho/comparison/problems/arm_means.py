@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
+import torch
 from numpy.typing import ArrayLike
 from scipy import stats
 from scipy.special import gammaincinv
@@ -18,15 +21,22 @@ from ax_rho.comparison.problems.base import (
     place_in_queue,
     require_all,
     require_count,
+    require_flag,
     require_numbers,
     require_positive,
 )
+from ax_rho.comparison.problems.columns import finite_numbers, labels, require_columns
 from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
 from ax_rho.comparison.problems.studies import numbered_arms
+from ax_rho.core import model, statistics
 from ax_rho.core.model import Prior
 from ax_rho.errors import InputError
 
 LARGE_BATCH = 1000  # units; past this, drawing each arm's total beats drawing each unit
+PILOT_DRAWS = 4000
+
+Scenario = Callable[..., Problem]
+"""Makes a problem from the keywords `batches` and `batch_size`."""
 
 
 class ArmWorld(World):
@@ -242,3 +252,98 @@ class FixedArms(TimeSeries):
             minimize=minimize,
             name=name,
         )
+
+
+def guessed_effect(
+    *,
+    n_arms: int,
+    effect: float,
+    noise_sd: float | None = None,
+    rate: float | None = None,
+    status_quo: bool = True,
+) -> Scenario:
+    """A scenario in which one arm is better than all the others, which are alike.
+
+    Args:
+        n_arms: The number of arms, counting the status quo.
+        effect: How much better it is, in the outcome's own units.
+        noise_sd: The spread of one unit's outcome. Give this or `rate`.
+        rate: For a 0/1 outcome, the other arms' rate.
+        status_quo: Make the first arm the status quo, and never the better one. Without a
+            status quo there is no lift, and so no power.
+
+    Returns:
+        A scenario for `size_experiment`.
+
+    Raises:
+        InputError: If an option is not valid.
+
+    Example:
+        >>> scenario = guessed_effect(n_arms=4, effect=0.01, rate=0.05)
+        >>> scenario(batches=3, batch_size=1000).status_quo
+        'arm_0'
+    """
+    means = require_positive("effect", effect) * np.eye(require_count("n_arms", n_arms, least=2))
+    if rate is None and noise_sd is not None:
+        require_positive("noise_sd", noise_sd)
+    elif rate is None or noise_sd is not None:
+        raise InputError("Give either noise_sd, or for a 0/1 outcome its rate.")
+    elif require_positive("rate", rate) + effect > 1:
+        raise InputError(f"rate plus effect is {rate + effect:g}; it must be at most 1.")
+    if require_flag("status_quo", status_quo):
+        return partial(_fixed_arms, means[1:] + (rate or 0), "arm_0", noise_sd=noise_sd)
+    return partial(FixedArms, means + (rate or 0), noise_sd=noise_sd)
+
+
+def from_pilot(
+    table: pd.DataFrame,
+    *,
+    arm: str,
+    outcome: str,
+    minimize: bool = False,
+    status_quo: object = None,
+) -> Scenario:
+    """A scenario whose arms' means are drawn from what a randomized pilot leaves plausible.
+
+    Taking the pilot's own means as true would overstate the gaps, and so ask for too few units.
+
+    Args:
+        table: The pilot, with a row for each unit.
+        arm: The column of arms.
+        outcome: The column of outcomes.
+        minimize: Whether a lower outcome is better.
+        status_quo: The arm that lift is measured against. Without it there is no power.
+
+    Returns:
+        A scenario for `size_experiment`.
+
+    Raises:
+        InputError: If a column is absent or has a bad value, or the outcome never varies.
+
+    Example:
+        >>> pilot = pd.DataFrame({"page": ["old", "new"] * 20, "spend": range(40)})
+        >>> scenario = from_pilot(pilot, arm="page", outcome="spend", status_quo="old")
+        >>> scenario(batches=3, batch_size=1000).arms
+        ['new', 'old']
+    """
+    table = require_columns(table, [arm, outcome])
+    arms, names = labels(table, arm)
+    outcomes = torch.tensor(finite_numbers(table, outcome))
+    if len(table) <= len(names) or outcomes.min() == outcomes.max():
+        raise InputError(f"The pilot has too little variation in {outcome!r} to show its noise.")
+    constant = torch.ones_like(outcomes)[:, None]
+    posterior = model.fit(statistics.summarise(constant, torch.tensor(arms), outcomes, len(names)))
+    means = np.random.default_rng(0).multivariate_normal(
+        posterior.mean[:, 0].numpy(), posterior.covariance(constant[0]).numpy(), PILOT_DRAWS
+    )
+    noise_sd = posterior.noise_variance.sqrt().numpy()
+    scenario = partial(
+        _fixed_arms, means, status_quo, noise_sd=noise_sd, arms=names, minimize=minimize
+    )
+    scenario(batches=1, batch_size=1)  # Refuses a bad option now, not in the middle of sizing.
+    return scenario
+
+
+def _fixed_arms(means: np.ndarray, status_quo: object, **options: Any) -> Problem:
+    problem = FixedArms(means, **options)
+    return problem if status_quo is None else problem.with_status_quo(status_quo)

@@ -32,6 +32,10 @@ class Units:
         means: The true mean outcome of each unit on each arm, (n_units, n_arms).
         weights: Each row's share of a population, if the rows do not count equally.
         limit_means: The same as `means` for each limit's metric that differs between units.
+
+    Example:
+        >>> Units({"age": np.array([30, 60])}, np.array([[0.1, 0.2], [0.3, 0.1]])).shares.tolist()
+        [0.5, 0.5]
     """
 
     features: Columns
@@ -155,9 +159,9 @@ class Problem(ABC):
 
     Example:
         >>> from ax_rho.comparison.problems import FixedArms
-        >>> problem = FixedArms([0.1, 0.2], batches=2, batch_size=50).with_status_quo("arm_0")
-        >>> problem.arms, problem.batch_sizes, problem.status_quo
-        (['arm_0', 'arm_1'], [50, 50], 'arm_0')
+        >>> problem = FixedArms([0.1, 0.2], batches=2, batch_size=50)
+        >>> problem.arms, problem.batch_sizes
+        (['arm_0', 'arm_1'], [50, 50])
     """
 
     has_late_outcomes = False
@@ -208,6 +212,12 @@ class Problem(ABC):
 
         Raises:
             InputError: If there is no such arm.
+
+        Example:
+            >>> from ax_rho.comparison.problems import FixedArms
+            >>> problem = FixedArms([0.1, 0.2], batches=2, batch_size=50)
+            >>> problem.with_status_quo("arm_0").status_quo
+            'arm_0'
         """
         if str(arm) not in self.arms:
             raise InputError(f"The status quo must be one of {self.arms}, not {arm!r}.")
@@ -226,6 +236,12 @@ class Problem(ABC):
 
         Raises:
             InputError: If a limit does not fit the problem, or no single arm meets them all.
+
+        Example:
+            >>> from ax_rho.comparison.problems import FixedArms
+            >>> problem = FixedArms([0.1, 0.2], batches=2, batch_size=50)
+            >>> problem.with_limits(Limit("cost", [1, 3], "<=", 2)).feasible_arms.tolist()
+            [True, False]
         """
         taken = {*RESERVED, *self.features}
         for limit in limits:
