@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from ax_rho.comparison.plots import NORMAL_95
+from ax_rho.comparison.results import NORMAL_95
 
 NAMES = {
     "rho": "RHO (ax-rho)",

@@ -179,7 +179,7 @@ class Learner:
         played = [self.truths[run].played[batch] for run in runs]
 
         def column(name: str, dtype: type = float) -> Tensor:
-            values = np.array([getattr(each, name) for each in played], dtype)
+            values: np.ndarray = np.array([getattr(each, name) for each in played], dtype)
             return torch.from_numpy(values if len(runs) > 1 else values[0])
 
         arms, outcomes = column("arms", np.int64), column("outcomes")

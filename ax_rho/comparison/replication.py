@@ -90,7 +90,8 @@ class Replication:
 
         Example:
             >>> from ax_rho.comparison import EvenSplit, problems
-            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> problem = problems.FixedArms([0.1, 0.5], batches=2, batch_size=9)
+            >>> run = Replication(problem, EvenSplit())
             >>> run.run_batch().shape
             (9, 3)
         """
@@ -150,7 +151,8 @@ class Replication:
 
         Example:
             >>> from ax_rho.comparison import EvenSplit, problems
-            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> problem = problems.FixedArms([0.1, 0.5], batches=2, batch_size=9)
+            >>> run = Replication(problem, EvenSplit())
             >>> len(run.finish().batches)
             2
         """
@@ -195,7 +197,8 @@ class Replication:
 
         Example:
             >>> from ax_rho.comparison import EvenSplit, problems
-            >>> run = Replication(problems.FixedArms([0.1, 0.5], batches=2, batch_size=9), EvenSplit())
+            >>> problem = problems.FixedArms([0.1, 0.5], batches=2, batch_size=9)
+            >>> run = Replication(problem, EvenSplit())
             >>> run.finish().true_means().round(2).tolist()
             [0.1, 0.5]
         """

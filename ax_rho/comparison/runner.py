@@ -15,6 +15,7 @@ from typing import Any
 import joblib
 import pandas as pd
 import torch
+from ax.generation_strategy.generation_strategy import GenerationStrategy
 from joblib.externals.loky import ProcessPoolExecutor
 from tqdm.auto import tqdm
 
@@ -60,7 +61,7 @@ class Chunk:
     def split(self, count: int, folder: Path | None) -> list[Chunk]:
         """The chunks that together run `count` replications."""
         size = replication.CHUNK_SIZE
-        if self.fast:
+        if self.fast and isinstance(self.strategy, GenerationStrategy):
             size = fast_path.chunk_size(self.problem, self.strategy)
         spans = [range(start, min(start + size, count)) for start in range(0, count, size)]
         if folder is None:
