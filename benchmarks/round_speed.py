@@ -46,7 +46,7 @@ def our_round(client, people):
 
 
 def mabwiser_round(bandit, people):
-    contexts, arms = people[FEATURES].to_numpy(), []
+    contexts, arms = people.drop(columns="unit_id").to_numpy(), []
     predict = seconds(lambda: arms.extend(bandit.predict(contexts)))
     chosen = np.array(arms)
     rewards = workload.outcomes(people, pd.DataFrame({"offer": chosen}))["spend"].to_numpy()
