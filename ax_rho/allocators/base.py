@@ -18,8 +18,8 @@ from ax_rho.models.base import Basis, LinearBelief, Observations, OutcomeModel
 from ax_rho.tables import codec
 
 LEAST_SCORE = -700.0  # Its exponential is still above zero.
-# Policies that wrap another work in blocks of a few thousand rows, as if each had this width.
-WRAPPER_BLOCK_WIDTH = 64
+# A basis is worked out for a few thousand rows at a time, as if each had this width.
+BASIS_BLOCK_WIDTH = 64
 # A plan that gains less than this share of the standard error of the leader's margin is not worth
 # the wider intervals that it gives the other arms.
 NEGLIGIBLE_GAIN = 0.002
@@ -79,7 +79,7 @@ class PolicyInBasis:
         def compute(rows: Tensor, mask: Tensor | None) -> Tensor:
             return self.policy.log_weights(self.basis(rows), mask)
 
-        return by_row_blocks(compute, WRAPPER_BLOCK_WIDTH, design, allowed)
+        return by_row_blocks(compute, BASIS_BLOCK_WIDTH, design, allowed)
 
 
 @codec.registered("MeasuringPolicy")
@@ -95,8 +95,7 @@ class MeasuringPolicy:
     kept: Tensor  # (..., 2), long
     charges: Tensor | None = None  # (..., n_arms): what limits would take from the scores anyway
 
-    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        scores = self.policy.log_weights(design, allowed)
+    def _raised(self, scores: Tensor, allowed: Tensor | None) -> Tensor:
         scores = scores if self.charges is None else scores - self.charges.unsqueeze(-2)
         kept = self.kept.unsqueeze(-2).expand(*scores.shape[:-1], 2)
         least = scores.new_full(kept.shape, 1 / scores.shape[-1])
@@ -111,7 +110,8 @@ class MeasuringPolicy:
         return scores.add_(scale.log_()).scatter_reduce_(-1, kept, least.log(), "amax")
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        return by_row_blocks(self._log_weights, WRAPPER_BLOCK_WIDTH, design, allowed)
+        scores = self.policy.log_weights(design, allowed)
+        return by_row_blocks(self._raised, 2 * scores.shape[-1], scores, allowed, out=scores)
 
 
 @dataclass(frozen=True)

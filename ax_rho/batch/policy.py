@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.base import Policy, SoftmaxPolicy
+from ax_rho.core.linalg import on_device
 from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
 from ax_rho.experiment.batches import FORMAT
 from ax_rho.experiment.people import People, PeopleReader
@@ -59,7 +60,8 @@ class BatchPolicy:
         """
         n_arms, n_columns = self.prices.linear.shape
         mask = None if people.mask is None else people.mask[:, :n_arms]
-        scores = self.policy.log_weights(people.design[:, :n_columns], mask)
+        policy = on_device(self.policy, people.design.device)  # It may have come from a file.
+        scores = policy.log_weights(people.design[:, :n_columns], mask)
         return self.prices.charged(scores, people, self.budgets, unpriced)
 
     def applied(self, people: People) -> Tensor:

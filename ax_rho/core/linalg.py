@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,15 +22,20 @@ def block_elements(device: torch.device) -> int:
     return BLOCK_ELEMENTS if device.type == "cpu" else ACCELERATOR_BLOCK_ELEMENTS
 
 
-def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | None) -> Tensor:
-    """Apply `compute` to blocks of rows (axis -2) of `tables`; a row needs `width` numbers."""
+def by_row_blocks(
+    compute: Callable[..., Tensor], width: int, *tables: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """Apply `compute` to blocks of rows (axis -2) of `tables`; a row needs `width` numbers.
+
+    `out` may be overwritten with the result, to spare the memory of a new table.
+    """
     first = tables[0]
     assert first is not None
     n_rows = first.shape[-2]
     size = max(16, block_elements(first.device) // (width * max(1, first.shape[:-2].numel())))
     if n_rows <= size:
         return compute(*tables)
-    result = None
+    result = out
     for start in range(0, n_rows, size):
         rows = slice(start, start + size)
         block = compute(*(None if table is None else table[..., rows, :] for table in tables))
@@ -38,6 +44,19 @@ def by_row_blocks(compute: Callable[..., Tensor], width: int, *tables: Tensor | 
         result[..., rows, :] = block
     assert result is not None
     return result
+
+
+def on_device(value: Holder, device: torch.device) -> Holder:
+    """`value` with its tensors on `device`, through any tuples and dataclasses that hold them."""
+    moved: Any = value
+    if isinstance(value, Tensor):
+        moved = value.to(device)
+    elif isinstance(value, tuple):
+        moved = tuple(on_device(item, device) for item in value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        parts = {part.name: getattr(value, part.name) for part in fields(value)}
+        moved = replace(value, **{name: on_device(part, device) for name, part in parts.items()})
+    return moved
 
 
 def narrowed(holder: Holder, rows: Tensor, axes: dict[str, int]) -> Holder:
@@ -72,10 +91,12 @@ def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
     if width <= n_arms:
         flat = matrices.flatten(-2).mT
         return by_row_blocks(lambda x: outer_rows(x) @ flat, max(width**2, n_arms), design)
-    stacked = matrices.flatten(-3, -2).mT
+    stacked = matrices.flatten(-3, -2)
 
     def compute(x: Tensor) -> Tensor:
-        return (x @ stacked).unflatten(-1, (n_arms, width)).mul_(x.unsqueeze(-2)).sum(-1)
+        columns = x.mT.contiguous()  # With units along the last axis, every step is vectorised.
+        products = (stacked @ columns).unflatten(-2, (n_arms, width)).mul_(columns.unsqueeze(-3))
+        return products.sum(-2).mT.contiguous()
 
     return by_row_blocks(compute, n_arms * width, design)
 
@@ -85,8 +106,8 @@ def weighted_gram(design: Tensor, weights: Tensor) -> Tensor:
     n_arms, width = weights.shape[-1], design.shape[-1]
     if width <= n_arms:
         return (weights.mT @ outer_rows(design)).unflatten(-1, (width, width))
-    weighted = (weights.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
-    return (weighted.mT @ design).unflatten(-2, (n_arms, width))
+    weighted = weights.mT.contiguous().unsqueeze(-2) * design.mT.contiguous().unsqueeze(-3)
+    return (weighted.flatten(-3, -2) @ design).unflatten(-2, (n_arms, width))
 
 
 def row_softmax(scores: Tensor) -> Tensor:

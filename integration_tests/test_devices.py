@@ -1,0 +1,76 @@
+"""Another device gives the processor's answers: CUDA where there is one, and a stand-in always."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from ax_rho import BatchClient, BatchPolicy, Share, real_strategy, rho_strategy, top_two_strategy
+from ax_rho.allocators import real, rho, top_two
+from ax_rho.core.low_rank import posterior
+from ax_rho.models import low_rank
+from integration_tests.helpers import new_client
+from integration_tests.other_device import other_device
+
+ARMS, FEATURES = list("ABCDEF"), [f"x{column}" for column in range(6)]
+COSTS = pd.DataFrame({"arm": ARMS, "cost": [0.0, 1, 1, 2, 2, 3]})
+LIMITS = {"arms": COSTS, "eligible": {"F": "adult"}, "shares": [Share("B", least=0.1)]}
+CASES = {
+    "rho": (rho_strategy, LIMITS, {"constraints": ["cost <= 1.4"], "status_quo": "A"}),
+    "top_two": (top_two_strategy, {}, {"constraints": ["z <= 2"], "status_quo": "A"}),
+    "real": (real_strategy, LIMITS, {}),
+    "real_forced": (real_strategy, {"exploration": "forced"}, {}),
+}
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+
+
+def people(number, size=400):
+    values = np.random.default_rng(number).normal(size=(size, len(FEATURES)))
+    units = pd.DataFrame(values, columns=FEATURES)
+    return units.assign(unit_id=np.arange(size) + number * 10**6, adult=units["x5"] > -1)
+
+
+def answers(case, device, folder):
+    """After an even batch: the next one's probabilities, the recommendations, and the client."""
+    strategy, options, setup = CASES[case]
+    settings = {"batches": 4, "features": FEATURES, "device": device, **options}
+    client = new_client(strategy(**settings), ARMS, **setup)
+    units, rng = people(0, 900), np.random.default_rng(1)
+    arm = client.get_next_batch(units)["arm"].map(ARMS.index)
+    y = rng.normal((arm - 2.5) * units["x0"] / 4)
+    extra = {"z": rng.normal(size=len(y))} if "z <= 2" in setup.get("constraints", ()) else {}
+    client.attach_outcomes(units[["unit_id"]].assign(y=y, **extra))
+    advice = client.recommend(people(8))
+    client.get_next_batch(people(2), expected_units=800)
+    client.save_to_json_file(folder / "run.json")
+    client = BatchClient.load_from_json_file(folder / "run.json")
+    client.add_units(people(3))
+    return client.get_probabilities(1).to_numpy(), advice, client
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """Take the paths of large and wide problems, which are the ones that get a GPU."""
+    monkeypatch.setattr(rho, "EXACT_SIZE", 0)
+    monkeypatch.setattr(rho, "PLANNING_COLUMNS", 4)
+    monkeypatch.setattr(top_two, "SKETCH_COLUMNS", 3)
+    monkeypatch.setattr(low_rank, "MOST_NUMBERS", 0)
+    monkeypatch.setattr(posterior, "COLD_SWEEPS", 8)
+    for module in (real, top_two):
+        monkeypatch.setattr(module, "MOST_PRECISE_SCORES", 0)
+
+
+@pytest.mark.parametrize("kind", ["stand-in", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("case", CASES)
+def test_a_device_gives_the_processors_answers(case, kind, tmp_path):
+    expected, expected_advice, _ = answers(case, "cpu", tmp_path)
+    with other_device() if kind == "stand-in" else nullcontext(kind) as device:
+        found, advice, client = answers(case, device, tmp_path)
+        client.get_policy().save(tmp_path / "policy.json")
+    # Devices may sign eigenvectors differently, which gives the samplers other draws.
+    assert np.abs(found - expected).mean() < (0.04 if kind == "cuda" else 1e-3)
+    assert (advice["arm"] == expected_advice["arm"]).mean() > 0.9
+    exported = BatchPolicy.load(tmp_path / "policy.json").probabilities(people(2))
+    np.testing.assert_allclose(exported, found[:400], atol=1e-4)
