@@ -387,7 +387,7 @@ def assignment_table(arms: Arms, part: BatchPart, ids: pd.Series | None = None) 
     """
     arm, ids = part.arm.numpy(), part.units[UNIT_ID] if ids is None else ids
     columns = {UNIT_ID: ids.array.copy(), "trial_index": np.full(len(arm), part.slot[0])}
-    columns |= {str(name): column.array.take(arm) for name, column in arms.table.items()}
+    columns |= {name: column.take(arm) for name, column in arms.columns.items()}
     columns["propensity"] = part.propensity().numpy().copy()
     return pd.DataFrame(columns, index=ids.index, copy=False)
 

@@ -239,6 +239,8 @@ def store(
 
 def _warn_of_unused(snapshot: Snapshot, columns: Sequence[object]) -> None:
     def unused(known: list[str]) -> list[str]:
+        if set(columns) <= set(known):
+            return []
         labels = pd.DataFrame(columns=[str(label) for label in columns])
         # pandas gives such names to an index that was saved with the table.
         return [n for n in respelled(labels, known) if n not in known and "Unnamed: " not in n]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -61,6 +62,11 @@ class Arms:
         table = pd.DataFrame(list(self.parameters), columns=list(self.space.parameters))
         table.insert(0, "arm_name", self.names)
         return table
+
+    @cached_property
+    def columns(self) -> dict[str, Any]:
+        """The columns of `table` as arrays."""
+        return {str(name): column.array for name, column in self.table.items()}
 
     @cached_property
     def varying(self) -> list[str]:

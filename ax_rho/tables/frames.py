@@ -1,6 +1,5 @@
 """Checks and conversions for columns of users' tables."""
 
-import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -89,7 +88,9 @@ def select(
     # Without ids, an empty row may be a person of whom nothing is known.
     if UNIT_ID in positions and frame.iloc[:, positions[UNIT_ID]].hasnans:
         frame = frame.dropna(how="all")
-    return frame.iloc[:, list(positions.values())].set_axis(list(positions), axis=1)
+    chosen = frame.take(list(positions.values()), axis=1)
+    is_spelled_so = all(labels[position] == name for name, position in positions.items())
+    return chosen if is_spelled_so else chosen.set_axis(list(positions), axis=1)
 
 
 def respelled(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
@@ -213,17 +214,19 @@ def numbers(
 
 def plain_columns(frame: pd.DataFrame) -> dict[Any, np.ndarray]:
     """A short table's columns of finite NumPy numbers, read in bulk. Others are left out."""
-    positions: dict[np.dtype, list[int]] = {}
-    for position, dtype in enumerate(frame.dtypes if len(frame) <= _SHORT_TABLE else ()):
-        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            positions.setdefault(dtype, []).append(position)
-    columns: dict[Any, np.ndarray] = {}
-    for alike in positions.values():
-        block = frame.take(alike, axis=1)
-        values = np.ascontiguousarray(block.to_numpy().T)
-        named = zip(block.columns.tolist(), values, strict=True)
-        columns.update(itertools.compress(named, np.isfinite(values).all(1)))
-    return columns
+    dtypes = frame.dtypes.tolist() if len(frame) <= _SHORT_TABLE else []
+    positions = [
+        position
+        for position, dtype in enumerate(dtypes)
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8
+    ]
+    if not positions:
+        return {}
+    block = frame if len(positions) == len(dtypes) else frame.take(positions, axis=1)
+    values = np.ascontiguousarray(block.to_numpy("float64").T)
+    exact = (np.abs(values) < 2.0**53).all(1)  # Such numbers come back from a float unchanged.
+    columns = zip(block.columns.tolist(), values, positions, exact, strict=True)
+    return {name: row.astype(dtypes[at], copy=False) for name, row, at, kept in columns if kept}
 
 
 def flags(column: pd.Series) -> np.ndarray:
