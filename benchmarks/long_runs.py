@@ -3,11 +3,13 @@
     python -m benchmarks.long_runs units                 # add_units, one at a time, on SQLite
     python -m benchmarks.long_runs batches [--sqlite]    # rounds of 100 units
 
-Each figure is the median of the calls around the one named, in wall-clock and in CPU time.
+Each figure is the median of 15 calls around the one named, in wall-clock and in CPU time.
 """
 
 import argparse
+import itertools
 import tempfile
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from ax.api.configs import StorageConfig
@@ -17,6 +19,7 @@ from benchmarks import workload
 from benchmarks.storage_scale import clocks
 
 N_ARMS, N_FEATURES = 5, 4
+AROUND = 15
 STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 
 
@@ -40,19 +43,24 @@ def one_round(client: BatchClient, number: int) -> np.ndarray:
     return spent + clocks() - start
 
 
-def single_units(client: BatchClient, count: int) -> list[np.ndarray]:
+def rounds(client: BatchClient) -> Iterator[np.ndarray]:
+    return (one_round(client, number) for number in itertools.count())
+
+
+def single_units(client: BatchClient) -> Iterator[np.ndarray]:
     one_round(client, 0)  # With evidence, each unit has its own probabilities.
-    people, spent = workload.units(1, 10_000, N_FEATURES), []
+    people = workload.units(1, 10_000, N_FEATURES)
     client.get_next_batch(people[-100:], expected_units=len(people))
-    for row in range(count):
+    for row in itertools.count():
         unit, start = people[row : row + 1], clocks()
         client.add_units(unit, key=f"unit {row}")
-        spent.append(clocks() - start)
-    return spent
+        yield clocks() - start
 
 
-def report(spent: list[np.ndarray], early: int, late: int) -> None:
-    first, last = (np.median(spent[max(at - 5, 0) : at + 5], axis=0) for at in (early, late))
+def report(start: Callable[[], Iterator[np.ndarray]], early: int, late: int) -> None:
+    """Time two runs in turns, so that a change in the machine's load falls on both."""
+    runs = [itertools.islice(start(), max(at - AROUND // 2, 0), None) for at in (late, early)]
+    last, first = np.median(list(itertools.islice(zip(*runs, strict=True), AROUND)), axis=0)
     print(f"clock | ms for call {early} | for call {late} | ratio")
     for clock, before, after in zip(("wall", "CPU"), first, last, strict=True):
         print(f"{clock} | {1e3 * before:.1f} | {1e3 * after:.1f} | {after / before:.2f}")
@@ -66,14 +74,15 @@ def main() -> None:
     parser.add_argument("--sqlite", action="store_true", help="keep the batches in a database")
     arguments = parser.parse_args()
     workload.quiet()
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.study == "units":
-            late = arguments.calls or 800
-            report(single_units(new_client(arguments.strategy, folder), late + 5), 1, late)
-        else:
-            late = arguments.calls or 500
-            client = new_client(arguments.strategy, folder if arguments.sqlite else None)
-            report([one_round(client, number) for number in range(late + 5)], 10, late)
+    one_by_one = arguments.study == "units"
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def start() -> Iterator[np.ndarray]:
+            folder = tempfile.mkdtemp(dir=scratch) if one_by_one or arguments.sqlite else None
+            return (single_units if one_by_one else rounds)(new_client(arguments.strategy, folder))
+
+        early, late = (1, 800) if one_by_one else (10, 500)
+        report(start, early, arguments.calls or late)
 
 
 if __name__ == "__main__":

@@ -74,8 +74,14 @@ def _require_new(snapshot: Snapshot, batch: Batch, units: UnitTable) -> None:
             f"{first_row(units.frame[UNIT_ID], again)}, which is already in the batch."
         )
     if (column := snapshot.settings.cluster) is not None:
-        seen = [keys_of(part.units[column]) for part in batch.parts if column in part.units]
-        if seen and (split := np.isin(keys_of(units.frame[column]), np.concatenate(seen))).any():
+
+        def add(seen: np.ndarray, position: int) -> np.ndarray:
+            rows = batch.parts[position].units
+            return np.append(seen, keys_of(rows[column])) if column in rows else seen
+
+        tokens = [part.token for part in batch.parts]
+        seen = snapshot.cache.fold(("open clusters", column), tokens, add, np.empty(0, "uint64"))
+        if (split := np.isin(keys_of(units.frame[column]), seen)).any():
             raise InputError(
                 f"{first_row(units.frame[column], split)}, a cluster that already has its arm. "
                 "Hand over each cluster whole."
