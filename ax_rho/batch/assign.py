@@ -430,8 +430,15 @@ def parts_with_key(snapshot: Snapshot, key: object) -> list[BatchPart]:
     """What was assigned under `key`. A failed batch's is neither handed out nor drawn again."""
     if key is None:
         return []
-    key = str(key)
-    parts = [part for part in all_parts(snapshot) if part.stored["key"] == key]
+    key, parts = str(key), all_parts(snapshot)
+
+    def add(used: set[str | None], position: int) -> set[str | None]:
+        used.add(parts[position].stored["key"])
+        return used
+
+    if key not in snapshot.cache.fold("batch keys", [part.token for part in parts], add, set()):
+        return []
+    parts = [part for part in parts if part.stored["key"] == key]
     if parts and not counts(trial := snapshot.batch(parts[0].slot[0]).trial):
         raise InputError(
             f"The key {key!r} belongs to trial {trial.index}, which was marked "

@@ -243,7 +243,7 @@ class BatchPart:
             return []
         return list(blob["columns"] if "parquet" in blob else self.attached)
 
-    @property
+    @cached_property
     def metrics(self) -> list[str]:
         """The metrics whose outcomes count: the batch is not waiting for the rest of them."""
         return self.stored.get("counted", [])
@@ -358,6 +358,15 @@ class Batch:
     @cached_property
     def version(self) -> tuple:
         return tuple([part.version for part in self.parts]), tuple(sorted(self.abandoned_arms))
+
+    @cached_property
+    def counted_parts(self) -> list[BatchPart]:
+        """Those with any outcome that counts. Adding units leaves them, and so the fit, alone."""
+        return [part for part in self.parts if part.metrics]
+
+    @cached_property
+    def counted_version(self) -> tuple:
+        return tuple([part.version for part in self.counted_parts]), frozenset(self.abandoned_arms)
 
     @property
     def abandoned_arms(self) -> set[str]:

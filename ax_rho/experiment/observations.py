@@ -127,20 +127,22 @@ def _unit_rows(
     )
 
 
-def _count_observed(snapshot: Snapshot, batch: Batch, version: tuple, target: Target) -> int:
-    def count(part: BatchPart) -> int:
-        return len(_observed(snapshot, batch, part, target)[1])
-
-    return snapshot.cache.get(
-        ("observed", batch.index, target),
-        version,
-        lambda: sum(workers.each(count, batch.parts, batch.partitioned)),
-    )
+def _count_observed(snapshot: Snapshot, batch: Batch, target: Target) -> int:
+    slot = "observed", batch.index, target
+    if (n_rows := snapshot.cache.peek(slot, batch.counted_version)) is None:
+        by_part = workers.by_part(
+            ("observed part", target),
+            batch.counted_parts,
+            lambda part: (part.version, batch.abandoned_arms),
+            lambda part: len(_observed(snapshot, batch, part, target)[1]),
+        )
+        snapshot.cache.put(slot, batch.counted_version, n_rows := sum(by_part))
+    return n_rows
 
 
 def has_unit_rows(snapshot: Snapshot, target: Target) -> bool:
     learned = learned_part(snapshot, target)
-    return any(_count_observed(snapshot, b, b.version, learned) for b in snapshot.batches)
+    return any(_count_observed(snapshot, batch, learned) for batch in snapshot.batches)
 
 
 def unit_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
@@ -148,10 +150,13 @@ def unit_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
     batch_rows: list[BatchRows] = []
     earlier, column = 0, _returning_column(snapshot)
     for batch in snapshot.batches:
-        index, own = batch.index, batch.version
-        if n_rows := _count_observed(snapshot, batch, own, target):
+        index, own = batch.index, batch.counted_version
+        if n_rows := _count_observed(snapshot, batch, target):
             repeats = index in repeating or (column is not None and bool(batch_rows))
-            parts = [partial(_unit_rows, snapshot, batch, p, target, repeats) for p in batch.parts]
+            parts = [
+                partial(_unit_rows, snapshot, batch, part, target, repeats)
+                for part in batch.counted_parts
+            ]
             version = own, earlier if repeats else None, cluster, column
             batch_rows.append(BatchRows(index, version, n_rows, tuple(parts), batch.partitioned))
             earlier = hash((earlier, own))

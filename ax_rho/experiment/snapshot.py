@@ -169,14 +169,15 @@ class Snapshot:
 
         `earlier` are the units so far of a simulated run, which has no batches of its own.
         """
-        parts, known = [part for b in self.batches for part in b.parts], self.known_features
-        n_earlier = sum(map(len, parts)) + sum(map(len, earlier))
+        known = self.known_features
+        n_earlier = sum(batch.n_units for batch in self.batches) + sum(map(len, earlier))
 
         def of_part(part: BatchPart) -> pd.DataFrame:
             # Twice its share of the sample, which it all but never exceeds.
             return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_earlier)
 
         def with_earlier() -> pd.DataFrame:
+            parts = [part for batch in self.batches for part in batch.parts]
             history = self.settings.history
             past = None if history is None else self.described(history, "history")
             here = [outline(table, known) for table in (frame, past, *earlier) if table is not None]
