@@ -432,7 +432,7 @@ def parts_with_key(snapshot: Snapshot, key: object) -> list[BatchPart]:
         return []
     key, parts = str(key), all_parts(snapshot)
 
-    def add(used: set[str | None], position: int) -> set[str | None]:
+    def add(used: set, position: int) -> set:
         used.add(parts[position].stored["key"])
         return used
 
