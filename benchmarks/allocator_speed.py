@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pandas as pd
 import torch
+from ax.api.configs import ChoiceParameterConfig
 from mabwiser.mab import MAB, LearningPolicy
 
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
@@ -81,8 +82,17 @@ def rho_rounds(bench: Bench) -> None:
 
 def _second_batch(name: str, n_units: int, n_arms: int, n_features: int) -> pd.Series:
     workload.quiet()
-    client = started(name, n_arms, n_features, n_units)
-    elapsed = sum(our_round(client, workload.units(1, n_units, n_features)))
+    sizes = {"offer": min(n_arms, 200), "text": n_arms // 200}  # Ax allows 1,000 values each.
+    choices = [
+        ChoiceParameterConfig(k, list(range(n)), "int", False) for k, n in sizes.items() if n > 1
+    ]
+    client = BatchClient(random_seed=0)
+    client.configure_experiment(parameters=choices)
+    client.configure_optimization(objective="spend")
+    features = workload.feature_names(n_features)
+    client.set_generation_strategy(STRATEGIES[name](batches=8, features=features))
+    for part in range(2):
+        elapsed = sum(our_round(client, workload.units(part, n_units, max(n_features, 1))))
     return pd.Series({"s": f"{elapsed:.1f}", "peak GB": f"{workload.memory('VmHWM') / 1e9:.2f}"})
 
 

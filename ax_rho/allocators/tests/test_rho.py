@@ -68,7 +68,7 @@ def test_gradient_matches_autograd_through_dense_matrices(n_arms):
 def test_plans_beat_uniform_on_fresh_draws_at_any_size(n_units):
     posterior, design = random_posterior(5, 6), random_design(seeded(6), 100, 2)
     units = torch.full((100,), n_units / 100, dtype=F64)
-    solution = rho.solve(posterior, design, units, Decision(design), seeded(7))
+    solution = rho.solve(posterior, design, units, Decision(design), seeded(7), negligible=0)
     draws = normal(seeded(8), 100, 6, 500)
     planned, uniform = (
         plan_value(posterior, design, units, scores.softmax(1), design, draws)
