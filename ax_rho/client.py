@@ -453,7 +453,7 @@ class BatchClient(Client):
 
         Example:
             >>> batch = client.get_next_batch(new_people)
-            >>> client.attach_outcomes(batch[:40].assign(visit=1))
+            >>> counts = client.attach_outcomes(batch[:40].assign(visit=1))
             >>> client.close_batch(missing="zero")
         """
         with self._transaction():

@@ -97,6 +97,13 @@ def test_a_guardrail_binds_people_unlike_the_first(strategy):
     assert treated.mean() > 0.1 and 3.0 * (units["x"] * treated).mean() <= 0.5
 
 
+def test_a_forecast_of_sizes_needs_no_cost_column():
+    strategy = uniform_strategy(
+        batches=3, forecast=[50, 80], arms=PRICES, unit_costs={"cost": "age"}
+    )
+    assert len(new_client(strategy).get_next_batch(people(0))) == 200
+
+
 def test_arms_added_or_retired_in_mid_batch(strategy):
     client, units = new_client(strategy(features=["age"])), people(0, 600)
     client.get_next_batch(units[:100], expected_units=600)

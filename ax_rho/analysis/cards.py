@@ -280,7 +280,9 @@ def default_analyses(experiment: Experiment) -> list[Analysis] | None:
     if not has_units:
         # Ax's overview fails on an experiment with no data; ours says what is lacking.
         analyses.append(
-            OverviewAnalysis() if experiment.lookup_data().trial_indices else SharesCard()
+            OverviewAnalysis()
+            if any(counts(experiment.trials[i]) for i in experiment.lookup_data().trial_indices)
+            else SharesCard()
         )
     return analyses
 

@@ -327,7 +327,7 @@ def _features(terms: Sequence[formula.Term]) -> list[str]:
 def _described(
     table: pd.DataFrame, what: str, features: list[str], rule_columns: list[str]
 ) -> pd.DataFrame | None:
-    if len(select(table, [], what, features).columns) == 0 and (features or not rule_columns):
+    if len(select(table, [], what, features or rule_columns).columns) == 0:
         return None
     return select(table, features, f"The {what} table", rule_columns)
 

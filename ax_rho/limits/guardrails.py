@@ -174,6 +174,8 @@ def evidence_key(snapshot: Snapshot, guardrails: Sequence[Guardrail]) -> tuple:
     return (
         [[(batch.label, batch.version) for batch in found if batch.label > PAST] for found in rows],
         [(guardrail.name, guardrail.target) for guardrail in guardrails],
+        # Batches without outcomes matter too: they show which people have returned.
+        [(batch.index, batch.n_units) for batch in snapshot.batches],
         mean_context(snapshot).tolist(),
         (snapshot.strategy, snapshot.encoding, snapshot.arms.parameters, snapshot.arms.status_quo),
     )

@@ -1,5 +1,6 @@
 """Hypothesis draws the sequences."""
 
+import random
 import traceback
 from dataclasses import dataclass
 
@@ -57,17 +58,21 @@ def run_sequences(count, first_seed, n_steps=8):
         @initialize(setup=SETUP, started=one_of(True, True, False))
         def start(self, setup, started):
             # Hypothesis likes to vary one example, and a new mix of options finds more.
-            if len(ends) == count or (mix := str(sorted(setup.items()))) in setups:
+            self.history = str(sorted(setup.items()))
+            if len(ends) == count or self.history in setups:
                 return
-            setups.add(mix)
+            setups.add(self.history)
             self.run = self.attempt("run = Sequence", Sequence, setup)
             if started and self.run:
                 self.attempt("run.whole_batch", self.run.whole_batch, {})
 
         @rule(data=st.data())
         def take_step(self, data):
-            name, arguments = data.draw(st.sampled_from(STEPS))
+            # Hypothesis favours a list's first entry, so which that is varies with the history.
+            steps = random.Random(self.history).sample(STEPS, len(STEPS))
+            name, arguments = data.draw(st.sampled_from(steps))
             drawn = data.draw(st.fixed_dictionaries(arguments))
+            self.history += name
             self.attempt(f"run.{name}", getattr(self.run, name, None), drawn)
 
         def teardown(self):

@@ -5,14 +5,16 @@ from functools import partial
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+from ax.exceptions.core import OptimizationComplete
 from hypothesis import strategies as st
 
-from ax_rho import ConflictError, UnitMetric, UnitRunner
+from ax_rho import ConflictError, InfeasibleLimits, UnitMetric, UnitRunner
 from integration_tests.stateful import readers, world
 from integration_tests.stateful.choices import CONSTRAINTS, OPTIONS, STRATEGIES, UPLOADS
 from integration_tests.stateful.run import DOCUMENTED, REFUSED, Piece, Run
 
 KEEP = ["site", "x", "ok", "basket", "home"]
+NO_BATCH = InfeasibleLimits, OptimizationComplete  # the only reasons to refuse good units
 STEPS = []  # a name and the strategies for its arguments, once for each unit of weight
 
 
@@ -68,7 +70,10 @@ class Sequence(Run):
             self.n_people = max(0, self.n_people - size // 4 * 2)
         units, key = self.newcomers(size), f"key {next(self.counter)}"
         batch = self.call(
-            lambda client: client.get_next_batch(units, key=key, keep=KEEP, expected_units=expected)
+            lambda client: client.get_next_batch(
+                units, key=key, keep=KEEP, expected_units=expected
+            ),
+            NO_BATCH,
         )
         if batch is not REFUSED:
             self.record(units, batch, key)
@@ -88,7 +93,14 @@ class Sequence(Run):
     @step(4, size=one_of(1, 7, 60))
     def add_units(self, size):
         units, key = self.newcomers(size), f"key {next(self.counter)}"
-        piece = self.call(lambda client: client.add_units(units, key=key, keep=KEEP))
+        last = self.pieces[-1] if self.pieces else None
+        is_open = last and last.trial_index in self.client.experiment.running_trial_indices
+        # An arm that was left out of the batch, or added since, may be a person's only one.
+        sure = is_open and not (last.from_log or self.retired or "eligible" in self.in_force)
+        piece = self.call(
+            lambda client: client.add_units(units, key=key, keep=KEEP),
+            NO_BATCH if sure else DOCUMENTED,
+        )
         if piece is not REFUSED:
             self.record(units, piece, key)
 
@@ -114,7 +126,9 @@ class Sequence(Run):
         units = self.newcomers(80)
         self.accepted(lambda client: client.store_rows_in(self.new_path("rows")))
         table = dd.from_pandas(units, npartitions=2)
-        batch = self.call(lambda client: client.get_next_batch(table, keep=KEEP).compute())
+        batch = self.call(
+            lambda client: client.get_next_batch(table, keep=KEEP).compute(), NO_BATCH
+        )
         if batch is not REFUSED:
             self.record(units, batch)
 
@@ -134,7 +148,7 @@ class Sequence(Run):
         self.accepted(lambda client: client.configure_runner(Mailer()))
         metrics = "y", "r", "bought"
         self.accepted(lambda client: client.configure_metrics(list(map(Responses, metrics))))
-        if (delivered := self.call(verb)) is not REFUSED and delivered:
+        if (delivered := self.call(verb, NO_BATCH)) is not REFUSED and delivered:
             self.record(units, delivered[0].assign(unit_id=units["unit_id"]))
 
     @step(2, known=one_of("propensity", "shares", "probabilities"), gaps=one_of(0, 0, 3))
