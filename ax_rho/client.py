@@ -36,13 +36,15 @@ from ax_rho.ax_bridge.private import (
     strategy_of,
 )
 from ax_rho.ax_bridge.runner import as_delivered
-from ax_rho.batch import assign, read_back, revision, upload
+from ax_rho.batch import assign, read_back, revision
 from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
+from ax_rho.batch.attach import upload
 from ax_rho.batch.open_batch import add_part
 from ax_rho.batch.outcomes import Missing
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.recommend import best_arms_table, best_parameterization, recommend
+from ax_rho.batch.retries import retried
 from ax_rho.errors import InputError
 from ax_rho.estimation.layouts import PoolsOption
 from ax_rho.experiment.batches import Batch, batches_of
@@ -331,7 +333,7 @@ class BatchClient(Client):
         if is_dask(units):
             return self._next_partitioned(snapshot, units, key, keep, expected_units)
         table = UnitTable.of(snapshot, units, keep, expected_units)
-        if (earlier := assign.retried(snapshot, key, table)) is not None:
+        if key is not None and (earlier := retried(snapshot, key, table)) is not None:
             return earlier
         with self._transaction():
             batch = assign.keyed(self._start_batch(snapshot, table), key)
@@ -388,7 +390,7 @@ class BatchClient(Client):
         """
         snapshot = self._snapshot()
         table, batch = UnitTable.of(snapshot, units, keep), snapshot.batch()
-        if (earlier := assign.retried(snapshot, key, table)) is not None:
+        if key is not None and (earlier := retried(snapshot, key, table)) is not None:
             return earlier
         with self._transaction():
             batch = assign.keyed(add_part(snapshot, batch, table), key)

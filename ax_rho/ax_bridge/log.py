@@ -13,8 +13,9 @@ from ax.core.experiment import Experiment
 from ax.core.generator_run import GeneratorRun
 
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.batch import log, outcomes
-from ax_rho.batch.log import LogColumns, LogRows, Placement
+from ax_rho.batch import outcomes
+from ax_rho.batch.attach import log
+from ax_rho.batch.attach.log import LogColumns, LogRows, Placement
 from ax_rho.batch.outcomes import Missing
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers

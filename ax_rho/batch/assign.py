@@ -18,13 +18,12 @@ from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.sticky import Returning, earlier_parts
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import Arms
-from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart, counts
-from ax_rho.experiment.id_index import all_parts
+from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
 from ax_rho.experiment.people import People, PeopleReader, in_clusters
 from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
-from ax_rho.limits.budgets import Budget
+from ax_rho.limits.budgets import Room
 from ax_rho.limits.draw import draw
 from ax_rho.limits.parts import Checked, check_policy, fit_part
 from ax_rho.limits.projection import InfeasibleLimits
@@ -302,30 +301,6 @@ def stored_policy(snapshot: Snapshot, batch: Batch) -> BatchPolicy:
     return replace(policy, arm_names=arms.names[:n_arms], arm_parameters=arms.parameters[:n_arms])
 
 
-@dataclass(frozen=True)
-class Room:
-    """What a part may use of a budget."""
-
-    paced: float  # if the batch is to use it evenly
-    most: float  # whatever the pace
-
-    @classmethod
-    def of(cls, budget: Budget, n_units: float, used: float = 0.0, share: float = 1.0) -> "Room":
-        """For a `share` of the units that bring the batch to `n_units`, when some is `used`."""
-        paced = (budget.allowance(n_units) - used) * share
-        if budget.total == math.inf:
-            return cls(paced, paced)
-        return cls(max(paced, 0.0), max(budget.total - used, 0.0) * share)
-
-    def allowance(self, budget: Budget, people: People) -> float:
-        """People with no cheaper arm to go to, such as those who return, may set a faster pace."""
-        if self.most == self.paced:
-            return self.paced
-        least = budget.values(people).where(people.allowed, math.inf).amin(-1, keepdim=True)
-        needed = float(people.mean(least)) * float(people.size.sum())
-        return min(max(self.paced, needed * (1 + 1e-12)), self.most)
-
-
 def draw_part(
     snapshot: Snapshot,
     policy: BatchPolicy,
@@ -403,46 +378,3 @@ def keyed(batch: Batch, key: object) -> Batch:
         return batch
     *earlier, latest = batch.stored["pieces"]
     return batch.updated(pieces=[*earlier, latest | {"key": str(key)}])
-
-
-def in_order(
-    snapshot: Snapshot, part: BatchPart, frame: pd.DataFrame, keys: np.ndarray
-) -> pd.DataFrame | None:
-    """A part's assignment row for row with `frame`; None unless they hold the same units."""
-    rows = pd.Index(part.keys).get_indexer(keys)
-    if len(rows) != len(part) or (rows < 0).any():
-        return None
-    table = assignment_table(snapshot.arms, part).take(rows).set_axis(frame.index)
-    return table.assign(unit_id=frame[UNIT_ID].array)
-
-
-def retried(snapshot: Snapshot, key: object, units: UnitTable) -> pd.DataFrame | None:
-    """The assignment already made under `key`, in the order of `units`, or None."""
-    for part in parts_with_key(snapshot, key):
-        if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
-            used_for = "a Dask table" if part.partitioned else "other units"
-            raise InputError(f"The key {key!r} was used for {used_for}, in trial {part.slot[0]}.")
-        return table
-    return None
-
-
-def parts_with_key(snapshot: Snapshot, key: object) -> list[BatchPart]:
-    """What was assigned under `key`. A failed batch's is neither handed out nor drawn again."""
-    if key is None:
-        return []
-    key, parts = str(key), all_parts(snapshot)
-
-    def add(used: set, position: int) -> set:
-        used.add(parts[position].stored["key"])
-        return used
-
-    if key not in snapshot.cache.fold("batch keys", [part.token for part in parts], add, set()):
-        return []
-    parts = [part for part in parts if part.stored["key"] == key]
-    if parts and not counts(trial := snapshot.batch(parts[0].slot[0]).trial):
-        raise InputError(
-            f"The key {key!r} belongs to trial {trial.index}, which was marked "
-            f"{trial.status.name.lower()}. To assign these units afresh, use a new key; "
-            f"get_assignments({trial.index}) shows what they got."
-        )
-    return parts

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ax_rho.batch.assign import SPARE, Room, UnitTable, draw_part, stored_policy, unprotected_units
+from ax_rho.batch.assign import SPARE, UnitTable, draw_part, stored_policy, unprotected_units
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.errors import InputError
 from ax_rho.experiment.batches import Batch, BatchPart
@@ -13,7 +13,7 @@ from ax_rho.experiment.id_index import all_parts, id_index
 from ax_rho.experiment.people import People, PeopleReader, require_an_arm
 from ax_rho.experiment.population import later_units
 from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.limits.budgets import Budget, batch_budgets
+from ax_rho.limits.budgets import Budget, Room, batch_budgets
 from ax_rho.limits.parts import check_policy
 from ax_rho.limits.strata import require_new_strata
 from ax_rho.models.fitting import check_size

@@ -9,7 +9,7 @@ import torch
 from ax.core.base_trial import BaseTrial
 from ax.core.data import Data, DataRow
 
-from ax_rho.batch.upload import Upload, merge_outcomes, observed_metrics
+from ax_rho.batch.attach.upload import Upload, merge_outcomes, observed_metrics
 from ax_rho.core.moments import moments_by_group, noisy_variances, pooled
 from ax_rho.errors import InputError
 from ax_rho.estimation.derived import summary_reader

@@ -46,6 +46,30 @@ class Budget:
         return min(self.rate * n_units, self.total)
 
 
+@dataclass(frozen=True)
+class Room:
+    """What a part may use of a budget."""
+
+    paced: float  # if the batch is to use it evenly
+    most: float  # whatever the pace
+
+    @classmethod
+    def of(cls, budget: Budget, n_units: float, used: float = 0.0, share: float = 1.0) -> "Room":
+        """For a `share` of the units that bring the batch to `n_units`, when some is `used`."""
+        paced = (budget.allowance(n_units) - used) * share
+        if budget.total == math.inf:
+            return cls(paced, paced)
+        return cls(max(paced, 0.0), max(budget.total - used, 0.0) * share)
+
+    def allowance(self, budget: Budget, people: People) -> float:
+        """People with no cheaper arm to go to, such as those who return, may set a faster pace."""
+        if self.most == self.paced:
+            return self.paced
+        least = budget.values(people).where(people.allowed, math.inf).amin(-1, keepdim=True)
+        needed = float(people.mean(least)) * float(people.size.sum())
+        return min(max(self.paced, needed * (1 + 1e-12)), self.most)
+
+
 def constraint_budgets(snapshot: Snapshot, people: People) -> list[Budget]:
     """Outcome constraints on known metrics."""
     budgets, control = [], snapshot.arms.status_quo or 0

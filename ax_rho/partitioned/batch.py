@@ -11,12 +11,13 @@ from typing import Any
 
 import pandas as pd
 
-from ax_rho.batch import assign
+from ax_rho.batch import assign, retries
 from ax_rho.batch.assign import UnitTable
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.limits.budgets import Room
 from ax_rho.limits.parts import check_policy
 from ax_rho.limits.strata import LARGEST_STRATIFIED, too_large
 from ax_rho.partitioned.survey import Survey, id_sum, survey
@@ -52,7 +53,7 @@ class PartitionedUnits:
 
     def retried(self, snapshot: Snapshot, key: str | None) -> list[BatchPart]:
         """The parts already assigned under `key`, which must hold these same units."""
-        parts = assign.parts_with_key(snapshot, key)
+        parts = retries.parts_with_key(snapshot, key)
         if parts and not parts[0].partitioned:
             raise InputError(f"The key {key!r} was used with a pandas table; retry with that one.")
         if parts and not self._same_units([part.stored for part in parts]):
@@ -80,7 +81,7 @@ class PartitionedUnits:
             # Rows arrive in any order, and sums in another order differ in their last bits.
             rows = with_categories(rows.iloc[keys_of(rows[UNIT_ID]).argsort()], categories)
             units = UnitTable.of(snapshot, rows, keep)
-            rooms = [assign.Room.of(b, n_rows, share=len(rows) / n_rows) for b in policy.budgets]
+            rooms = [Room.of(b, n_rows, share=len(rows) / n_rows) for b in policy.budgets]
             place = batch.index, bucket
             part = assign.draw_part(
                 snapshot, policy, units, rooms, place, checked, n_buckets=n_buckets
@@ -111,7 +112,7 @@ class PartitionedUnits:
         def look_up(bucket: int, rows: pd.DataFrame) -> pd.DataFrame:
             table = None
             if bucket in held:
-                table = assign.in_order(snapshot, held[bucket], rows, keys_of(rows[UNIT_ID]))
+                table = retries.in_order(snapshot, held[bucket], rows, keys_of(rows[UNIT_ID]))
             if table is None:
                 raise InputError("The units table has changed since its batch was assigned.")
             return table

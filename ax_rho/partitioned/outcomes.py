@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ax_rho.batch import upload as pandas_path
-from ax_rho.batch.upload import Merged, Upload
+from ax_rho.batch.attach import upload as pandas_path
+from ax_rho.batch.attach.upload import Merged, Upload
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.id_index import IdIndex, all_parts, spread_index

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pandas as pd
+import pyarrow as pa
 
 import ax_rho
 from ax_rho import Share
@@ -11,8 +12,10 @@ from integration_tests.stateful.world import PRICES, people
 STRATEGIES = {
     "top_two": ax_rho.top_two_strategy,
     "uniform": ax_rho.uniform_strategy,
-    "rho": partial(ax_rho.rho_strategy, batches=5),
+    "rho": partial(ax_rho.rho_strategy, batches=9),
     "real": ax_rho.real_strategy,
+    "earning_rho": partial(ax_rho.rho_strategy, batches=9, earn=0.5, myopic=True),
+    "forced_real": partial(ax_rho.real_strategy, exploration="forced"),
 }
 
 # Each is some keyword arguments of a strategy. Where two set the same one, lists are joined.
@@ -21,8 +24,8 @@ OPTIONS = {
     "category": {"features": ["site"]},
     "integer_category": {"features": ["store"]},
     "best_arm": {"goal": "best_arm"},
-    "horizon": {"batches": 3},
-    "forecast": {"batches": 4, "forecast": [50, 80]},
+    "horizon": {"batches": 4},
+    "forecast": {"batches": 6, "forecast": [50, 80]},
     "target": {"target": people(range(20)).drop(columns="unit_id")},
     "history": {"history": pd.DataFrame({"t": list("ABC") * 4, "y": [2, 2.5, 2.2, 2.9] * 3})},
     "no_floor": {"floor": 0.0},
@@ -30,6 +33,14 @@ OPTIONS = {
     "strata": {"strata": ["site"]},
     "at_random": {"outcomes_arrive_at_random": True},
     "sticky": {"sticky": True},
+    "low_rank": {"model": "low_rank"},
+    "formula": {"formula": "t * x + site + store"},
+    "prior": {"prior": ax_rho.Prior(noise_variance=0.3, level=9, arm_effects=1, arm_slopes=0.1)},
+    "best_two": {"goal": "best_arm", "best_k": 2},
+    "batch_size": {"batch_size": 500},
+    "high_floor": {"floor": 0.6},
+    "wide_pilot": {"pilot_share": 0.5, "confidence": 0.9},
+    "unprotected": {"protect": False},
     "linear": {"model": "linear"},
     "eligible": {"eligible": {"B": "ok"}},
     "capacity": {"capacity": {"B": 12}},
@@ -54,6 +65,7 @@ CONSTRAINTS = {
 UPLOADS = {
     "plain": lambda table: (table, {}),
     "shuffled": lambda table: (table.sample(frac=1, random_state=0), {}),
+    "arrow": lambda table: (pa.table(table) if table["unit_id"].dtype != object else table, {}),
     "orders": lambda table: (pd.concat([halved(table)] * 2), {"combine": "sum"}),
     "with_guests": lambda table: (
         pd.concat([table, table[:1].assign(trial_index=99)]),

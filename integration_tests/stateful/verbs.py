@@ -186,7 +186,7 @@ class Sequence(Run):
             table, keywords = UPLOADS[upload](table)
             self.accepted(lambda client: client.attach_outcomes(table, correct=True, **keywords))
 
-    @step(2, back=BACK, missing=one_of("unknown", "zero", None))
+    @step(2, back=BACK, missing=one_of("unknown", "zero", "wait", None))
     def close(self, back, missing):
         if self.trial_indices:
             excuses = () if missing else DOCUMENTED

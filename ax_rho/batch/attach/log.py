@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from scipy.special import betainc
 
-from ax_rho.batch.upload import observed_metrics
+from ax_rho.batch.attach.upload import observed_metrics
 from ax_rho.errors import InputError
 from ax_rho.experiment.arms import describe
 from ax_rho.experiment.batches import BatchPart, StoredPart
