@@ -24,8 +24,8 @@ from ax_rho.models.fitting import has_evidence, linear_belief
 
 MOST_RISK_SHARES = 10
 # A plan that the log rejects is made again under the log's bound, which moves its people and so
-# calls for a new check. Each time, this share of the excess is held back as well, so that it ends.
-OVERSHOOTS = (0.05, 0.25, 0.5, 1.0, 2.0)
+# calls for a new check. So that this ends, ever more of the safest arm's room is held back.
+HELD_BACK = (0.01, 0.05, 0.12, 0.25, 0.5, 0.8, 0.95)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Guardrail:
     slack: float = 0.0
     target: Target = ()
 
+    def columns(self, design: Tensor) -> Tensor:
+        is_design = design.shape[-1] != self.belief.posterior.mean.shape[-1]
+        return self.belief.columns(design) if is_design else design
+
     def _at(self, columns: Tensor, weight: Tensor, probabilities: Tensor) -> tuple[float, ...]:
         """The excess, its sd, and the part of its variance that is drift."""
         contrast, fitted = self._contrast(columns, weight, probabilities), self.belief.posterior
@@ -58,10 +62,10 @@ class Guardrail:
         return contrast
 
     def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
-        return self._at(self.belief.columns(design), weight, probabilities)[0]
+        return self._at(self.columns(design), weight, probabilities)[0]
 
     def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
-        columns, fitted = self.belief.columns(design), self.belief.posterior
+        columns, fitted = self.columns(design), self.belief.posterior
         excess, sd, drift = self._at(columns, weight, probabilities)
         if excess <= 0:
             return None
@@ -215,7 +219,7 @@ def until_confirmed(
     if found is not None and not any(bound.pooled.any() for bound in found):
         solve(found)
         return found
-    for overshoot in OVERSHOOTS:
+    for held in HELD_BACK:
         probabilities, rule = solve(kept)
         plan = rule, weight @ probabilities
         found = logged_bounds(snapshot, guardrails, plan, weight @ people.design, advice=advice)
@@ -224,9 +228,9 @@ def until_confirmed(
         excess = [bound.excess(people.design, weight, probabilities) for bound in found]
         if max(excess) <= 0:
             return found
-        kept += [
-            replace(b, slack=overshoot * e) for b, e in zip(found, excess, strict=True) if e > 0
-        ]
+        for bound in (bound for bound, over in zip(found, excess, strict=True) if over > 0):
+            room = -float(bound.by_arm()[1].min())
+            kept.append(replace(bound, slack=held * max(room, 0)))
     raise InfeasibleLimits(f"The outcomes so far do not confirm that any plan meets {names}.")
 
 

@@ -83,6 +83,9 @@ class LoggedBound:
         root = ((weights * pull).sum(-1).clamp_min(0) + drift**2 + self.level_drift**2).sqrt()
         return root, pull
 
+    def columns(self, design: Tensor) -> Tensor:
+        return design
+
     def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
         shares = (weight @ probabilities).cpu()
         return float(shares @ self.expected + self._margin(shares)[0]) + self.slack

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Protocol
 
 import numpy as np
@@ -62,6 +62,9 @@ class ChanceLimit(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    def columns(self, design: Tensor) -> Tensor:
+        """What the other methods make of a design. They take this in its place, to save work."""
 
     def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
         """How far the bound is past the limit; 0 or less if the limit holds."""
@@ -220,6 +223,10 @@ class FeasibleSet:
             dual(point)
         return point * self.scale, latest[1]
 
+    @cached_property
+    def _columns(self) -> list[Tensor]:
+        return [guardrail.columns(self.design) for guardrail in self.guardrails]
+
     def _project_guarded(self, scores: Tensor, tolerance: float) -> Tensor | None:
         """Cutting planes: a chance constraint is convex, so tangents close in on it."""
         if self.open_arms is not None:
@@ -229,9 +236,8 @@ class FeasibleSet:
             if probabilities is None or not self.guardrails:
                 return probabilities
             weight = self.weight * self.members[:, 0]
-            found = (
-                g.cut(self.design, weight / weight.sum(), probabilities) for g in self.guardrails
-            )
+            pairs = zip(self.guardrails, self._columns, strict=True)
+            found = (g.cut(columns, weight / weight.sum(), probabilities) for g, columns in pairs)
             cuts = [cut for cut in found if cut is not None]
             if not cuts:
                 return probabilities
