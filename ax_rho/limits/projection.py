@@ -12,7 +12,7 @@ from scipy.optimize import fmin_l_bfgs_b
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from ax_rho.core.linalg import row_softmax
+from ax_rho.core.linalg import block_elements, row_softmax
 from ax_rho.limits.prices import newton_prices
 from ax_rho.models.base import Basis
 
@@ -30,6 +30,14 @@ TEMPERS = (1.0, 0.2, 0.02, 0.0)
 # The most that a limit's price may be, over the range of its values. Limits that cannot be met
 # drive their prices to the first instead of to infinity; one that may yield stops at the second.
 DEAREST, DEAREST_YIELDING = 1e6, 30.0
+
+# Exponentials of scores serve until prices have moved this far; then some might have underflowed.
+WIDEST_EXPONENT = 200.0
+# Scores of more numbers than this were made for one projection, which may then overwrite them.
+HUGE = 1 << 24
+
+# From prices to the mean over units of log(sum(exp(priced scores))), and what that allocation uses.
+Dual = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _thread_pools = cache(ThreadpoolController)
 
@@ -148,14 +156,15 @@ class FeasibleSet:
         total = ((self.weighted_members @ probabilities)[self.group] * self.table).sum(-1)
         for j in self.dense:
             limit = self.limits[j]
-            total[j] = (self.weighted_members[limit.group] @ (probabilities * limit.values)).sum()
+            by_unit = torch.einsum("na,na->n", probabilities, limit.values)
+            total[j] = self.weighted_members[limit.group] @ by_unit
         return total.cpu().numpy() / self.mass
 
-    def _priced(self, scores: Tensor, prices: np.ndarray) -> Tensor:
+    def _priced(self, scores: Tensor, prices: np.ndarray, out: Tensor | None = None) -> Tensor:
         charges = self.table * scores.new_tensor(prices)[:, None]
         by_group = charges.new_zeros(self.members.shape[1], charges.shape[1])
         priced = torch.addmm(
-            scores, self.members, by_group.index_add_(0, self.group, charges), alpha=-1
+            scores, self.members, by_group.index_add_(0, self.group, charges), alpha=-1, out=out
         )
         for j in self.dense:
             limit = self.limits[j]
@@ -194,18 +203,12 @@ class FeasibleSet:
 
     def _by_descent(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor]:
         """L-BFGS on the dual: more steps than Newton's, but for any number of units and limits."""
-        latest: list = []
+        by_arm = not self.dense and bool((self.members[:, self.group.unique()] == 1).all())
+        evaluate = self._dual_by_arm(scores) if by_arm else self._dual(scores)
 
         def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
-            prices = point * self.scale
-            shares = self._priced(scores, prices)
-            top = shares.amax(-1, keepdim=True)
-            total = shares.sub_(top).exp_().sum(-1, keepdim=True)
-            probabilities = self._fill(shares.div_(total))
-            spare = self.bounds - self.usage(probabilities)
-            latest[:] = point.copy(), probabilities
-            value = float(self.free_weight @ total.log_().add_(top)[:, 0]) + prices @ self.room
-            return value, spare * self.mass * self.scale
+            value, used = evaluate(point * self.scale)
+            return value + point * self.scale @ self.room, (self.room - used) * self.scale
 
         cap = np.where(self.yields, DEAREST_YIELDING, DEAREST) * np.sqrt(self.mass)
         # SciPy's idle BLAS threads would spin on the cores that torch needs.
@@ -219,9 +222,39 @@ class FeasibleSet:
                 maxfun=500,
                 maxls=50,
             )
-        if not np.array_equal(point, latest[0]):
-            dual(point)
-        return point * self.scale, latest[1]
+        prices = point * self.scale
+        return prices, self._fill(_softmax_in_place(self._priced(scores, prices)))
+
+    def _dual(self, scores: Tensor) -> Dual:
+        shares = torch.empty_like(scores, memory_format=torch.contiguous_format)
+
+        def evaluate(prices: np.ndarray) -> tuple[float, np.ndarray]:
+            top = self._priced(scores, prices, shares).amax(-1, keepdim=True)
+            total = shares.sub_(top).exp_().sum(-1, keepdim=True)
+            used = self.usage(shares.mul_(self.free / total)) * self.mass
+            return float(self.free_weight @ total.log_().add_(top)[:, 0]), used
+
+        return evaluate
+
+    def _dual_by_arm(self, scores: Tensor) -> Dual:
+        """Where a price depends on the arm alone, it multiplies a column of `exp(scores)`, and a
+        step takes two products of that table with a vector."""
+        held: list[Tensor] = []
+
+        def evaluate(prices: np.ndarray) -> tuple[float, np.ndarray]:
+            charges = scores.new_tensor(prices) @ self.table
+            if not held or (charges - held[0]).abs().max() > WIDEST_EXPONENT:
+                held.clear()
+                top = (priced := scores - charges).amax(-1)
+                held.extend([charges, top, priced.sub_(top[:, None]).exp_()])
+            base, top, weights = held
+            total = weights @ (factor := (base - charges).exp())
+            shares = (self.free_weight / total) @ weights * factor
+            return float(self.free_weight @ (total.log() + top)), (
+                self.table @ shares
+            ).cpu().numpy()
+
+        return evaluate
 
     @cached_property
     def _columns(self) -> list[Tensor]:
@@ -263,6 +296,14 @@ class FeasibleSet:
             raise InfeasibleLimits(self.explain(self) if self.explain else listed(self.unmet))
         return probabilities
 
+    def project_once(self, scores: Tensor) -> Tensor:
+        """`project` for scores that are not needed again, without a second table if it can."""
+        if self.limits or self.guardrails or scores.numel() < HUGE or not scores.is_contiguous():
+            return self.project(scores)
+        if self.open_arms is not None:
+            scores.masked_fill_(~self.open_arms, -math.inf)
+        return self._fill(_softmax_in_place(scores))
+
     def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
         """Nearly the allocation with the largest mean of `values`, and the scale put on them."""
         spread = float((values.amax(-1) - values.amin(-1)).mean()) or 1.0
@@ -291,6 +332,12 @@ class FeasibleSet:
         """The same units and floors under other linear limits, and no guardrail."""
         arguments = self.design, self.weight, self.members, self.reserved, self.open_arms
         return FeasibleSet(*arguments, limits)
+
+
+def _softmax_in_place(scores: Tensor) -> Tensor:
+    for rows in scores.split(max(1, block_elements(scores.device) // scores.shape[-1])):
+        rows.copy_(row_softmax(rows))
+    return scores
 
 
 def listed(unmet: Iterable[tuple[MeanLimit, float]], others: Iterable[str] = ()) -> str:

@@ -244,7 +244,7 @@ def within_limits(
     scores = score(terms.rows)
     if terms.pilot is None:
         feasible = terms.feasible()
-        return terms, feasible, feasible.project(scores)
+        return terms, feasible, feasible.project_once(scores)
 
     latest: list[Any] = []
 

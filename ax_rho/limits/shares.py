@@ -140,6 +140,10 @@ def floored(
     causes: Causes = NO_CAUSES,
 ) -> tuple[Floor, Tensor]:
     """The reserve with a floor that the limits can afford, and the most even shares they allow."""
+    # Limits within groups or on unit costs may not afford the same floor for everyone.
+    uneven = bool(guardrails) or people.allowed.dim() == 2
+    uneven |= any(limit.group != THIS_BATCH or limit.values.dim() == 2 for limit in limits)
+    people = people if uneven else people.take(torch.arange(1))
     zeros = people.size.new_zeros(len(people), len(reserve.floor))
     unfloored = feasible_set(people, reserve, limits, guardrails, causes=causes)
     even = people.mean(unfloored.project(zeros))
@@ -149,9 +153,6 @@ def floored(
     shares /= shares.sum().clamp_min(1e-300)
     for part in (floor, floor / 100):
         candidate = replace(reserve, floor=(part * shares).cpu())
-        # Limits within groups or on unit costs may not afford the same floor for everyone.
-        uneven = bool(guardrails) or people.allowed.dim() == 2
-        uneven |= any(limit.group != THIS_BATCH or limit.values.dim() == 2 for limit in limits)
         feasible = feasible_set(people, candidate, limits, guardrails)
         if not uneven or feasible.try_project(zeros) is not None:
             return candidate, even

@@ -67,6 +67,17 @@ def test_newton_and_descent_find_the_same_projections_along_a_path(monkeypatch):
         torch.testing.assert_close(found, descent.project(scores), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("sharpness", [1, 2000])
+def test_limits_on_arms_alone_take_a_shorter_way_to_the_same_place(monkeypatch, sharpness):
+    monkeypatch.setattr("ax_rho.limits.projection.NEWTON_LIMITS", 0)
+    design, scores = random_design(seeded(0), 60, 1), sharpness * normal(seeded(1), 60, 3)
+    rows = [(ARMS[1] + 3 * ARMS[2], 0.7), (-ARMS[1], -0.45)]
+    by_arm = [MeanLimit("", values, bound) for values, bound in rows]
+    by_unit = [MeanLimit("", values.repeat(60, 1), bound) for values, bound in rows]
+    found = [feasible_set(design, limits).project(scores) for limits in (by_arm, by_unit)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
 def test_maximise_matches_a_linear_program():
     design, values = random_design(seeded(3), 50, 1), normal(seeded(4), 50, 3)
     cost = torch.tensor([0.0, 1.0, 3.0], dtype=F64)
