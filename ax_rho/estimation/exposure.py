@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,8 @@ from ax_rho.core.inference.adjustment import RegressionSums, shared_slopes, sum_
 from ax_rho.core.inference.estimator import Estimates, estimate, estimate_in_parts
 from ax_rho.core.inference.scores import Logged, Scores, score_arms
 from ax_rho.errors import InputError
-from ax_rho.estimation.logged import LoggedUnits, map_blocks, read_blocks
+from ax_rho.estimation.logged import LoggedUnits, map_blocks, read_blocks, related_keys
+from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import (
     NOMINAL_UNITS,
@@ -34,12 +37,12 @@ Rule = Callable[[People], Tensor]
 MOST_RULES = 64
 # Added to every probability, so that an arm that nobody would get is estimated on everyone.
 TRACE = 1e-3
-# Old batches say little of the next one. They are read back until either of these is passed:
-ENOUGH = (3, 2_000_000), (30, 30_000)  # batches and units
+# Old batches say little of the next one. They are read back until one of these is passed:
+ENOUGH = (3, 2_000_000), (20, 30_000), (60, 0)  # batches and units
 # Keeps a column that hardly varied in a batch from giving a few units all the weight.
 RIDGE = 0.02
-# Scores of up to this many units times arms are kept for the estimator's second reading.
-KEPT_SCORES = 2_000_000
+# A log of up to this many numbers is kept in memory, as each plan reads it several times.
+SMALL_LOG = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,8 @@ def estimate_exposure(
             yield None, block.trial_index, rules.score(logged, chance, likeness, level)
 
     batches = [batch for batch in snapshot.batches if batch.index in fits]
-    if float(counts.sum()) * len(counts) <= KEPT_SCORES:
-        return rules.estimated(list(scored(read_blocks(snapshot, [target], batches))), seen)
+    if float(counts.sum()) * (len(counts) + snapshot.encoding.width) <= SMALL_LOG:
+        return rules.estimated(list(scored(_whole_batches(snapshot, target, batches))), seen)
     found: dict[None, Estimates] = estimate_in_parts(
         lambda total: map_blocks(snapshot, [target], lambda b: total(scored(b)), batches),
         rules.no_contrasts,
@@ -162,6 +165,36 @@ def _recent(batches: list[BatchRows]) -> list[BatchRows]:
     n_units = np.cumsum([rows.n_rows for rows in reversed(batches)])
     count = min(max(least, int((n_units < units).sum()) + 1) for least, units in ENOUGH)
     return batches[-count:]
+
+
+def _whole_batches(snapshot: Snapshot, target: Target, batches: list[Batch]) -> list[LoggedUnits]:
+    """A block for each batch, however many parts it came in."""
+
+    def read(batch: Batch) -> dict[str, Any]:
+        blocks = list(read_blocks(snapshot, [target], [batch]))
+
+        def joined(column: Callable[[LoggedUnits], Tensor]) -> Tensor:
+            return torch.cat([column(block) for block in blocks])
+
+        return {
+            "units": pd.concat([block.units for block in blocks], ignore_index=True),
+            "keys": np.concatenate([block.keys for block in blocks]),
+            "outcomes": {target: joined(lambda block: block.outcomes[target])},
+        } | {
+            name: joined(attrgetter(name))
+            for name in ("design", "arm", "probabilities", "propensity")
+            if getattr(blocks[0], name) is not None
+        }
+
+    layout = snapshot.strategy, snapshot.encoding, snapshot.arms.parameters
+    held = snapshot.cache.peek(("whole batches", target), layout) or {}
+    held = {(b.index, b.version): held.get((b.index, b.version)) or read(b) for b in batches}
+    snapshot.cache.put(("whole batches", target), layout, held)
+    code = related_keys(snapshot).get_indexer
+    return [
+        LoggedUnits(snapshot, index, cluster=torch.from_numpy(code(rows["keys"])), **rows)
+        for (index, _), rows in held.items()
+    ]
 
 
 def _regression(snapshot: Snapshot, learned: Target, rows: BatchRows) -> RegressionSums:
