@@ -99,7 +99,7 @@ def test_dask_reads_each_column_as_pandas_does(tmp_path):
     [
         lambda n: Decimal(10**24 + n),
         lambda n: 2**70 + n,
-        lambda n: n.to_bytes(4),
+        lambda n: (37 * n).to_bytes(4),
         lambda n: uuid.UUID(int=n),
     ],
 )
@@ -116,6 +116,9 @@ def test_ids_of_any_type_survive_a_reload(make_id, in_parquet, tmp_path):
     assert_frame_equal(client.get_assignments(), batch)
     client.attach_outcomes(batch.assign(y=batch["arm"] == "C")[::-1])
     assert set(client.recommend(units)["arm"]) == {"C"}
+    client.export_log(tmp_path / "log.csv")
+    log = pd.read_csv(tmp_path / "log.csv", dtype={"unit_id": str})
+    assert log["unit_id"].nunique() == len(ids)
 
 
 def test_polars_and_arrow_tables_serve_as_pandas_ones_do():

@@ -19,6 +19,7 @@ from ax_rho.experiment.observations import usable
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.experiment.waiting import LEFT_UNKNOWN, left_unknown
 from ax_rho.files import replacing
+from ax_rho.tables.frames import as_strings, ordinary
 from ax_rho.tables.ids import UNIT_ID
 
 AX_LEAST_BASELINE = 1e-10  # Below this, Ax refuses to give a relative change.
@@ -40,7 +41,8 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
     # Without this column, `attach_log` would take a closed batch's gaps for outcomes yet to come.
     gaps = {batch.index: left_unknown(snapshot, batch) for batch in snapshot.batches}
     for batch, part in parts:
-        units = part.units.reindex(columns=list(types)).astype(types).reset_index(drop=True)
+        units = part.units.reindex(columns=list(types)).reset_index(drop=True)
+        units = pd.DataFrame({name: _typed(units[name], kind) for name, kind in types.items()})
         counted = usable(snapshot, batch, part)
         propensity = part.propensity().numpy()
         attached = part.attached.reindex(columns=metrics)
@@ -56,10 +58,13 @@ def log_parts(snapshot: Snapshot) -> Iterator[pd.DataFrame]:
 
 
 def _common_types(samples: list[pd.DataFrame]) -> dict[str, object]:
-    """Batches may hold a column as numbers and as text, or not at all."""
-    joined = pd.concat(samples)
-    mixed = joined.select_dtypes(["object", "category"], exclude="str").columns
-    return {str(name): "str" if name in mixed else kind for name, kind in joined.dtypes.items()}
+    """Batches may hold a column as numbers and as text, or not at all. None stands for text."""
+    kinds = {str(name): ordinary(column).dtype for name, column in pd.concat(samples).items()}
+    return {name: kind if kind.kind in "biufMm" else None for name, kind in kinds.items()}
+
+
+def _typed(column: pd.Series, kind: object) -> pd.Series:
+    return as_strings(column) if kind is None else ordinary(column).astype(kind)
 
 
 def write_log(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:

@@ -55,6 +55,8 @@ class _Chooser(torch.nn.Module):
         columns = {name: values[row] for row, name in enumerate(self.numbers)}
         columns |= {name: by[codes[self.texts.index(name)]] for name, by in self.by_label.items()}
         design = self.encoder(values[: len(self.encoder.numbers)], codes)
+        # Else older onnxruntimes fuse its transposition into a product that they lack in float64.
+        design = design.clamp(-1e300, 1e300)
         scores = self.policy.scores(self.reader.people_of(design, columns))
         scores = torch.where(scores.isnan(), -torch.inf, scores)
         return torch.where(scores.amax(-1) > -torch.inf, scores.argmax(-1), len(self.reader.live))

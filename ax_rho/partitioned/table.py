@@ -105,9 +105,11 @@ class Table:
         return Table([dask.delayed(_in_order)(part) for part in back], empty, self.divisions)
 
     def to_dask(self) -> Any:
+        import dask
         import dask.dataframe as dd
 
-        return dd.from_delayed(self.parts, self.empty, self.divisions, verify_meta=False)
+        with dask.config.set({"dataframe.convert-string": False}):  # Ids keep their type.
+            return dd.from_delayed(self.parts, self.empty, self.divisions, verify_meta=False)
 
 
 def with_categories(frame: pd.DataFrame, categories: dict[str, Any]) -> pd.DataFrame:

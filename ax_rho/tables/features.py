@@ -189,7 +189,7 @@ class Feature:
     @classmethod
     def of(cls, frame: pd.DataFrame, name: str, kind: Kind | None, *, raw: bool) -> "Feature":
         """The feature fitted to a table, without labels yet. With `raw` it is left as given."""
-        column, sample = frame[name], sampled(frame, name)
+        column, sample = ordinary(frame[name]), sampled(frame, name)
         sample = column if sample.isna().all() else sample
         if kind is None and sample.isna().all():
             return cls(name, False)
@@ -283,7 +283,7 @@ def ranked(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def sampled(frame: pd.DataFrame, name: str) -> pd.Series:
-    column = frame[name]
+    column = ordinary(frame[name])
     return column if len(frame) <= SAMPLE_ROWS else column[lowest(_rank(frame), SAMPLE_ROWS)]
 
 

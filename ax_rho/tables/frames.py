@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ UNIT_ID = "unit_id"
 _NUMBER_LIKE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty"}
 # Up to this many rows, copying a column costs less than making a pandas Series of it.
 _SHORT_TABLE = 10_000
+# Before pandas 3, "str" would spell out missing values.
+_STRINGS = "string" if pd.__version__.startswith("2.") else "str"
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 _FIGURE = r"[-+$€£]?[\d.][\d.,' ]*%?"
@@ -112,9 +115,15 @@ def ordinary(column: pd.Series) -> pd.Series:
     dtype = column.dtype
     if isinstance(dtype, pd.SparseDtype):
         return column.sparse.to_dense()
-    if not isinstance(dtype, pd.ArrowDtype) or dtype.kind in "biufU":
+    if not isinstance(dtype, pd.ArrowDtype):
         return column
-    converted = pa.array(column).to_pandas(date_as_object=False)
+    if dtype.kind in "biuf" or str(dtype.pyarrow_dtype) in ("string", "large_string"):
+        return column
+    array = pa.array(column)
+    if isinstance(array.type, pa.BaseExtensionType):  # such as UUIDs
+        converted = pd.Series(array.to_pylist(), dtype=object)
+    else:
+        converted = array.to_pandas(date_as_object=False)
     return converted.set_axis(column.index).rename(column.name)
 
 
@@ -126,9 +135,20 @@ def holds_numbers(column: pd.Series) -> bool:
     return column.dtype.kind in "biufMm"
 
 
+def as_strings(column: pd.Series) -> pd.Series:
+    """Any column as text, in which missing values stay missing. Raw bytes become hexadecimal."""
+    column = ordinary(column)
+    try:
+        return column.astype(_STRINGS)
+    except UnicodeDecodeError:
+        return column.astype(object).map(as_text, na_action="ignore").astype(_STRINGS)
+
+
 def _text(column: pd.Series) -> pd.Series:
     """A column as bare lower-case text, in which a blank is missing."""
-    text = column.astype("string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    text = (
+        as_strings(column).astype("string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    )
     return text.mask(text == "")
 
 
@@ -240,6 +260,12 @@ def as_text(value: object) -> str:
     """One spelling for a label, whether a file gave it as 2, 2.0 or " 2"."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
+    if isinstance(value, bytes | bytearray | memoryview):
+        with suppress(UnicodeDecodeError):
+            text = bytes(value).decode()
+            if text.strip() and (text.isprintable() or text == text.strip()):
+                return text.strip()
+        return f"\\x{value.hex()}" if len(value) else ""
     if isinstance(value, Decimal):
         digits = format(value, "f")
         return digits.rstrip("0").rstrip(".") if "." in digits else digits

@@ -1,7 +1,6 @@
 """Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -23,12 +22,6 @@ def mix(keys: np.ndarray, salt: int) -> np.ndarray:
 
 def _spelled(value: object) -> str:
     """An id as the text that a file would hold, with every digit of a long number."""
-    if isinstance(value, bytes | bytearray | memoryview):
-        with suppress(UnicodeDecodeError):
-            text = bytes(value).decode()
-            if text.strip() and (text.isprintable() or text == text.strip()):
-                return text
-        return f"\\x{value.hex()}"
     # `str` refuses an integer of thousands of digits.
     return as_text(Decimal(value) if type(value) is int else value)
 

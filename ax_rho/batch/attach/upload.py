@@ -12,7 +12,15 @@ from ax_rho.errors import InputError
 from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
 from ax_rho.experiment.id_index import IdIndex, all_parts, id_index
 from ax_rho.experiment.snapshot import OUTPUT_COLUMNS, Snapshot
-from ax_rho.tables.frames import as_pandas, as_text, first_row, numbers, respelled, select
+from ax_rho.tables.frames import (
+    as_pandas,
+    as_strings,
+    as_text,
+    first_row,
+    numbers,
+    respelled,
+    select,
+)
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
 
 TRIAL_INDEX = "trial_index"
@@ -133,7 +141,7 @@ def _require_same_spelling(snapshot: Snapshot, ids: pd.Series, unknown: np.ndarr
         stored = part.units[UNIT_ID]
         if stored.dtype.kind in "iuf" and ids.dtype.kind in "iuf":
             continue
-        sides = [side.astype("str").str.strip().str.removesuffix(".0") for side in (ids, stored)]
+        sides = [as_strings(side).str.strip().str.removesuffix(".0") for side in (ids, stored)]
         # Where both sides show leading zeros, or both cases, those tell different people apart.
         if not all(side.str.match("0.").any() for side in sides):
             sides = [side.str.lstrip("0") for side in sides]
