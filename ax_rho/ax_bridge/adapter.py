@@ -74,7 +74,9 @@ class BatchAdapter(Adapter):
     ) -> list[ObservationData]:
         snapshot = self._covering(observation_features)
         require_evidence(snapshot)
-        return self._observations(snapshot, observation_features, predictions(snapshot))
+        return self._observations(
+            snapshot, observation_features, predictions(snapshot, checked=False)
+        )
 
     def _cross_validate(
         self,

@@ -81,7 +81,9 @@ def best_arms_table(snapshot: Snapshot, k: int | None) -> pd.DataFrame:
     return table.reset_index(drop=True).assign(mean=sign * mean, sem=abs(sign) * variance**0.5)
 
 
-def predictions(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Predictions:
+def predictions(
+    snapshot: Snapshot, metrics: Sequence[str] | None = None, *, checked: bool = True
+) -> Predictions:
     """Each arm's mean over the target population, for the metrics that are known or have data."""
     found = {}
     for metric in snapshot.experiment.metrics if metrics is None else metrics:
@@ -90,7 +92,7 @@ def predictions(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> Pre
             mean = people.mean(people.known[metric]).cpu()
             found[metric] = mean, torch.zeros_like(mean)
         elif has_evidence(snapshot, target_of(metric)):
-            mean, variance = arm_means(snapshot, target_of(metric))
+            mean, variance = arm_means(snapshot, target_of(metric), checked=checked)
             found[metric] = mean.cpu(), variance.cpu()
     return found
 

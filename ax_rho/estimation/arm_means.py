@@ -51,11 +51,14 @@ class ArmMeans:
     covariance: Tensor
 
 
-def arm_means(snapshot: Snapshot, target: Target) -> tuple[Tensor, Tensor]:
-    """`checked_means` for reporting: means within the outcome's range, and variances."""
+def arm_means(snapshot: Snapshot, target: Target, *, checked: bool = True) -> tuple[Tensor, Tensor]:
+    """`checked_means` for reporting: means within the outcome's range, and variances.
+
+    Unless `checked`, they are the model's own. A ratio is always checked.
+    """
     fitted = linear_belief(snapshot, target)
     context, is_ratio = target_context(snapshot, fitted), _ratio_in(snapshot, target) is not None
-    if _is_taken_at_its_word(snapshot) and not is_ratio:
+    if not is_ratio and (not checked or _is_taken_at_its_word(snapshot)):
         return fitted.arm_means(context)  # It needs no covariance between thousands of arms.
     found = checked_means(snapshot, target)
     mean, variance = found.mean.to(context), found.covariance.diagonal().clamp(min=0).to(context)

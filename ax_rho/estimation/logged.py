@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.tables.derived import attached_inputs
 from ax_rho.tables.ids import UNIT_ID
+
+SMALL_PART, PARTS_AT_ONCE = 64, 128
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,27 @@ def read_blocks(
     """The rows of `batches`, by default all that count."""
     related = related_keys(snapshot)
     for batch in snapshot.batches if batches is None else batches:
-        for part in batch.parts:
-            yield from _part_blocks(snapshot, targets, batch, part, related)
+        for is_small, parts in groupby(batch.parts, lambda part: len(part) < SMALL_PART):
+            blocks = (b for p in parts for b in _part_blocks(snapshot, targets, batch, p, related))
+            yield from _joined(blocks) if is_small else blocks
+
+
+def _joined(blocks: Iterator[LoggedUnits]) -> Iterator[LoggedUnits]:
+    """Fewer and larger blocks, for a batch that was assigned a few units at a time."""
+    while some := list(islice(blocks, PARTS_AT_ONCE)):
+        first = some[0]
+        if len(some) == 1 or first.propensity is not None:
+            yield from some
+            continue
+        tensors = ("design", "arm", "probabilities", "cluster")
+        joined: dict[str, Any] = {n: torch.cat([getattr(b, n) for b in some]) for n in tensors}
+        yield replace(
+            first,
+            units=pd.concat([block.units for block in some], ignore_index=True),
+            keys=np.concatenate([block.keys for block in some]),
+            outcomes={t: torch.cat([b.outcomes[t] for b in some]) for t in first.outcomes},
+            **joined,
+        )
 
 
 def map_blocks(

@@ -7,6 +7,7 @@ from torch import Tensor
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.scores import Logged
 from ax_rho.estimation.logged import LoggedUnits
+from ax_rho.estimation.strata import StratumLevels, stratum_levels
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import BatchRows, learned_part, unit_rows
 from ax_rho.experiment.snapshot import Snapshot
@@ -34,6 +35,9 @@ class WorkingModel:
                     fitted_on, earlier = seen, linear_belief(snapshot, learned, rows.label)
                 self._fits[rows.label] = earlier.predict, 1.0
             seen += rows.n_rows
+        self._strata: dict[int, StratumLevels] = {}
+        if snapshot.settings.strata:
+            self._strata = stratum_levels(snapshot, target, self._fits, self.logged)
 
     def covers(self, block: LoggedUnits) -> bool:
         """Whether the block's batch has any outcome."""
@@ -42,6 +46,8 @@ class WorkingModel:
     def logged(self, block: LoggedUnits) -> Logged:
         predict, overfit = self._fits[block.trial_index]
         prediction = predict(block.design).cpu() + block.known_values(self.target)
+        if (levels := self._strata.get(block.trial_index)) is not None:
+            prediction, overfit = prediction + levels.of(block)[:, None], overfit * levels.overfit
         return block.logged(self.target, prediction, overfit)
 
 

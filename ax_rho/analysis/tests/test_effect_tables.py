@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
@@ -183,3 +184,27 @@ def test_axs_summary_leaves_a_cost_of_zero_in_its_own_units(priced):
     assert table["cost"].tolist() == [0, 1, 2, 0]
     changes = table["y"].astype(str).str.rstrip("%").astype(float)
     np.testing.assert_allclose(changes, 100 * (means / means["A"] - 1), atol=0.1)
+
+
+def test_strata_give_the_intervals_of_a_regression_with_their_levels():
+    client = new_client(uniform_strategy(strata=["site"]), "AB")
+    units = people(0, 600).assign(site=np.arange(600) // 10)
+    batch = client.get_next_batch(units)
+    rng = np.random.default_rng(0)
+    outcome = rng.normal(5 * rng.normal(size=60)[units["site"]] + (batch["arm"] == "B"))
+    client.attach_outcomes(batch[["unit_id"]].assign(y=outcome))
+    expected = smf.ols("y ~ arm + C(site)", client.get_log()).fit().conf_int().loc["arm[T.B]"]
+    found = (
+        client.estimate_effects().set_index("arm").loc["B", ["difference_low", "difference_high"]]
+    )
+    np.testing.assert_allclose(found.astype(float), expected, atol=0.003)
+
+
+def test_a_batch_assigned_a_few_units_at_a_time_gives_its_groups_means():
+    client, units = new_client(uniform_strategy(), "AB"), people(0, 120)
+    client.get_next_batch(units[:10], expected_units=120, keep=["x"])
+    for start in range(10, 120, 10):
+        client.add_units(units[start : start + 10], keep=["x"])
+    client.attach_outcomes(units[["unit_id"]].assign(y=units["age"]))
+    expected = client.get_log().groupby(["x", "arm"])["y"].mean()
+    np.testing.assert_allclose(client.estimate_effects(by="x")["mean"], expected)

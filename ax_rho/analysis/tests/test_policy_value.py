@@ -30,7 +30,7 @@ def test_personalising_is_found_to_help_and_a_tree_explains_it(client):
     assert value.verdict.startswith("Personalising helps.")
     table = value.table.set_index("policy")
     for name, truth in {
-        "recommended policy": 0.95,
+        "recommended policy": 0.98,
         "best single arm": 0.69,
         "status quo": 0,
     }.items():

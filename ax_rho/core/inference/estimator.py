@@ -29,6 +29,8 @@ class Sides:
         variance: each side's.
         covariance: (..., n_targets) between the two.
         rare_step: how far one more rare outcome would move the side; 0 for symmetric outcomes.
+            It is the higher of what the side's own outcomes and all outcomes suggest.
+        lower_step: the lower of those two. Each serves the end that it makes wider.
         level_gap: a shift that intervals must also cover; see `Cells`.
     """
 
@@ -37,6 +39,7 @@ class Sides:
     variance: Tensor
     covariance: Tensor
     rare_step: Tensor
+    lower_step: Tensor
     level_gap: Tensor
 
 
@@ -175,7 +178,8 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
     # Third over second moment: the size of a typical rare outcome. For 0/1 outcomes the rate
     # gives it, even in an arm that has had no success.
     binary = cells.sums.not_binary.sum(-2) == 0
-    rare_size = torch.where(binary, 1 - 2 * mean.clamp(0, 1), ratio(cube, square).unsqueeze(-1))
+    sizes = ratio(cube, square), ratio(cube.sum(-1, keepdim=True), square.sum(-1, keepdim=True))
+    own, pooled = (by_side(torch.where(binary, 1 - 2 * mean.clamp(0, 1), size)) for size in sizes)
     part2, signed2, part4 = influence.parts.unbind(-2)
     side_parts = torch.stack([part2 + signed2, part2 - signed2], -1) / 2
     pulled = torch.einsum("...rq,tqs->...trs", influence.covariance, weights)
@@ -184,7 +188,8 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
         value=by_side(mean),
         variance=(weights * pulled).sum(-2),
         covariance=(weights[..., 0] * pulled[..., 1]).sum(-1),
-        rare_step=ratio(by_side(rare_size) * side_parts, total.square()),
+        rare_step=ratio(own.maximum(pooled) * side_parts, total.square()),
+        lower_step=ratio(own.minimum(pooled) * side_parts, total.square()),
         level_gap=cells.level_gap.unsqueeze(-1) * total,
     )
 

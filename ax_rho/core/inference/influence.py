@@ -23,7 +23,7 @@ class InfluenceSums(Sums):
     Attributes:
         covariance: (..., n_rules, n_rules) of the means.
         parts: (..., 3, n_targets) sums of part ** 2, the same with the part's sign, and part ** 4.
-        residuals: (..., 2) sums of the residuals' squares and cubes.
+        residuals: (..., n_rules, 2) sums of the residuals' squares and cubes.
     """
 
     covariance: Tensor
@@ -111,5 +111,5 @@ def _unit_errors(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tens
     square = residual.square()
     if scores.logged.count is not None:
         square *= scores.logged.count.unsqueeze(-1)
-    moments = [square.sum((-2, -1)), (square * residual).sum((-2, -1))]
+    moments = [square.sum(-2), (square * residual).sum(-2)]
     return error, share, torch.stack(moments, -1)

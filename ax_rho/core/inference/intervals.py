@@ -133,13 +133,16 @@ def _ends_of(sides: Sides, critical: Tensor, scale: Tensor | float) -> tuple[Ten
     variance = (sides.variance[..., 0] + scale**2 * sides.variance[..., 1] - 2 * shared).clamp(0)
     # What the sides share cancels. The rest of the variance is parted between them.
     added = (sides.variance[..., 0] - shared).clamp(0).minimum(variance)
-    step = (2 * square + 1) / 6
-    up, down = step * sides.rare_step[..., 0], step * scale * sides.rare_step[..., 1]
-    first = (square * added + up.square()).sqrt()
-    second = (square * (variance - added) + down.square()).sqrt()
+
+    def margins(variance: Tensor, side: int, size: Tensor | float) -> tuple[Tensor, Tensor]:
+        factor, spread = size * (2 * square + 1) / 6, square * variance
+        up, down = factor * sides.rare_step[..., side], factor * sides.lower_step[..., side]
+        return (spread + down.square()).sqrt() - down, (spread + up.square()).sqrt() + up
+
+    first, second = margins(added, 0, 1.0), margins(variance - added, 1, scale)
     value = sides.value[..., 0] - scale * sides.value[..., 1]
     gap = sides.level_gap[..., 0] - scale * sides.level_gap[..., 1]
     return (
-        value + gap.clamp(max=0) - torch.hypot(first - up, second + down),
-        value + gap.clamp(min=0) + torch.hypot(first + up, second - down),
+        value + gap.clamp(max=0) - torch.hypot(first[0], second[1]),
+        value + gap.clamp(min=0) + torch.hypot(first[1], second[0]),
     )

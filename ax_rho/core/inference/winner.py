@@ -86,7 +86,7 @@ def correct_for_selection(
 def _beyond_normal(estimates: Estimates, target: Tensor, level: float) -> tuple[Tensor, Tensor]:
     """How far skewness and changing effects push each end of the target's ordinary interval."""
     zero = torch.zeros_like(estimates.sides.value)
-    sides = replace(estimates.sides, rare_step=zero, level_gap=zero)
+    sides = replace(estimates.sides, rare_step=zero, lower_step=zero, level_gap=zero)
     normal = interval(replace(estimates, sides=sides, even_sides=None), level)
     below, above = (
         (full - plain).gather(-1, target).squeeze(-1)

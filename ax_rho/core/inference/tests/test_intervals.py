@@ -45,6 +45,15 @@ def test_a_difference_from_a_small_arm_with_few_successes_covers(rng, rate):
     assert coverage(ends, rate - 0.02)[3] > 0.93
 
 
+def test_a_huge_order_on_another_arm_does_not_shorten_an_interval(rng):
+    batch = drawn_batch(rng, [0.5, 0.5], normal(rng, 2000, 2).exp())
+    outcome = batch.outcome.clone()
+    outcome[batch.arm.argmax()] = 1e4
+    before, after = (interval(estimate_arms([b])) for b in (batch, replace(batch, outcome=outcome)))
+    assert abs(after[0][0] - before[0][0]) < 0.01
+    assert after[1][0] > before[1][0]
+
+
 def test_a_difference_of_rates_is_close_to_newcombes():
     low, high = interval(estimate_arms([counted(tensor([76, 12]), tensor([3800, 400]))]))
     expected = confint_proportions_2indep(12, 400, 76, 3800, method="newcomb")
@@ -77,7 +86,8 @@ def test_lift_and_p_value_match_fieller_and_welch(rng, sign):
     noise = normal(rng, 400, 2)
     batch = drawn_batch(rng, [0.5, 0.5], noise + sign * tensor([2, 2.2]))
     result = estimate_arms([batch])
-    result = replace(result, sides=replace(result.sides, rare_step=0 * result.sides.rare_step))
+    zero = 0 * result.sides.rare_step
+    result = replace(result, sides=replace(result.sides, rare_step=zero, lower_step=zero))
     control, treated = (batch.outcome[batch.arm == arm].numpy() for arm in range(2))
     assert p_value(result)[3] == pytest.approx(stats.ttest_ind(treated, control).pvalue)
 
