@@ -25,7 +25,7 @@ def client():
 
 def test_personalising_is_found_to_help_and_a_tree_explains_it(client):
     before = client.recommend(people(9))
-    value = client.estimate_policy_value(tree_depth=1, level=0.99)
+    value = client.estimate_policy_value(tree_depth=1, level=0.999)
     assert value.helps
     assert value.verdict.startswith("Personalising helps.")
     table = value.table.set_index("policy")
