@@ -49,7 +49,12 @@ def rounds(client, n_rounds, n_units, n_features, outcomes=workload.outcomes, lo
 
 def curves_off(bench):
     rows = {}
-    for n_units, n_arms, n_features in (1000, 3, 0), (700, 8, 14), (10_000, 10, 20), (120_000, 12, 17):
+    for n_units, n_arms, n_features in (
+        (1000, 3, 0),
+        (700, 8, 14),
+        (10_000, 10, 20),
+        (120_000, 12, 17),
+    ):
         times = {
             model: rounds(new_client(8, n_arms, n_features, model=model), 8, n_units, n_features)
             for model in ("linear", "default")
@@ -110,14 +115,19 @@ def peak(title, n_arms, n_features, n_units, outcomes):
     before, client = workload.memory("VmRSS"), new_client(4, n_arms, n_features)
     times = rounds(client, 3, n_units, n_features, outcomes)
     people = workload.units(9, n_units, n_features)
-    figures = {"last round, s": times[-1], "recommend, s": seconds(lambda: client.recommend(people))}
+    figures = {
+        "last round, s": times[-1],
+        "recommend, s": seconds(lambda: client.recommend(people)),
+    }
     figures["peak GB above the start"] = (workload.memory("VmHWM") - before) / 1e9
     figures["a batch's GB"] = people.memory_usage().sum() / 1e9
     show(title, {"RHO": pd.Series(figures).round(2)})
 
 
 def wide(bench):
-    peak("Three batches of 4,000 over 200 arms, with 315 columns", 200, 314, 4000, workload.outcomes)
+    peak(
+        "Three batches of 4,000 over 200 arms, with 315 columns", 200, 314, 4000, workload.outcomes
+    )
 
 
 def million(bench):

@@ -5,7 +5,8 @@ far as the data show them: first in the amounts' logs, and then in what is left,
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,9 +18,11 @@ from ax_rho.core.sample import Sample
 HEAVY_KURTOSIS = 12.0
 FEWEST_AMOUNTS = 10
 # The arms' standard deviation in either part of the mean amount, as a share of it, is log-normal.
-TYPICAL_DIFFERENCE, LOG_SPREAD, GRID_POINTS = 0.07, 1.25, 33
+TYPICAL_DIFFERENCE, LOG_SPREAD, GRID_POINTS = 0.06, 1.25, 33
 # What the cap takes from the mean is given back to all amounts, up to this factor.
 MOST_RESTORED = 1.25
+# The largest amount counts as the second largest, and at most this many standard errors more.
+RECORD_ERRORS = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,25 +57,39 @@ class Amounts:
         return Amounts(low, high, scale, base, by_log, self.by_size, *doubts)
 
 
-def _arm_share(values: Tensor, sample: Sample, unit: float, scale_up: float) -> tuple[float, float]:
-    """The expected share w of the arms' differences in `values` that is real; what it leaves out.
+def _real_share(
+    mean: Tensor, variance: Tensor, unit: float, scale_up: float = 1.0
+) -> tuple[float, float]:
+    """The expected share w of the arms' differences in `mean` that is real, and their variance.
 
-    Arms' means are normal with variance `t^2 + v / n_a`, so `w = t^2 / (t^2 + v / n)`, averaged
-    over the posterior of t. Shrinking by w hides a variance of `(1 - w)^2 t^2`.
+    The means are normal with variance `t^2 + variance`, so `w = t^2 / (t^2 + variance)`. It is
+    averaged over the posterior of t, for an arm with `scale_up` times a typical arm's units.
     """
-    size = torch.bincount(sample.arm, sample.weight)
-    mean = torch.bincount(sample.arm, sample.weight * values) / size.clamp_min(1e-300)
-    within = sample.weight @ (values - mean[sample.arm]).square()
-    noise = (within / (size.sum() - (size > 0).sum()).clamp_min(1)).clamp_min(1e-12 * unit**2)
-    size, mean = size[size > 0], mean[size > 0]
-    normal = torch.linspace(-4, 4, GRID_POINTS, dtype=values.dtype)
+    normal = torch.linspace(-4, 4, GRID_POINTS, dtype=mean.dtype)
     between = (unit * TYPICAL_DIFFERENCE * (LOG_SPREAD * normal).exp()).square()
-    precision = (between[:, None] + noise / size).reciprocal()
+    variance = variance.clamp_min(1e-12 * unit**2)
+    precision = (between[:, None] + variance).reciprocal()
     centre = precision @ mean / precision.sum(-1)
     misfit = (precision * (mean - centre[:, None]).square() - precision.log()).sum(-1)
     chance = (-(misfit + precision.sum(-1).log() + normal.square()) / 2).softmax(0)
-    share = between / (between + noise * size.sum() / (scale_up * size @ size))
-    return float(chance @ share), float(chance @ ((1 - share).square() * between))
+    typical = variance.reciprocal().sum() / variance.reciprocal().square().sum() / scale_up
+    share = between / (between + typical)
+    return float(chance @ share), float(chance @ (share * typical))
+
+
+def _arm_share(values: Tensor, sample: Sample, unit: float, scale_up: float) -> tuple[float, float]:
+    size = torch.bincount(sample.arm, sample.weight)
+    mean = torch.bincount(sample.arm, sample.weight * values) / size.clamp_min(1e-300)
+    within = sample.weight @ (values - mean[sample.arm]).square()
+    noise = within / (size.sum() - (size > 0).sum()).clamp_min(1)
+    return _real_share(mean[size > 0], noise / size[size > 0], unit, scale_up)
+
+
+def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
+    amounts = torch.bincount(sample.arm, minlength=len(units)).to(units)[units > 0]
+    units = units[units > 0] / scale_up
+    rate = float(amounts.sum() / units.sum())
+    return _real_share(amounts / units, rate * (1 - rate) / units, rate, scale_up)[0]
 
 
 def _feature_share(values: Tensor, sample: Sample) -> float:
@@ -95,56 +112,59 @@ def _feature_share(values: Tensor, sample: Sample) -> float:
     return share
 
 
+def _with_record(amounts: Amounts, extremes: Sequence[float], error: float) -> Amounts:
+    """Caps moved out to where one outcome beyond them adds `error` to its arm's total."""
+    reach = RECORD_ERRORS * error / max(amounts.by_size, 1e-12)
+    low, high = max(extremes[0], amounts.low - reach), min(extremes[-1], amounts.high + reach)
+    return replace(amounts, low=min(low, amounts.low), high=max(high, amounts.high))
+
+
 def learn_amounts(
-    sample: Sample, low: float, high: float, n_amounts: float, n_rows: float
+    sample: Sample, extremes: Sequence[float], n_amounts: int, units: Tensor
 ) -> Amounts | None:
-    """How far to trust differences in amount, or None if the amounts are not heavy-tailed.
+    """How far to trust differences in amount; None if there are too few amounts to say.
 
     Args:
         sample: Rows whose outcome is not zero.
-        low: The second lowest of all such outcomes. No single one may count for more.
-        high: The second highest.
+        extremes: The lowest two and the highest two of all such outcomes, in order.
         n_amounts: The number of such outcomes, of which `sample` may hold only some.
-        n_rows: The number of all outcomes.
+        units: The number of all outcomes in each arm, (n_arms,).
     """
     if len(sample) < FEWEST_AMOUNTS:
         return None
     weight, scale_up = sample.weight / sample.weight.sum(), n_amounts / len(sample)
+    low, high = extremes[1:3]
     low, high = min(low, 0.0) if high > 0 else low, max(high, 0.0) if low < 0 else high
-    capped = sample.outcome.clamp(low, high)
-    mean, unit, occurrence = (
-        float(weight @ capped),
-        float(weight @ capped.abs()),
-        n_amounts / n_rows,
-    )
-    scale = float(capped.abs().quantile(0.1))
+    capped, occurrence = sample.outcome.clamp(low, high), n_amounts / float(units.sum())
+    mean, unit = float(weight @ capped), float(weight @ capped.abs())
+    scale = float(capped[capped != 0].abs().quantile(0.1))
     logs = (capped / scale).asinh()
     log_mean = float(weight @ logs)
     logs = logs - log_mean
     slope = float(weight @ (logs * capped) / (weight @ logs.square()).clamp_min(1e-12))
     parts = slope * logs, capped - mean - slope * logs
     found = [_arm_share(part, sample, unit, scale_up) for part in parts]
-    by_log, by_size = (
-        max(share, _feature_share(part, sample))
-        for part, (share, _) in zip(parts, found, strict=True)
-    )
-    # Where nearly everyone has an amount, nothing else can tell the arms apart.
-    by_log = max(by_log, by_size, occurrence)
+    shares = [
+        max(s, _feature_share(part, sample)) for part, (s, _) in zip(parts, found, strict=True)
+    ]
+    # The model shrinks the result again, so only the shares' ratios to the largest matter.
+    surest = max(*shares, (1 - occurrence) * _occurrence_share(sample, units, scale_up))
+    by_log, by_size = max(shares) / surest, shares[1] / surest
     restored = 1.0
     if low * high >= 0:
         restored = min(max(float(weight @ sample.outcome) / mean, 1.0), MOST_RESTORED)
-    doubt = sum(
-        hidden * ((1 - used) / max(1 - share, 1e-12)) ** 2
-        for used, (share, hidden) in zip((by_log, by_size), found, strict=True)
-    )
-    unseen = (1 - by_log**2) * parts[0].square() + (1 - by_size**2) * parts[1].square()
-    return Amounts(
+    used, size = (by_log, by_size), restored * occurrence
+    unseen = sum((1 - share**2) * part.square() for share, part in zip(used, parts, strict=True))
+    amounts = Amounts(
         low=low,
         high=high,
         scale=scale,
         base=restored * ((1 - by_size) * mean - (by_log - by_size) * slope * log_mean),
         by_log=restored * (by_log - by_size) * slope,
         by_size=restored * by_size,
-        arm_doubt=(restored * occurrence) ** 2 * doubt,
-        level_doubt=(restored * occurrence) ** 2 * float(weight @ unseen) / n_amounts,
+        arm_doubt=size**2 * sum((1 - w) * left for w, (_, left) in zip(used, found, strict=True)),
+        level_doubt=size**2 * float(weight @ unseen) / n_amounts,
     )
+    steadied = amounts(sample.outcome)
+    variance = occurrence * (weight @ steadied.square() - occurrence * (weight @ steadied) ** 2)
+    return _with_record(amounts, extremes, float(variance * units @ units / units.sum()) ** 0.5)

@@ -33,8 +33,8 @@ NOISE_POOLING = 20.0
 LEAST_NOISE_SHARE = 1e-7
 CAUTIOUS_WIDENING = 5.0
 MAX_ITERATIONS = 30
-# Iterations on curves' many columns are dear, and their scales need not be as exact.
-SETTLED_LOG_CHANGE, SETTLED_WITH_CURVES = 0.1, 0.5
+# Iterations on curves, or on this many arms times columns cubed, are dear, so they stop sooner.
+SETTLED_LOG_CHANGE, SETTLED_IF_DEAR, DEAR = 0.1, 0.5, 10**8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,8 @@ class _Layout:
         main = [0 in terms.columns and not terms.is_interaction for terms in structure.terms]
         self.is_main = [False] * len(self.typical) + main + [False] * 2 * len(structure.curves)
         self.typical += [TYPICAL_ARM_EFFECT if m else TYPICAL_INTERACTION for m in main]
-        self.tolerance = SETTLED_WITH_CURVES if structure.curves else SETTLED_LOG_CHANGE
+        is_dear = structure.curves or n_arms * n_columns**3 > DEAR
+        self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
         self.held = [self.LEVEL]  # groups whose scale is not learned
         self.kept = [self.BATCH, self.ARM_SLOPES]  # and those that caution does not widen
         self.kept += range(len(self.columns), len(self.is_main))

@@ -5,7 +5,7 @@ sizes alone, so a reloaded experiment finds the same ones, and they get rarer as
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -27,13 +27,13 @@ SAMPLE_ROWS, SAMPLE_ELEMENTS = 1 << 15, 1 << 21
 MOST_PARTS = 64  # A sample's parts are merged when there are more.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summary:
     """Of the outcomes that came one to a row. Means of many units count only for the range."""
 
     least: float = math.inf
     most: float = -math.inf
-    n_rows: int = 0
+    by_arm: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the number of rows
     n_amounts: int = 0  # outcomes other than zero
     extremes: tuple[float, ...] = ()  # the lowest two and the highest two of those
     origin: float = 0.0
@@ -47,14 +47,13 @@ class Summary:
         seen = cls(float(outcome.min()), float(outcome.max()))
         if rows.within_variance is not None:
             return seen
+        by_arm = np.bincount(rows.arm.numpy()).astype(float)
         if len(amounts := outcome[outcome != 0]) == 0:
-            return replace(seen, n_rows=len(outcome))
+            return replace(seen, by_arm=by_arm)
         origin = float(amounts.mean())
         square = (apart := amounts - origin) ** 2
         powers = 0.0, float(square.sum()), float(square @ apart), float(square @ square)
-        return cls(
-            seen.least, seen.most, len(outcome), len(amounts), _ends(amounts), origin, powers
-        )
+        return cls(seen.least, seen.most, by_arm, len(amounts), _ends(amounts), origin, powers)
 
     def about(self, origin: float) -> list[float]:
         """The sums of powers about another origin, by the binomial theorem."""
@@ -67,15 +66,21 @@ class Summary:
     def __add__(self, other: "Summary") -> "Summary":
         n_amounts = self.n_amounts + other.n_amounts
         origin = self.origin + (other.origin - self.origin) * other.n_amounts / max(n_amounts, 1)
+        fewer, by_arm = sorted([self.by_arm, other.by_arm], key=len)
+        by_arm = by_arm + np.pad(fewer, (0, len(by_arm) - len(fewer)))
         return Summary(
             min(self.least, other.least),
             max(self.most, other.most),
-            self.n_rows + other.n_rows,
+            by_arm,
             n_amounts,
             _ends(np.array(self.extremes + other.extremes)),
             origin,
             tuple(a + b for a, b in zip(self.about(origin), other.about(origin), strict=True)),
         )
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.by_arm.sum())
 
     @property
     def is_heavy_tailed(self) -> bool:
@@ -211,7 +216,7 @@ def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amou
 
     def learn() -> Amounts | None:
         sample = sample_of(observations, at.n_batches, amounts=True)
-        return learn_amounts(sample, *seen.extremes[1:3], seen.n_amounts, seen.n_rows)
+        return learn_amounts(sample, seen.extremes, seen.n_amounts, torch.from_numpy(seen.by_arm))
 
     key = sample_key(observations, at.n_batches)
     return observations.cache.get(("amounts", at.n_batches), key, learn)
