@@ -94,7 +94,7 @@ def no_change(bench):
         "a clear leader": rates([[0.15, 0.1, 0.1]] * 25, 2000),
         "close arms": rates([[0.11, 0.1, 0.095, 0.09]] * 25, 2000),
         "rare events": rates([[0.015, 0.01, 0.012, 0.008]] * 25, 2000),
-        "a season that all share": rates(season + [0.15, 0.1, 0.12], 2000),
+        "a season that all share": rates(season + np.array([0.15, 0.1, 0.12]), 2000),
     }
     kinds = {
         "Thompson": lambda model: top_two_strategy(coin=1, model=model),

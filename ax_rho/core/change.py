@@ -1,6 +1,7 @@
-"""Effects that change: each arm's level takes a random step between batches.
+"""Effects that change: each arm's level takes a random step between batches, which lasts.
 
-The variance of a step is learned, and is next to nothing unless the data show change.
+It may also wobble, by an amount that is gone in the next batch and must not be chased. The sizes
+of both are learned, and are next to nothing unless the data show them.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -13,16 +14,15 @@ from ax_rho.core.model import DEFAULT_STRUCTURE, CurveTerms, Structure, fit, out
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics, in_periods
 
-# Standard deviations that are weighed, in units of the outcome's own: of a step, which lasts, or
-# of a wobble, which is gone by the next batch.
+# Standard deviations of a step or a wobble that are weighed, in units of the outcome's own.
 SIZES = (0.002, 0.006, 0.02, 0.06, 0.2, 0.6)
-# Prior chances that all arms take steps, that all wobble, and that one arm alone takes steps.
-CHANCE_OF_STEPS, CHANCE_OF_WOBBLES, CHANCE_OF_ONE = 0.2, 0.1, 0.3
+# Prior chances of steps and of wobbles: in all arms, and in some one arm alone.
+CHANCES_FOR_ALL, CHANCES_FOR_ONE = (0.2, 0.1), (0.3, 0.05)
 # And that what all arms share follows its likeliest law, only that law's wobbles, or stays still.
 SHARED_CHANCES = (0.1, 0.2, 0.7)
 MOST_ARMS = 16  # Those with most units are judged, and set the rate for the others.
 # Change is left out while a whole run's worth is under this share of every arm's own variance.
-NEGLIGIBLE = 0.4
+NEGLIGIBLE = 0.6
 
 
 @dataclass(frozen=True)
@@ -77,53 +77,53 @@ def _shared_evidence(
     return _integrated(left[..., :-1] @ roots, left[..., -1:])[1]
 
 
-def _step_sizes(score: Tensor, precision: Tensor, span: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Posterior mean sizes of a step: for each arm, for any other arm, and for the shared path.
+def _by_hypothesis(terms: Tensor, arm_axis: int) -> Tensor:
+    """Sums over arms: of all under each law; then of one under each law, and the rest still."""
+    terms = terms.movedim((arm_axis - 1, arm_axis), (0, 1))
+    alike = terms.sum(1)
+    alone = terms[1:] + (alike[0] - terms[0])
+    return torch.cat([alike, alone.flatten(0, 1)]).movedim(0, arm_axis)
+
+
+def _expected_sizes(
+    score: Tensor, precision: Tensor, span: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Posterior mean sizes of the arms' steps and wobbles.
 
     Args:
         score: Precision times mean residual, (..., n_arms, n_periods).
         precision: Of those means.
         span: Batches in each period, (n_periods,).
+
+    Returns:
+        Both sizes by arm (..., 2, n_arms) and for any other arm (..., 2, 1); a shared step's.
     """
     sizes, n_arms = span.new_tensor(SIZES), score.shape[-2]
     walk = torch.cat([0 * span[:1], _gaps(span)]).sqrt().expand(len(span), -1).tril()
     evidence, left = _by_arm(score, precision, span, walk)
-    stepping = slice(1, 1 + len(SIZES))
+    evidence, left = _by_hypothesis(evidence, -1), _by_hypothesis(left, -3)
 
-    def by_hypothesis(terms: Tensor, axis: int) -> Tensor:
-        """Summed over arms: every arm under each law; then one arm alone under each step size."""
-        terms = terms.movedim((axis - 1, axis), (0, 1))
-        alike = terms.sum(1)
-        return torch.cat([alike, (terms[stepping] + (alike[0] - terms[0])).flatten(0, 1)]).movedim(
-            0, axis
-        )
-
-    evidence, left = by_hypothesis(evidence, -1), by_hypothesis(left, -3)
     least = sizes[:1] / 3
     grid = torch.cartesian_prod(torch.cat([0 * least, sizes]), torch.cat([least, sizes]))
-    likeliest = grid[
-        _shared_evidence(left[..., :1, :, :], *grid.T, walk, span)[..., 0, :].argmax(-1)
-    ]
+    still = _shared_evidence(left[..., :1, :, :], grid[:, 0], grid[:, 1], walk, span)
+    likeliest = grid[still[..., 0, :].argmax(-1)]
     walks = likeliest[..., :1] * span.new_tensor([1, 0, 0])
     wobbles = (likeliest[..., 1:] * span.new_tensor([1, 1, 0])).maximum(least)
     evidence = evidence[..., None] + _shared_evidence(left, walks, wobbles, walk, span)
 
-    chances = [CHANCE_OF_STEPS, CHANCE_OF_WOBBLES, CHANCE_OF_ONE / n_arms]
-    counts = [len(SIZES), len(SIZES), len(SIZES) * n_arms]
-    prior = [1 - CHANCE_OF_STEPS - CHANCE_OF_WOBBLES - CHANCE_OF_ONE]
-    prior += [
-        c / len(SIZES) for c, count in zip(chances, counts, strict=True) for _ in range(count)
-    ]
+    counts = len(sizes), len(sizes) * n_arms
+    prior = [1 - sum(CHANCES_FOR_ALL) - sum(CHANCES_FOR_ONE)]
+    for chances, count in zip((CHANCES_FOR_ALL, CHANCES_FOR_ONE), counts, strict=True):
+        prior += [chance / count for chance in chances for _ in range(count)]
     evidence = evidence + span.new_tensor(prior).outer(span.new_tensor(SHARED_CHANCES)).log()
     weight = evidence.flatten(-2).softmax(-1).view_as(evidence)
-    by_law = weight.sum(-1)
-    every = by_law[..., stepping] @ sizes
-    alone = sizes @ by_law[..., -len(SIZES) * n_arms :].unflatten(-1, (-1, n_arms))
-    return every[..., None] + alone, every, (weight.sum(-2) * walks).sum(-1)
+    by_group = weight.sum(-1)[..., 1:].split([2 * count for count in counts], -1)
+    every, alone = (sizes @ part.unflatten(-1, (2, len(sizes), -1)) for part in by_group)
+    return every + alone, every, (weight.sum(-2) * walks).sum(-1)
 
 
 def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[Tensor, Tensor]:
-    """Step sizes by arm and shared, from a static fit's residuals in the last periods."""
+    """The arms' sizes (..., 2, n_arms) and a shared step's, from a static fit's residuals."""
     variance = outcome_variance(data)[..., None, None]
     design, total = data.batch_design[..., -len(span) :], data.batch_outcome[..., -len(span) :]
     units = design[..., 0, :]
@@ -135,8 +135,9 @@ def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[T
     score, precision = total * variance.sqrt() / noise, units * variance / noise
     judged = units.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS]
     cells = (part.take_along_dim(judged[..., None], -2) for part in (score, precision))
-    own, others, shared = _step_sizes(*cells, span)
-    return others[..., None].expand_as(data.weight).scatter(-1, judged, own), shared
+    own, others, shared = _expected_sizes(*cells, span)
+    others = others.expand(*own.shape[:-1], units.shape[-2])
+    return others.scatter(-1, judged.unsqueeze(-2).expand_as(own), own), shared
 
 
 def _gaps(span: Tensor) -> Tensor:
@@ -144,33 +145,36 @@ def _gaps(span: Tensor) -> Tensor:
     return (span[:-1] + span[1:]) / 2
 
 
-def _with_steps(data: Statistics, steps: Tensor) -> Statistics:
-    """The sums with more columns, whose values in each period are `steps` (n, n_periods)."""
-    steps = steps.unsqueeze(-3)
-    cross, by_period = data.batch_design @ steps.mT, steps * data.batch_design[..., :1, :]
-    top, bottom = torch.cat([data.gram, cross], -1), torch.cat([cross.mT, by_period @ steps.mT], -1)
+def _with_columns(data: Statistics, values: Tensor) -> Statistics:
+    """The sums with more columns, whose values in each period are `values` (n, n_periods)."""
+    values = values.unsqueeze(-3)
+    cross, by_period = data.batch_design @ values.mT, values * data.batch_design[..., :1, :]
+    top, bottom = (
+        torch.cat([data.gram, cross], -1),
+        torch.cat([cross.mT, by_period @ values.mT], -1),
+    )
     return replace(
         data,
         gram=torch.cat([top, bottom], -2),
-        moment=torch.cat([data.moment, (steps @ data.batch_outcome[..., None])[..., 0]], -1),
+        moment=torch.cat([data.moment, (values @ data.batch_outcome[..., None])[..., 0]], -1),
         batch_design=torch.cat([data.batch_design, by_period], -2),
     )
 
 
-def _at(fitted: Posterior, steps: Tensor) -> Posterior:
-    """The posterior of the other columns, where the last ones have the values `steps` (..., n)."""
-    n_steps = steps.shape[-1]
+def _at(fitted: Posterior, values: Tensor) -> Posterior:
+    """The posterior of the other columns, where the last ones have the values `values` (..., n)."""
+    n_columns = values.shape[-1]
 
     def fixed(coefficients: Tensor) -> Tensor:
-        others = coefficients[..., :-n_steps, :].clone()
-        others[..., :1, :] += steps[..., None, None, :] @ coefficients[..., -n_steps:, :]
+        others = coefficients[..., :-n_columns, :].clone()
+        others[..., :1, :] += values[..., None, None, :] @ coefficients[..., -n_columns:, :]
         return others
 
     mean = fixed(fitted.mean[..., None])[..., 0]
     return replace(fitted, mean=mean, own=fixed(fitted.own), shared=fixed(fitted.shared))
 
 
-def _fit_with_steps(
+def _fit_with_change(
     data: Statistics,
     span: Tensor,
     own: Tensor,
@@ -178,22 +182,26 @@ def _fit_with_steps(
     structure: Structure,
     cautious: bool,
 ) -> ChangingFit:
-    """Column j is on in the periods before step j, so that all are off now."""
+    """A step's column is on in the periods before it, and a wobble's in one. None is on now."""
     gaps, n_periods = _gaps(span), data.batch_outcome.shape[-1]
     past, length = n_periods - len(span), gaps.sum().sqrt()
     steps = (gaps.sqrt() / length)[:, None].expand(-1, n_periods).tril(past)
-    largest = own.amax(-1)
-    sizes = shared.maximum(largest / 10) * length, largest * length
-    terms = CurveTerms(len(gaps), *sizes, by_arm=own / largest[..., None])
+    columns = torch.cat([steps, torch.nn.functional.pad(span.rsqrt().diag(), (past, 0))])
+    largest = own.amax(-1).clamp_min(1e-3 * SIZES[0])
+    (step, wobble), by_arm = largest.unbind(-1), (own / largest[..., None]).unbind(-2)
+    terms = (
+        CurveTerms(len(gaps), shared.maximum(step / 10) * length, step * length, by_arm[0]),
+        CurveTerms(len(span), None, wobble, by_arm[1]),
+    )
     fitted = fit(
-        _with_steps(data, steps),
-        structure=replace(structure, curves=(*structure.curves, terms)),
+        _with_columns(data, columns),
+        structure=replace(structure, curves=structure.curves + terms),
         past_batches=past,
         cautious=cautious,
     )
     units = data.batch_design[..., 0, past:].sum(-2)
-    average = units @ steps[:, past:].T / units.sum(-1, keepdim=True)
-    variance = own**2 * outcome_variance(data)[..., None]
+    average = units @ columns[:, past:].T / units.sum(-1, keepdim=True)
+    variance = own[..., 0, :] ** 2 * outcome_variance(data)[..., None]
     now, overall = _at(fitted, 0 * average), _at(fitted, average)
     return ChangingFit(now.widened(variance), overall.widened(0 * variance), variance)
 
@@ -247,13 +255,14 @@ def fit_changing(
     # An arm's change matters beside its error against the others, which their units limit too.
     information = data.weight / static.noise_variance
     information = information * (1 - information / information.sum(-1, keepdim=True))
-    moves = (own**2 * information).amax(-1) * outcome_variance(data) * span.sum() > NEGLIGIBLE
+    added = own[..., 0, :] ** 2 * span.sum() + own[..., 1, :] ** 2 / span.sum()
+    moves = (added * information).amax(-1) * outcome_variance(data) > NEGLIGIBLE
     if not moves.any():
         return unchanged
     if moves.all():
-        return _fit_with_steps(data, span, own, shared, structure, cautious)
+        return _fit_with_change(data, span, own, shared, structure, cautious)
     part = Statistics(*(getattr(data, field.name)[moves] for field in fields(data)))
-    found = _fit_with_steps(part, span, own[moves], shared[moves], structure, cautious)
+    found = _fit_with_change(part, span, own[moves], shared[moves], structure, cautious)
     return ChangingFit(
         _placed(static, found.now, moves),
         _placed(static, found.overall, moves),

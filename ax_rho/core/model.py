@@ -2,12 +2,13 @@
 
     outcome = level + batch effect + shared slopes' x + arm effect + arm slopes' x + noise
 
-Kernels and formulas add further groups of shared terms. docs/methods.md has the mathematics.
+Kernels, formulas and curves add further groups of terms. docs/methods.md has the mathematics.
 """
 
 import math
 from dataclasses import dataclass, fields, replace
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,11 +80,10 @@ class CurveTerms:
 
     width: int
     # Typical standard deviations, in units of the outcome's own.
-    shared_size: float | Tensor
+    shared_size: float | Tensor | None  # None if the arms share nothing
     arm_size: float | Tensor
-    by_arm: Tensor | None = (
-        None  # (..., n_arms): multiples of `arm_size`, which is then not learned
-    )
+    # Each arm's multiple of `arm_size`, (..., n_arms). With it, that scale is taken as given.
+    by_arm: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -100,69 +100,82 @@ class Structure:
 DEFAULT_STRUCTURE = Structure()
 
 
+class _Group(NamedTuple):
+    """Coefficients with one scale: shared by arms through `loading`, or else each arm's own."""
+
+    columns: tuple[int, ...]
+    typical: float | Tensor
+    loading: Tensor | None = None  # (n_arms, n_loadings)
+    by_arm: Tensor | None = None
+    is_main: bool = False  # a main effect of one of the arms' parameters
+    is_learned: bool = True
+    is_widened: bool = True  # in a cautious fit
+
+
+def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Group]:
+    start = n_columns - sum(curves.width for curves in structure.curves)
+    slopes = tuple(range(1, start))
+    shared = slopes if structure.shared_columns is None else structure.shared_columns
+    own = slopes if structure.arm_columns is None else structure.arm_columns
+    groups = [
+        _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False),
+        _Group((), TYPICAL_BATCH_EFFECT, is_widened=False),
+        _Group(shared, TYPICAL_SHARED_SLOPE, every_arm),
+        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT),
+        _Group(own, TYPICAL_INTERACTION, is_widened=False),
+    ]
+    for terms in structure.terms:
+        is_main = 0 in terms.columns and not terms.is_interaction
+        typical = TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION
+        groups.append(_Group(terms.columns, typical, terms.loading.to(every_arm), is_main=is_main))
+    for curves in structure.curves:
+        columns, start = tuple(range(start, start + curves.width)), start + curves.width
+        if curves.shared_size is not None:
+            common = columns[:MOST_SHARED_CURVES]
+            groups.append(_Group(common, curves.shared_size, every_arm, is_widened=False))
+        own_curves = _Group(columns, curves.arm_size, by_arm=curves.by_arm, is_widened=False)
+        groups.append(own_curves._replace(is_learned=curves.by_arm is None))
+    return groups
+
+
 class _Layout:
     """The prior's loadings at unit scale, and the group whose scale each one takes."""
 
-    LEVEL, BATCH, SHARED_SLOPES, ARM_EFFECTS, ARM_SLOPES = range(5)
+    BATCH = 1
 
     def __init__(self, structure: Structure, data: Statistics) -> None:
         n_arms, n_columns = data.moment.shape[-2:]
         identity = identity_like(data.gram)
-        n_plain = n_columns - sum(curves.width for curves in structure.curves)
-        slopes = tuple(range(1, n_plain))
-        shared = slopes if structure.shared_columns is None else structure.shared_columns
-        own = slopes if structure.arm_columns is None else structure.arm_columns
-        every_arm = identity.new_ones(n_arms, 1)
-        groups = [
-            (self.LEVEL, SharedTerms(every_arm)),
-            (self.SHARED_SLOPES, SharedTerms(every_arm, shared)),
-            *enumerate(structure.terms, start=5),
-        ]
-        own_group = [self.ARM_EFFECTS] + [self.ARM_SLOPES] * (n_plain - 1)
-        self.columns = [(0,), (0,), shared, (0,), own, *(t.columns for t in structure.terms)]
-        self.typical: list[float | Tensor] = [
-            VAGUE_LEVEL_SD,
-            TYPICAL_BATCH_EFFECT,
-            TYPICAL_SHARED_SLOPE,
-        ]
-        self.typical += [TYPICAL_ARM_EFFECT, TYPICAL_INTERACTION]
-        main = [0 in terms.columns and not terms.is_interaction for terms in structure.terms]
-        self.is_main = [False] * len(self.typical) + main + [False] * 2 * len(structure.curves)
-        self.typical += [TYPICAL_ARM_EFFECT if m else TYPICAL_INTERACTION for m in main]
+        self.groups = _groups(structure, n_columns, identity.new_ones(n_arms, 1))
+        self.own, blocks = identity.new_zeros(1, n_columns), []
+        own_group, factor_group = [self.BATCH] * n_columns, []
+        for number, group in enumerate(self.groups):
+            chosen = identity[:, list(group.columns)]
+            if group.loading is not None:
+                blocks.append((chosen[..., None] * group.loading[:, None, None]).flatten(-2))
+                factor_group += [number] * blocks[-1].shape[-1]
+                continue
+            multiple = 1 if group.by_arm is None else group.by_arm[..., None]
+            self.own = self.own + chosen.sum(-1) * multiple
+            for column in group.columns:
+                own_group[column] = number
+        self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
+        batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
+        self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
         is_dear = structure.curves or n_arms * n_columns**3 > DEAR
         self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
-        self.held = [self.LEVEL]  # groups whose scale is not learned
-        self.kept = [self.BATCH, self.ARM_SLOPES]  # and those that caution does not widen
-        self.kept += range(len(self.columns), len(self.is_main))
-        for curves in structure.curves:
-            columns = tuple(range(len(own_group), len(own_group) + curves.width))
-            groups.append((len(self.columns), SharedTerms(every_arm, columns[:MOST_SHARED_CURVES])))
-            own_group += [len(self.columns) + 1] * curves.width
-            self.held += [len(self.columns) + 1] * (curves.by_arm is not None)
-            self.columns += [columns, columns]
-            self.typical += [curves.shared_size, curves.arm_size]
-        blocks = [
-            (identity[:, list(terms.columns), None] * terms.loading.to(identity)[:, None, None])
-            for _, terms in groups
+
+    def hyperprior(self, variance: Tensor, column_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., n_groups) and the precision matrix of the groups' log variances."""
+        # A group's typical size is shared out among its columns.
+        shares = [
+            group.typical**2 / column_variance[..., list(group.columns)].sum(-1).clamp_min(1)
+            for group in self.groups
         ]
-        self.shared = torch.cat([block.flatten(-2) for block in blocks], -1)
-        own_columns = [0] * structure.arm_effects + [*own, *range(n_plain, n_columns)]
-        self.own, end = identity[own_columns].sum(0, keepdim=True), n_plain
-        for curves in structure.curves:
-            end += curves.width
-            if curves.by_arm is not None:
-                inside = identity[end - curves.width : end].any(0)
-                self.own = torch.where(inside, curves.by_arm[..., None], self.own)
-        factor_group = [
-            group
-            for (group, _), block in zip(groups, blocks, strict=True)
-            for _ in range(block.shape[-2] * block.shape[-1])
-        ]
-        self.n_factors = len(factor_group)
-        n_batches = data.batch_outcome.shape[-1]
-        self.group = torch.tensor(
-            own_group + factor_group + [self.BATCH] * n_batches, device=identity.device
-        )
+        main = variance.new_tensor([group.is_main for group in self.groups])
+        correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
+        precision = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
+        return (variance[..., None] * torch.stack(shares, -1)).log(), precision
 
     def prior(self, sd: Tensor, noise: Tensor, level: Tensor) -> Scales:
         """The prior for group scales `sd` (..., n_groups)."""
@@ -177,7 +190,7 @@ class _Layout:
         )
 
     def by_group(self, own: Tensor, factors: Tensor) -> Tensor:
-        totals = own.new_zeros(*own.shape[:-2], len(self.columns))
+        totals = own.new_zeros(*own.shape[:-2], len(self.groups))
         return totals.index_add(-1, self.group, torch.cat([own.sum(-2), factors], -1))
 
 
@@ -195,7 +208,7 @@ def no_data(n_arms: int, n_columns: int, like: Tensor, *leading: int) -> Statist
         count=zeros(n_arms),
         batch_design=zeros(n_arms, n_columns, 0),
         batch_outcome=zeros(n_arms, 0),
-        spread=zeros(2),
+        spread=zeros(3),
     )
 
 
@@ -307,17 +320,8 @@ def _learn(
 ) -> Posterior:
     """Fisher scoring on the log variances of the groups, alternating with the noise."""
     variance = outcome_variance(data)
-    sizes = (
-        torch.as_tensor(s, dtype=variance.dtype, device=variance.device) for s in layout.typical
-    )
-    typical = torch.stack(torch.broadcast_tensors(*sizes), -1)
-    # A group's typical size is shared out among its columns.
-    widths = torch.stack([column_variance[..., list(c)].sum(-1) for c in layout.columns], -1)
-    centre = (variance[..., None] * typical**2 / widths.clamp_min(1)).log()
-    main = centre.new_tensor(layout.is_main)
-    correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
-    stiffness = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
-
+    centre, stiffness = layout.hyperprior(variance, column_variance)
+    held = [number for number, group in enumerate(layout.groups) if not group.is_learned]
     log_variance = centre.clone()
     between = (data.square.sum(-1) - data.spread[..., 0]) / data.count.sum(-1).clamp_min(1)
     log_variance[..., layout.BATCH] = between.maximum(centre[..., layout.BATCH].exp()).log()
@@ -332,8 +336,8 @@ def _learn(
         prior = layout.prior((log_variance / 2).exp(), noise, data.centre)
         return condition(prior, data, reference)
 
-    for _ in range(MAX_ITERATIONS):
-        update = None  # Frees the last one's matrices.
+    update: Update | None = None
+    for iterations_left in reversed(range(MAX_ITERATIONS)):
         update = update_at(log_variance, noise)
         own_learned, factor_learned = 1 - update.own_variance, 1 - update.factor_variance
         slope = layout.by_group(
@@ -343,23 +347,26 @@ def _learn(
         pull = slope / 2 - (log_variance - centre) @ stiffness
         hessian = torch.diag_embed(curvature / 2) + stiffness
         proposal = torch.linalg.solve(hessian, pull[..., None])[..., 0]
-        proposal[..., layout.held] = 0
+        proposal[..., held] = 0
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
         step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
         new_noise = _noise(update, data, variance) if known_noise is None else noise
         change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
         settled = settled | (change < layout.tolerance)
-        if settled.all():
+        if settled.all() or not iterations_left:
             break
+        update = None  # With many arms and columns, two would not fit in memory.
         log_variance = torch.where(settled, log_variance, log_variance + step)
         noise = torch.where(settled, noise, new_noise)
     if cautious:
         widened = log_variance.maximum(centre) + 2 * math.log(CAUTIOUS_WIDENING)
-        widened[..., layout.kept] = log_variance[..., layout.kept]
+        kept = [number for number, group in enumerate(layout.groups) if not group.is_widened]
+        widened[..., kept] = log_variance[..., kept]
         posterior = update_at(widened, noise).posterior
         # One batch shows nothing of drift, and a guess at it would swamp any absolute bound.
         return replace(
             posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
         )
+    assert update is not None
     return update.posterior

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import pad_to, weighted_gram
+from ax_rho.core.linalg import inverse_root, pad_to, weighted_gram
 
 # Rows that are put in a basis at a time.
 BLOCK_ROWS = 1 << 14
-MOST_PERIODS, SHIFT_SWEEPS = 16, 6
+MOST_PERIODS, SHIFT_SWEEPS = 16, 10
 SLOPE_RIDGE = 3.0  # Units' worth of pull towards no slope, for arms with fewer units than columns.
 
 
@@ -25,7 +25,7 @@ class Statistics:
     count: Tensor  # (..., n_arms): observations behind `square`
     batch_design: Tensor  # (..., n_arms, n_columns, n_batches): x
     batch_outcome: Tensor  # (..., n_arms, n_batches): y
-    spread: Tensor  # (..., 2): second and fourth powers about each batch's own mean
+    spread: Tensor  # (..., 3): second, fourth and third powers about each batch's own mean
 
     @property
     def weight(self) -> Tensor:
@@ -111,7 +111,8 @@ def summarise(
         joint += sums(slice(start, start + step))
     gram, moment, square = joint[..., :-1, :-1], joint[..., :-1, -1], joint[..., -1, -1]
     count = gram[..., 0, 0]
-    fourth = (units * residual.square().square()).sum(-1)
+    cubes = units * residual.square() * residual
+    fourth = (cubes * residual).sum(-1)
     if within_variance is not None:
         freedom = (units - 1).clamp_min(0) * within_variance.isfinite()
         within_variance = within_variance.nan_to_num()
@@ -126,7 +127,7 @@ def summarise(
         count=count,
         batch_design=gram[..., :1],
         batch_outcome=moment[..., :1],
-        spread=torch.stack([square.sum(-1), fourth], -1),
+        spread=torch.stack([square.sum(-1), fourth, cubes.sum(-1)], -1),
     )
 
 
@@ -147,8 +148,17 @@ def combine(parts: Sequence[Statistics], *, same_batch: bool = False) -> Statist
 
     spread = total("spread")
     if same_batch:
-        gap = (centres - centre).square()
-        spread = spread + torch.stack([(sizes * gap).sum(0), (sizes * gap**2).sum(0)], -1)
+        # Each part's powers are moved to the common mean by the binomial theorem.
+        gap, (second, _, third) = (
+            centres - centre,
+            torch.stack([p.spread for p in parts]).unbind(-1),
+        )
+        moved = (
+            sizes * gap**2,
+            sizes * gap**4 + 6 * second * gap**2 + 4 * third * gap,
+            sizes * gap**3 + 3 * second * gap,
+        )
+        spread = spread + torch.stack(moved, -1).sum(0)
     return Statistics(
         centre=centre,
         gram=total("gram"),
@@ -196,26 +206,33 @@ def in_periods(
 
 def _batch_shifts(data: Statistics, pooled: Statistics, members: Tensor) -> Tensor:
     """Shrunken d (..., n_batches) in `outcome = slopes_a' x + level_(a, period) + d_batch`."""
-    units, totals = data.batch_design[..., 0, :], data.batch_outcome
-    in_period = pooled.batch_design[..., 0, :].clamp_min(1e-300)
-    squares = (data.square - (pooled.batch_outcome.square() / in_period).sum(-1)).sum(-1)
-    if data.gram.shape[-1] > 1:
-        # Without slopes, a batch that is better targeted would seem a better batch.
-        means = pooled.batch_design / in_period.unsqueeze(-2)
-        gram = data.gram - means @ pooled.batch_design.mT
-        moment = data.moment[..., None] - means @ pooled.batch_outcome[..., None]
-        size = data.gram.diagonal(0, -2, -1).sum(-2) / data.weight.sum(-1, keepdim=True)
-        gram.diagonal(0, -2, -1).add_(SLOPE_RIDGE * size.where(size > 0, 1).unsqueeze(-2))
-        slopes = torch.cholesky_solve(moment, torch.linalg.cholesky(gram))
-        totals = totals - (slopes.mT @ data.batch_design)[..., 0, :]
-        squares = squares - (slopes * moment).sum((-3, -2, -1))
-    size, shift = units.sum(-2), torch.zeros_like(units[..., :1, :])
-    noise = (squares / data.count.sum(-1)).clamp_min(1e-300)[..., None]
-    for sweep in range(SHIFT_SWEEPS):
-        levels = (totals - units * shift) @ members / in_period
-        left = (totals - units * (levels @ members.T)).sum(-2)
-        if sweep == 0:
-            spread = (left.square() - noise * size).sum(-1, True) / size.square().sum(-1, True)
-            weight = spread.clamp_min(0) / (spread.clamp_min(0) * size + noise)
-        shift = (left * weight).unsqueeze(-2)
-    return shift[..., 0, :]
+    design, units = data.batch_design, data.batch_design[..., 0, :]
+    in_period, size = pooled.batch_design[..., 0, :].clamp_min(1e-300), units.sum(-2)
+    # Without slopes, a batch that is better targeted would seem a better batch.
+    means = pooled.batch_design / in_period.unsqueeze(-2)
+    apart = design - (means @ members.T) * units.unsqueeze(-2)
+    gram = data.gram - means @ pooled.batch_design.mT
+    moment = data.moment[..., None] - means @ pooled.batch_outcome[..., None]
+    square = data.gram.diagonal(0, -2, -1).sum(-2) / data.weight.sum(-1, keepdim=True)
+    gram.diagonal(0, -2, -1).add_(SLOPE_RIDGE * square.where(square > 0, 1).unsqueeze(-2))
+    root = inverse_root(gram).mT
+    apart, moment = (root @ apart).flatten(-3, -2), (root @ moment).flatten(-3, -2)
+
+    def taken(by_period: Tensor, by_slope: Tensor) -> Tensor:
+        """What the levels and the slopes, now uncorrelated, take from each batch's total."""
+        levels = units * (by_period / in_period @ members.T)
+        return levels.sum(-2) + (apart.mT @ by_slope)[..., 0]
+
+    left = data.batch_outcome.sum(-2) - taken(pooled.batch_outcome, moment)
+    fitted = (pooled.batch_outcome.square() / in_period).sum((-2, -1)) + moment.square().sum(
+        (-2, -1)
+    )
+    noise = ((data.square.sum(-1) - fitted) / data.count.sum(-1)).clamp_min(1e-300)[..., None]
+    spread = (left.square() - noise * size).sum(-1, True) / size.square().sum(-1, True)
+    weight = spread.clamp_min(0) / (spread.clamp_min(0) * size + noise)
+    shift = left * weight
+    for _ in range(SHIFT_SWEEPS):
+        shift = (
+            left + taken(units * shift.unsqueeze(-2) @ members, apart @ shift[..., None])
+        ) * weight
+    return shift

@@ -65,7 +65,7 @@ class _Evidence:
 def _log_prior(parameters: Tensor) -> Tensor:
     relevance, others = parameters[:-4], parameters[-4:]
     apart = (relevance - relevance.median().detach()) / RELEVANCE_SCALE
-    standard = (others - torch.tensor(PRIOR_MEAN)) / torch.tensor(PRIOR_SD)
+    standard = (others - others.new_tensor(PRIOR_MEAN)) / others.new_tensor(PRIOR_SD)
     return -RELEVANCE_TAIL * apart.square().log1p().sum() - standard.square().sum() / 2
 
 
@@ -76,7 +76,7 @@ class _Guess(NamedTuple):
 
     @classmethod
     def at(cls, evidence: _Evidence, relevance: Tensor, others: tuple[float, ...]) -> "_Guess":
-        parameters = torch.cat([relevance, torch.tensor(others)])
+        parameters = torch.cat([relevance, relevance.new_tensor(others)])
         landmarks = evidence.rows.landmarks(evidence.metric(parameters), LANDMARKS, passes=1)
         return cls(evidence, parameters, landmarks)
 
@@ -87,7 +87,7 @@ class _Guess(NamedTuple):
 def _climbed(guess: _Guess) -> tuple[_Guess, float]:
     """A few bounded gradient steps are enough, and they keep noise from being fitted."""
     evidence, parameters, landmarks = guess
-    stride = torch.tensor([FIRST_STRIDE] * (len(parameters) - 4) + list(FIRST_STRIDES))
+    stride = parameters.new_tensor([FIRST_STRIDE] * (len(parameters) - 4) + list(FIRST_STRIDES))
     last, best_value = torch.zeros_like(stride), -math.inf
     for steps_left in reversed(range(STEPS)):
         with torch.set_grad_enabled(steps_left > 0):

@@ -85,14 +85,14 @@ class Residuals:
         rows = self.features[self.shuffled[: 32 * count]]
         points = rows @ metric
         # Discrete features repeat, and equal landmarks would be wasted.
-        key = (rows * torch.arange(2.0, rows.shape[1] + 2).log()).sum(-1).numpy()
+        key = (rows * torch.arange(2, rows.shape[1] + 2, dtype=rows.dtype).log()).sum(-1).numpy()
         first = np.sort(np.unique(key, return_index=True)[1])
         centres = rows[first[:count]]
         for _ in range(passes):
             placed = centres @ metric
             closeness = torch.addmm(placed.square().sum(-1), points, placed.T, beta=-0.5)
             nearest = torch.from_numpy(closeness.numpy().argmax(1))
-            members = torch.bincount(nearest, minlength=len(centres))[:, None]
+            members = torch.bincount(nearest, minlength=len(centres))[:, None].to(rows)
             centres = (1e-3 * centres).index_add(0, nearest, rows) / (members + 1e-3)
         return centres
 
@@ -128,7 +128,7 @@ def _standardised(sample: Sample) -> Residuals | None:
     unit = torch.where(is_flag, (high - low) / 2, spread)[varying]
     # Later columns may belong to categories that these rows lack, and that other designs omit.
     centre = centre[: int(varying[-1]) + 1]
-    scaling = torch.eye(len(centre))[:, varying] / unit
+    scaling = torch.eye(len(centre), dtype=unit.dtype)[:, varying] / unit
     arm = sample.arm
     if len(sizes := torch.bincount(arm)) > MOST_ARMS:
         arm = sizes.argsort(descending=True, stable=True).argsort().clamp_max(MOST_ARMS - 1)[arm]

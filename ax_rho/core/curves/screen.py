@@ -29,7 +29,7 @@ class Signs:
 def _single_terms(rows: Residuals) -> list[tuple[Tensor, Tensor]]:
     """Scores and their variances by arm: for waves in each feature, and for products of two."""
     x, weight = rows.features, rows.weight
-    phases, frequencies = (torch.tensor(values)[:, None] for values in (PHASES, FREQUENCIES))
+    phases, frequencies = (x.new_tensor(values)[:, None] for values in (PHASES, FREQUENCIES))
     waves = torch.addcmul(phases, frequencies, x[:, None]).sin_()
     # What a straight line can follow is taken out. It need not be exact: residuals hold little.
     few, few_x = waves[rows.shuffled[:FEW_ROWS]], x[rows.shuffled[:FEW_ROWS], None]
@@ -58,7 +58,8 @@ def _kernel_sums(rows: Residuals) -> tuple[Tensor, Tensor]:
     columns -= columns.mean(0)
     # A row's product with itself says nothing of curves, and is wild under heavy tails.
     excess = rows.weight.square() * (rows.residual.square() - rows.variance)
-    own = torch.bincount(rows.arm, excess * columns.norm(dim=-1).square())
+    lengths = columns.norm(dim=-1).square()
+    own = torch.bincount(rows.arm, excess * lengths) / (rows.weight @ lengths).clamp_min(1e-30)
     return rows.gram(rows.features, columns, rows.residual[:, None]), own
 
 
@@ -74,13 +75,15 @@ def _kernel_test(
 ) -> tuple[float, float]:
     """`sum_ab form_ab score_a' score_b` as a scaled chi-square (Satterthwaite), with its freedom.
 
-    Each score has the covariance `gram` times the noise, and `own` is its rows' own excess.
+    Each score has the covariance `gram` times the noise, and `own` is the excess in its rows'
+    products with themselves, for each unit of all the grams' trace.
     """
     mean = float(gram.diagonal(dim1=1, dim2=2).sum(-1) @ form.diagonal())
-    if mean < 1e-4 * float(rows.weight.sum()):  # Straight lines can say all that the kernel can.
+    if mean < 1e-3 * float(rows.weight.sum()):  # Straight lines can say all that the kernel can.
         return 0.0, 1.0
     square = float((gram.flatten(1) @ gram.flatten(1).T * form.square()).sum())
-    statistic = float(((score @ score.T * form).sum() - own @ form.diagonal()) / rows.variance)
+    excess = own @ form.diagonal() * gram.diagonal(0, 1, 2).sum()
+    statistic = float(((score @ score.T * form).sum() - excess) / rows.variance)
     return max(statistic, 0.0) * mean / square, mean**2 / square
 
 
@@ -111,9 +114,9 @@ def screen(rows: Residuals) -> tuple[Signs, Signs]:
     p = rows.features.shape[1]
     left = _beyond_slopes(sums.sum(0, True), p, free)
     together = _kernel_test(
-        rows, left[:, :-1, -1], left[:, :-1, :-1], own.sum(0, True), torch.eye(1)
+        rows, left[:, :-1, -1], left[:, :-1, :-1], own.sum(0, True), own.new_ones(1, 1)
     )
-    contrasts = torch.eye(len(size)) - (size / size.sum())[:, None]
+    contrasts = torch.eye(len(size), dtype=size.dtype) - (size / size.sum())[:, None]
     gram = _beyond_slopes(sums, p, rows.slope_ratio)[:, :-1, :-1]
     apart = _kernel_test(rows, sums[:, p:-1, -1], gram, own, contrasts.T @ contrasts)
     return (

@@ -63,7 +63,7 @@ def test_pieces_of_a_batch_pool_to_the_whole():
     design, arm, outcome = random_batches(2)[0]
     pieces = [summarise(design[s], arm[s], outcome[s], 4) for s in (slice(30), slice(30, None))]
     whole, pooled = summarise(design, arm, outcome, 4), combine(pieces, same_batch=True)
-    for name in ("centre", "gram", "moment", "square", "batch_outcome"):
+    for name in ("centre", "gram", "moment", "square", "batch_outcome", "spread"):
         torch.testing.assert_close(getattr(pooled, name), getattr(whole, name))
 
 
