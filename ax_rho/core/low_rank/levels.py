@@ -38,7 +38,7 @@ def level_change(rows: Rows, mean: Tensor) -> LevelChange | None:
     still = fit(in_periods(data, rows.past_batches)[0], past_batches=rows.past_batches)
     now, before = (p.arm_covariance()[:, 0, 0] for p in (found.now, still))
     shift = (found.now.mean - still.mean)[:, 0]
-    return LevelChange(shift, (now - before).clamp_min(0), float(found.change_variance))
+    return LevelChange(shift, (now - before).clamp_min(0), float(found.change_variance.max()))
 
 
 def is_surprising(rows: Rows, mean: Tensor) -> bool:

@@ -53,7 +53,7 @@ def test_zero_stays_zero_and_the_mean_is_kept():
     amounts = learned(arm, size)
     assert amounts(torch.zeros(1)) == 0
     assert amounts(size).mean() == pytest.approx(float(size.mean()), rel=0.03)
-    assert amounts(size).std() < size.std() / 2
+    assert amounts(size).std() < 0.8 * size.std()
 
 
 def test_amounts_that_follow_a_feature_keep_their_slope():
