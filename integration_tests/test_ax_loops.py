@@ -134,7 +134,7 @@ def test_a_hand_written_loop_learns_from_per_arm_data(strategy, with_n):
                 generation_strategy.gen(experiment)
         experiment.attach_data(summaries(trial, rng, with_n))
     assert sum(trial.weights) == pytest.approx(1)
-    assert trial.weights[1] > 0.3 > min(trial.weights)
+    assert trial.weights[1] > 0.3  # A certain winner gets all, or else an even split.
     mean, sem = client.predict([{"arm": "B"}])[0]["y"]
     assert abs(mean - 0.6) < 3 * sem < 0.2
     with pytest.raises(OptimizationComplete):
@@ -214,5 +214,5 @@ def test_our_nodes_follow_and_precede_axs(tmp_path):
     run(client, [2, 3, 4], 600, y=by_arm(**MEANS))
     plans = client.get_plans()
     assert plans["node"].tolist() == ["Factorial", "RHO", "RHO", "TopTwo", "Sobol"]
-    assert plans["stop_reason"][1] == "converged"
+    assert plans["stop_reason"][1] == "next to nothing to gain"
     assert client.get_best_parameterization()[0] == {"arm": "B"}

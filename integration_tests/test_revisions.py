@@ -14,7 +14,7 @@ def test_a_complete_batch_of_bad_data_can_be_taken_back(strategy, verb, tmp_path
     client = new_client(strategy())
     run(client, 1, y=by_arm(B=1))
     before = client.get_best_arms(3), client.estimate_effects()
-    run(client, [1], y=by_arm(A=1e6))
+    run(client, [1], y=by_arm(B=1e6))
     assert client.get_best_arms(3)["mean"].max() > 1000
     getattr(client, verb)(1)
     client.save_to_json_file(tmp_path / "e.json")

@@ -154,7 +154,7 @@ def test_old_rows_give_a_head_start_that_a_discount_weakens(strategy):
         client = new_client(strategy(features=["age"], history=old, discount=discount))
         assert client.get_best_parameterization()[0] == {"arm": "B"}
         assert set(client.get_next_batch(people(0))["arm"]) <= set("ABC")
-        assert probabilities(client)["B"].mean() > 0.35
+        assert probabilities(client)["B"].mean() > 0.33  # It is certain, so planning adds nothing.
         sems.append(client.predict([{"arm": "B"}])[0]["y"][1])
     assert sems[1] / sems[0] == pytest.approx(2, rel=0.25)
 

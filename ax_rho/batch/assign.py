@@ -13,6 +13,7 @@ from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
+from ax_rho.allocators.memory import SURELY_FITS, require_memory
 from ax_rho.batch.plan import Planned, plan_batch, whole_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.sticky import Returning, earlier_parts
@@ -193,6 +194,8 @@ def assign_batch(
 ) -> Assignment:
     """Plan and draw a batch. The snapshot's encoding must cover the units."""
     people = PeopleReader.of(snapshot).read(units.frame)
+    if len(people) * len(snapshot.arms) > SURELY_FITS and not people.alike:
+        require_memory(len(people), len(snapshot.arms))
     index = snapshot.next_index if trial_index is None else trial_index
     draw, n_units = Draw.of(snapshot, units, people, index, 0), len(units.frame)
     rows, order, kept = draw.rows, draw.order(PLANNING_ORDER), None

@@ -79,7 +79,8 @@ def assert_close(left, right, tolerance=1e-7):
 
 
 @pytest.mark.parametrize(
-    "strategy", [rho_strategy(batches=3, features=FEATURES), top_two_strategy(features=FEATURES)]
+    "strategy",
+    [rho_strategy(batches=3, features=FEATURES, earn=0.5), top_two_strategy(features=FEATURES)],
 )
 def test_results_match_the_pandas_path(start, tmp_path, strategy):
     client, untouched = start(strategy.clone_reset()), new_client(strategy.clone_reset())

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.allocators import rho
+from ax_rho import InputError, top_two_strategy
+from ax_rho.allocators import memory, rho
 from ax_rho.allocators.base import with_floor
 from ax_rho.allocators.few_columns import in_few_columns
 from ax_rho.allocators.lookahead import Decision, Lookahead
@@ -13,6 +14,7 @@ from ax_rho.allocators.top_two import log_chance_best, top_two_policy
 from ax_rho.core.linalg import quadratic_form, weighted_gram
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.tests.reference import F64, normal, random_design, random_posterior, seeded
+from integration_tests.helpers import new_client, people
 
 N_ARMS, N_FEATURES = 6, 69
 
@@ -125,3 +127,11 @@ def test_quadratic_forms_by_pairs_of_columns_match_the_definition():
     design, matrices = normal(seeded(0), 2, 100, 3), normal(seeded(1), 2, 7, 3, 3)
     expected = torch.einsum("bni,baij,bnj->bna", design, matrices, design)
     torch.testing.assert_close(quadratic_form(design, matrices), expected)
+
+
+def test_a_batch_that_cannot_fit_in_memory_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(memory, "_memory_limit", lambda: 1e8)
+    client = new_client(top_two_strategy(features=["age"]), [f"a{index}" for index in range(600)])
+    with pytest.raises(InputError, match="20,000 units with 600 arms need over"):
+        client.get_next_batch(people(0, 20_000))
+    assert not client.experiment.trials
