@@ -24,7 +24,8 @@ def ladder(n_arms: int, batch_size: int) -> FixedArms:
 def regret(bench: Bench, problem, replications: int, **options) -> pd.Series:
     given = {"batches": problem.batches, **options}
     strategies = {name: f(**given) for name, f in (PLANNERS | {"Even": uniform_strategy}).items()}
-    return percent(bench.compare(problem, strategies, replications), "Even", "simple_regret")
+    metric = "expected_regret" if "prior" in options else "regret"
+    return percent(bench.compare(problem, strategies, replications), "Even", metric)
 
 
 def status_quo(bench: Bench) -> None:

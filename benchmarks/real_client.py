@@ -19,10 +19,16 @@ class ClientPlayer(Player):
         self.arms, self.features = pd.Index(problem.arms), problem.features
         self.ids = np.arange(-1, 0)
 
+    def ids_of(self, features: np.ndarray) -> np.ndarray:
+        return self.ids[-1] + 1 + np.arange(len(features))
+
     def choose(self, features: np.ndarray) -> np.ndarray:
-        self.ids = self.ids[-1] + 1 + np.arange(len(features))
+        self.ids = self.ids_of(features)
         units = pd.DataFrame(features, columns=self.features).assign(unit_id=self.ids)
-        return self.arms.get_indexer(self.client.get_next_batch(units)[PARAMETER])
+        self.batch = self.client.get_next_batch(units)
+        return self.arms.get_indexer(self.batch[PARAMETER])
 
     def update(self, features: np.ndarray, arms: np.ndarray, outcomes: np.ndarray) -> None:
-        self.client.attach_outcomes(pd.DataFrame({"unit_id": self.ids, OUTCOME: outcomes}))
+        self.client.attach_outcomes(
+            self.batch[["unit_id", "trial_index"]].assign(**{OUTCOME: outcomes})
+        )

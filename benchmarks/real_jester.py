@@ -21,6 +21,14 @@ EARNING_SEEDS, POLICY_SEEDS = 20, 6
 TRAINING_RATERS = 5000
 
 
+class RaterPlayer(ClientPlayer):
+    """A rater who is drawn again keeps their id, so that their ratings do not count twice."""
+
+    def ids_of(self, features: np.ndarray) -> np.ndarray:
+        ids = pd.util.hash_pandas_object(pd.DataFrame(features), index=False) // 2**12
+        return (ids + ids.groupby(ids).cumcount().astype("uint64")).to_numpy("int64")
+
+
 def mean_rating(problem: RewardMatrix, seed: int) -> float:
     """The run meets every rater once, so the mean follows from the regret."""
     regret = play(problem, ClientPlayer(problem, seed), seed)[-1]
@@ -38,7 +46,7 @@ def held_out_ratings(table: pd.DataFrame, whole: RewardMatrix, seed: int) -> dic
         batch_size=5000,
         reuse_rows=True,
     )
-    player = ClientPlayer(problem, seed)
+    player = RaterPlayer(problem, seed)
     play(problem, player, seed)
     advice = player.arms.get_indexer(player.client.recommend(others[whole.features])[PARAMETER])
     ratings = others[whole.arms].to_numpy()

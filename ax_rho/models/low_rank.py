@@ -55,7 +55,7 @@ class LowRankModel:
             drifts = len(observations.batches) > 1
             fitted = LinearBelief(fit.summary(drifts))
             now, step_variance = as_of_now(fit, rows, generator)
-            if step_variance:
+            if now is not fit.belief:
                 posterior = replace(fit, belief=now).summary(drifts)
                 fitted = LinearBelief(
                     posterior, overall=fitted.posterior, change_variance=step_variance
