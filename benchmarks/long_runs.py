@@ -16,7 +16,7 @@ from ax.api.configs import StorageConfig
 
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
 from benchmarks import workload
-from benchmarks.storage_scale import clocks
+from benchmarks.storage_scale import clocks, one_round
 
 N_ARMS, N_FEATURES = 5, 4
 AROUND = 15
@@ -32,23 +32,12 @@ def new_client(strategy: str, folder: str | None) -> BatchClient:
     return client
 
 
-def one_round(client: BatchClient, number: int) -> np.ndarray:
-    people = workload.units(number, 100, N_FEATURES)
-    start = clocks()
-    batch = client.get_next_batch(people)
-    spent = clocks() - start
-    results = workload.outcomes(people, batch)
-    start = clocks()
-    client.attach_outcomes(results)
-    return spent + clocks() - start
-
-
 def rounds(client: BatchClient) -> Iterator[np.ndarray]:
-    return (one_round(client, number) for number in itertools.count())
+    return (one_round(client, number, 100, N_FEATURES) for number in itertools.count())
 
 
 def single_units(client: BatchClient) -> Iterator[np.ndarray]:
-    one_round(client, 0)  # With evidence, each unit has its own probabilities.
+    one_round(client, 0, 100, N_FEATURES)  # With evidence, each unit has its own probabilities.
     people = workload.units(1, 10_000, N_FEATURES)
     client.get_next_batch(people[-100:], expected_units=len(people))
     for row in itertools.count():

@@ -31,9 +31,11 @@ def new_client(storage: StorageConfig | None, batches: int) -> BatchClient:
     return workload.configure(client, batches=batches, n_arms=N_ARMS, n_features=N_FEATURES)
 
 
-def one_round(client: BatchClient, number: int, n_units: int) -> np.ndarray:
+def one_round(
+    client: BatchClient, number: int, n_units: int, n_features: int = N_FEATURES
+) -> np.ndarray:
     """Wall and CPU seconds of assigning and attaching, without making the input."""
-    people = workload.units(number, n_units, N_FEATURES)
+    people = workload.units(number, n_units, n_features)
     start = clocks()
     batch = client.get_next_batch(people)
     spent = clocks() - start

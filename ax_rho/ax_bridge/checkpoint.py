@@ -2,12 +2,13 @@
 
 import copy
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 from ax.api.client import Client
+from ax.core.base_trial import BaseTrial
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 from ax.generation_strategy.generation_strategy import GenerationStrategy
@@ -108,10 +109,16 @@ class Checkpoint:
 _KINDS = {"_generator_run": "runs", "_generator_runs": "runs", "_run_metadata": "metadata"}
 
 
-def _copied(attributes: Attributes) -> Attributes:
+def _fixed(trial: BaseTrial) -> Collection[str]:
+    """Containers that Ax no longer changes. Shared, they take no time to compare."""
+    return () if trial.status.is_candidate else ("_arms_by_name", "_generator_runs")
+
+
+def _copied(attributes: Attributes, shared: Collection[str] = ()) -> Attributes:
     """Containers are copied one level deep, and their contents shared."""
     copied: Attributes = {
-        n: v.copy() if isinstance(v, _CONTAINERS) else v for n, v in attributes.items()
+        n: v.copy() if isinstance(v, _CONTAINERS) and n not in shared else v
+        for n, v in attributes.items()
     }
     if (by_status := copied.get("_trial_indices_by_status")) is not None:  # An experiment's.
         by_status.update({status: indices.copy() for status, indices in by_status.items()})
@@ -141,7 +148,9 @@ def _differing(copies: dict[int, Attributes], experiment: Experiment) -> list[in
 
 def _refreshed(copies: dict[int, Attributes], experiment: Experiment) -> dict[int, Attributes]:
     trials = experiment._trials
-    fresh = copies | {i: _copied(vars(trials[i])) for i in _differing(copies, experiment)}
+    fresh = copies | {
+        i: _copied(vars(trials[i]), _fixed(trials[i])) for i in _differing(copies, experiment)
+    }
     return fresh if len(fresh) == len(trials) else {index: fresh[index] for index in trials}
 
 

@@ -391,3 +391,8 @@ def batches_of(experiment: Experiment) -> list[Batch]:
 def counts(trial: BaseTrial) -> bool:
     """Whether a trial's data is used, and whether it takes up one of the batches."""
     return trial.status not in _DISCARDED
+
+
+def discarded_trials(experiment: Experiment) -> set[int]:
+    """The indices of those for which `counts` is false, without a look at every trial."""
+    return set().union(*(experiment.trial_indices_by_status[status] for status in _DISCARDED))

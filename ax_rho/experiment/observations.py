@@ -42,7 +42,7 @@ class UnitRows:
     keys: np.ndarray | None = None  # (n_rows,): of the units' ids, to sample rows in any order
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class BatchRows:
     """Rows that share a batch effect. They are read only if `version` is new to the reader."""
 
@@ -159,7 +159,8 @@ def unit_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
             ]
             version = own, earlier if repeats else None, cluster, column
             batch_rows.append(BatchRows(index, version, n_rows, tuple(parts), batch.partitioned))
-            earlier = hash((earlier, own))
+            if repeating or column is not None:
+                earlier = hash((earlier, own))
     return batch_rows
 
 
@@ -287,6 +288,8 @@ def batch_rows(snapshot: Snapshot, target: Target, before: int | None = None) ->
     target = learned_part(snapshot, target)
     by_unit = unit_rows(snapshot, target)
     # Where there are unit rows, Ax's data is only their summary.
+    if before is None and len(by_unit) == len(snapshot.trials):
+        return [*history_rows(snapshot, target), *by_unit]
     names = set(attached_inputs(snapshot.derived, dict(target)))
     parts = (part for batch in snapshot.batches for part in batch.parts)
     skip = {part.slot[0] for part in parts if not names.isdisjoint(part.attached_metrics)}

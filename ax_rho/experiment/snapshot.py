@@ -19,7 +19,7 @@ from ax_rho.cache import Cache, cache_of
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.arms import Arms, assemble, key_of, listed_arms
-from ax_rho.experiment.batches import BATCH_LABEL, SEED, Batch, BatchPart, counts
+from ax_rho.experiment.batches import BATCH_LABEL, SEED, Batch, BatchPart, counts, discarded_trials
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.search_space import Parameters, parameters_in
 from ax_rho.experiment.settings import Settings
@@ -101,6 +101,7 @@ class Snapshot:
         cache, text = cache_of(experiment), strategy or properties.get("strategy")
         settings, allocator = _strategy(experiment, text, cache)
         tables, tables_key = _arm_tables(experiment, properties, settings, cache)
+        discarded = discarded_trials(experiment)
         latest = all_batches[-1] if all_batches else None
         arms = _arms(
             experiment, properties, settings, tables, (text, tables_key), latest, extra_arms
@@ -119,7 +120,7 @@ class Snapshot:
             trials=[trial for _, trial in sorted(experiment.trials.items())],
             plans=plans,
             all_batches=all_batches,
-            batches=[batch for batch in all_batches if counts(batch.trial)],
+            batches=[batch for batch in all_batches if batch.index not in discarded],
             known_metrics=_known_metrics(experiment, settings, tables),
             arms=arms,
             unit_terms=terms,
