@@ -265,7 +265,9 @@ class LinearBelief:
         mean_row = mean_row.to(self.posterior.mean)
         if self.basis is None:
             return mean_row
-        sampled = size.to(mean_row) @ self.columns(design) / float(size.sum())
+        parts = zip(size.to(mean_row).split(BLOCK_ROWS), design.split(BLOCK_ROWS), strict=True)
+        sums = torch.stack([weight @ self.columns(rows) for weight, rows in parts])
+        sampled = sums.sum(0) / float(size.sum())
         # The units seen often are the population, and the plain columns show when that is so.
         found = [sampled] if self.seen is None else [sampled, self.seen.to(sampled)]
         nearest = min(found, key=lambda row: float((row[: len(mean_row)] - mean_row).norm()))

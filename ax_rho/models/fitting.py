@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ax_rho.cache import Cache
 from ax_rho.core.model import Structure
-from ax_rho.core.statistics import gram_by_arm
+from ax_rho.core.statistics import summarise
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.batches import BatchPart
@@ -208,8 +208,8 @@ def pending_gram(snapshot: Snapshot, fitted: LinearBelief) -> Tensor | None:
     def waiting(part: BatchPart) -> Tensor:
         used = usable(snapshot, running[part.slot[0]], part)
         rows = torch.from_numpy(np.isnan(outcome_of(part, target)) & used)
-        columns = fitted.columns(part.design(snapshot.encoding)[rows]).cpu()
-        return gram_by_arm(columns, part.arm[rows], n_arms)
+        design, arm = part.design(snapshot.encoding)[rows], part.arm[rows]
+        return summarise(design, arm, 0 * design[:, 0], n_arms, basis=fitted.basis).gram
 
     running = {r.index: r for r in snapshot.batches if not r.trial.status.is_terminal}
     layout = snapshot.encoding, n_arms, codec.dumps(fitted.basis) if running else None

@@ -31,7 +31,8 @@ class Curves:
     """Nyström columns `matern((x - centre) @ metric, landmarks) @ mixing - offset`.
 
     The columns are centred and uncorrelated over the units that they were learned on, come in
-    order of falling variance, and their variances sum to about one.
+    order of falling variance, and their variances sum to about one. The larger tensors are float32,
+    as each batch's policy stores a copy; the columns are worked out in the design's precision.
     """
 
     centre: Tensor  # (n_inputs,): for the leading columns of the design

@@ -44,15 +44,15 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
     useful = int((share * (ratio * units) > LEAST_INFORMATION).sum())
     width = min(most, count // 2, max(useful, min(FEWEST_COLUMNS, int((share > 1e-6).sum()))))
     directions = directions[:, :width] / total.sqrt()
-    mixing = mixing @ directions
+    mixing = (mixing @ directions).float()
     size = float(rows.variance * ratio / (1 + ratio)) ** 0.5
     shared = len(rows.sizes) == 1
     curves = Curves(
         centre=rows.centre,
-        metric=rows.scaling.double() @ metric.double(),
-        landmarks=landmarks,
+        metric=rows.scaling @ metric,
+        landmarks=landmarks.float(),
         mixing=mixing,
-        offset=mean.double() @ mixing,
+        offset=mean.double() @ mixing.double(),
         shared_size=size if shared else size / 3,
         arm_size=min(size, TYPICAL_INTERACTION) if shared else size,
     )
