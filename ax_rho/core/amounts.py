@@ -17,8 +17,10 @@ from ax_rho.core.sample import Sample
 # Of the outcomes other than zero. A normal law has 3, an exponential one 9.
 HEAVY_KURTOSIS = 12.0
 FEWEST_AMOUNTS = 10
-# The arms' standard deviation in either part of the mean amount, as a share of it, is log-normal.
-TYPICAL_DIFFERENCE, LOG_SPREAD, GRID_POINTS = 0.06, 1.25, 33
+# The arms' standard deviation is log-normal about these shares of the mean: for either part of the
+# amount, and for how often there is one, which treatments move more readily.
+TYPICAL_IN_AMOUNT, TYPICAL_IN_RATE = 0.04, 0.06
+LOG_SPREAD, GRID_POINTS = 1.25, 33
 # What the cap takes from the mean is given back to all amounts, up to this factor.
 MOST_RESTORED = 1.25
 # The largest amount counts as the second largest, and at most this many standard errors more.
@@ -58,16 +60,17 @@ class Amounts:
 
 
 def _real_share(
-    mean: Tensor, variance: Tensor, unit: float, scale_up: float = 1.0
+    mean: Tensor, variance: Tensor, usual: float, scale_up: float = 1.0
 ) -> tuple[float, float]:
     """The expected share w of the arms' differences in `mean` that is real, and their variance.
 
     The means are normal with variance `t^2 + variance`, so `w = t^2 / (t^2 + variance)`. It is
-    averaged over the posterior of t, for an arm with `scale_up` times a typical arm's units.
+    averaged over t, which is about `usual` before the data. The arm meant is a typical one, with
+    `scale_up` times the units behind these means.
     """
     normal = torch.linspace(-4, 4, GRID_POINTS, dtype=mean.dtype)
-    between = (unit * TYPICAL_DIFFERENCE * (LOG_SPREAD * normal).exp()).square()
-    variance = variance.clamp_min(1e-12 * unit**2)
+    between = (usual * (LOG_SPREAD * normal).exp()).square()
+    variance = variance.clamp_min(1e-12 * usual**2)
     precision = (between[:, None] + variance).reciprocal()
     centre = precision @ mean / precision.sum(-1)
     misfit = (precision * (mean - centre[:, None]).square() - precision.log()).sum(-1)
@@ -82,14 +85,16 @@ def _arm_share(values: Tensor, sample: Sample, unit: float, scale_up: float) -> 
     mean = torch.bincount(sample.arm, sample.weight * values) / size.clamp_min(1e-300)
     within = sample.weight @ (values - mean[sample.arm]).square()
     noise = within / (size.sum() - (size > 0).sum()).clamp_min(1)
-    return _real_share(mean[size > 0], noise / size[size > 0], unit, scale_up)
+    return _real_share(mean[size > 0], noise / size[size > 0], TYPICAL_IN_AMOUNT * unit, scale_up)
 
 
 def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
     amounts = torch.bincount(sample.arm, minlength=len(units)).to(units)[units > 0]
     units = units[units > 0] / scale_up
     rate = float(amounts.sum() / units.sum())
-    return _real_share(amounts / units, rate * (1 - rate) / units, rate, scale_up)[0]
+    return _real_share(
+        amounts / units, rate * (1 - rate) / units, TYPICAL_IN_RATE * rate, scale_up
+    )[0]
 
 
 def _feature_share(values: Tensor, sample: Sample) -> float:

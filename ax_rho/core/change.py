@@ -134,8 +134,8 @@ def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[T
     noise = fitted.noise_variance[..., None] * (1 + excess / units.clamp_min(1))
     score, precision = total * variance.sqrt() / noise, units * variance / noise
     judged = units.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS]
-    cells = (part.take_along_dim(judged[..., None], -2) for part in (score, precision))
-    own, others, shared = _expected_sizes(*cells, span)
+    score, precision = (part.take_along_dim(judged[..., None], -2) for part in (score, precision))
+    own, others, shared = _expected_sizes(score, precision, span)
     others = others.expand(*own.shape[:-1], units.shape[-2])
     return others.scatter(-1, judged.unsqueeze(-2).expand_as(own), own), shared
 
