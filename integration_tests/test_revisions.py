@@ -100,3 +100,14 @@ def test_a_household_is_recommended_the_arm_that_suits_it_best(strategy, spread,
     gain = units.groupby("home")["z"].transform("mean")
     assert (treated == (gain > (gain.quantile(0.8) if budget else 0))).mean() > 0.95
     assert not budget or treated.mean() <= 0.2
+
+
+def test_a_kept_column_is_used_as_soon_as_it_is_made_a_feature():
+    client, units = new_client(uniform_strategy(), "AB"), people(0, 400)
+    batch = client.get_next_batch(units, keep=["x"])
+    client.attach_outcomes(
+        batch.assign(y=((batch["arm"] == "B") == units["x"]) + units["age"] / 99)
+    )
+    client.set_generation_strategy(uniform_strategy(features=["x", "age"]))
+    assert ((client.recommend(units)["arm"] == "B") == units["x"]).all()
+    assert (client.estimate_effects(by="x").query("arm == 'B'")["difference"].abs() > 0.9).all()

@@ -1,5 +1,7 @@
 """What a change in mid-run means for the batches so far, and which changes are refused."""
 
+import math
+
 import pandas as pd
 from ax.core.experiment import Experiment
 
@@ -75,9 +77,9 @@ def encode_new_features(snapshot: Snapshot) -> None:
 
     found = workers.each(of_part, parts, workers.any_partitioned(parts))
     if tables := [table for table in found if table is not None]:
-        snapshot.batch().revised(
-            encoding=codec.dumps(snapshot.covering(pd.concat(tables)).encoding)
-        )
+        rows = pd.concat(tables)
+        rows = rows.assign(**{name: math.nan for name in known if name not in rows})
+        snapshot.batch().revised(encoding=codec.dumps(snapshot.covering(rows).encoding))
 
 
 def _require_cost_columns(snapshot: Snapshot) -> None:

@@ -50,6 +50,10 @@ def check_piece(run, rows):
     if "total_budget" in in_force and rows["cost"].any():
         total = sum(piece.rows["cost"].sum() for piece in run.pieces)
         assert total <= 60 + 1e-9, "the total budget was passed"
+    if "strata" in in_force and not in_force & {"cluster", "sticky"}:
+        for arm in chances:
+            excess = ((rows["t"] == arm[2:]) - rows[arm]).groupby(rows["site"]).sum()
+            assert excess.abs().max() < 1 + CLOSE, "a stratum is out of balance"
     if "sticky" in in_force:
         _check_first_arms_are_kept(run, rows)
     elif "control_share" in in_force:

@@ -96,7 +96,10 @@ class Sequence(Run):
         last = self.pieces[-1] if self.pieces else None
         is_open = last and last.trial_index in self.client.experiment.running_trial_indices
         # An arm that was left out of the batch, or added since, may be a person's only one.
-        sure = is_open and not (last.from_log or self.retired or "eligible" in self.in_force)
+        # And a stratum must come whole.
+        sure = is_open and not (
+            last.from_log or self.retired or self.in_force & {"eligible", "strata"}
+        )
         piece = self.call(
             lambda client: client.add_units(units, key=key, keep=KEEP),
             NO_BATCH if sure else DOCUMENTED,
