@@ -30,3 +30,10 @@ def pytest_generate_tests(metafunc):
 def strategy(request):
     """A strategy function, with a horizon of five batches unless told otherwise."""
     return partial((BUILT_IN | EXAMPLES)[request.param], batches=5)
+
+
+@pytest.fixture
+def earning(strategy):
+    """The same, set to earn: it then follows a certain winner, and does not split evenly."""
+    options = {ax_rho.rho_strategy: {"earn": 1}, ax_rho.top_two_strategy: {"coin": 1}}
+    return partial(strategy, **options.get(strategy.func, {}))

@@ -122,8 +122,8 @@ def summaries(trial, rng, with_n):
 
 
 @pytest.mark.parametrize("with_n", [True, False])
-def test_a_hand_written_loop_learns_from_per_arm_data(strategy, with_n):
-    generation_strategy, rng = strategy(batches=3), np.random.default_rng(0)
+def test_a_hand_written_loop_learns_from_per_arm_data(earning, with_n):
+    generation_strategy, rng = earning(batches=3), np.random.default_rng(0)
     client = stock_client(generation_strategy)
     experiment = client._experiment
     for _ in range(3):
@@ -134,7 +134,7 @@ def test_a_hand_written_loop_learns_from_per_arm_data(strategy, with_n):
                 generation_strategy.gen(experiment)
         experiment.attach_data(summaries(trial, rng, with_n))
     assert sum(trial.weights) == pytest.approx(1)
-    assert trial.weights[1] > 0.3  # A certain winner gets all, or else an even split.
+    assert trial.weights[1] > 0.9
     mean, sem = client.predict([{"arm": "B"}])[0]["y"]
     assert abs(mean - 0.6) < 3 * sem < 0.2
     with pytest.raises(OptimizationComplete):

@@ -146,15 +146,15 @@ def test_a_weekly_cycle(make, goal):
     assert advice == ("BBBBBAA" if goal == "policy" else "BBBBBBB")
 
 
-def test_old_rows_give_a_head_start_that_a_discount_weakens(strategy):
+def test_old_rows_give_a_head_start_that_a_discount_weakens(earning):
     old = people(9, 500).assign(arm=list("ABCDE") * 100)
     old["y"] = by_arm(B=1)(old, np.random.default_rng(0))
     sems = []
     for discount in (1, 0.25):
-        client = new_client(strategy(features=["age"], history=old, discount=discount))
+        client = new_client(earning(features=["age"], history=old, discount=discount))
         assert client.get_best_parameterization()[0] == {"arm": "B"}
         assert set(client.get_next_batch(people(0))["arm"]) <= set("ABC")
-        assert probabilities(client)["B"].mean() > 0.33  # It is certain, so planning adds nothing.
+        assert probabilities(client)["B"].mean() > 0.8
         sems.append(client.predict([{"arm": "B"}])[0]["y"][1])
     assert sems[1] / sems[0] == pytest.approx(2, rel=0.25)
 

@@ -1,30 +1,12 @@
 """A Gaussian belief over each arm's coefficients, and its exact update."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import by_row_blocks, identity_like, inverse_root, quadratic_form
 from ax_rho.core.statistics import Statistics, rows_by_arm
-
-
-class Belief(Protocol):
-    """What any fitted model offers: arm a's mean outcome for a unit x is `x @ mean[a]`."""
-
-    @property
-    def mean(self) -> Tensor:
-        """(n_arms, n_columns)"""
-
-    def variance(self, design: Tensor) -> Tensor:
-        """Uncertainty of each unit's mean outcome, (n_units, n_arms)."""
-
-    def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
-        """The same under one arm for each unit, (n_units,), without the other arms'."""
-
-    def covariance(self, context: Tensor) -> Tensor:
-        """Joint uncertainty of the arms' means at one context (n_columns,): (n_arms, n_arms)."""
 
 
 def variance_by_arm(design: Tensor, arm: Tensor, roots: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ax_rho.core.linalg import by_row_blocks
 from ax_rho.core.low_rank.rows import Rows, normal
 from ax_rho.core.model import fit
-from ax_rho.core.posterior import Posterior, variance_by_arm
+from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics, summarise
 
 
@@ -27,13 +27,6 @@ class DrawnBelief:
             return (rows @ flat).square_().unflatten(-1, (n_arms, n_draws)).mean(-1)
 
         return by_row_blocks(compute, n_arms * n_draws, design)
-
-    def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
-        return variance_by_arm(design, arm, self.deviations.mT) / self.deviations.shape[1]
-
-    def covariance(self, context: Tensor) -> Tensor:
-        drawn = self.deviations @ context
-        return drawn @ drawn.T / drawn.shape[1]
 
     def moved(
         self,
@@ -66,12 +59,6 @@ class SubspaceBelief:
 
     def variance(self, design: Tensor) -> Tensor:
         return self.posterior.variance(design @ self.directions)
-
-    def variance_of(self, design: Tensor, arm: Tensor) -> Tensor:
-        return self.posterior.variance_of(design @ self.directions, arm)
-
-    def covariance(self, context: Tensor) -> Tensor:
-        return self.posterior.covariance(context @ self.directions)
 
 
 def statistics_of(rows: Rows) -> Statistics:

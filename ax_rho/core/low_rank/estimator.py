@@ -9,7 +9,7 @@ from ax_rho.core.linalg import pad_to
 from ax_rho.core.low_rank.belief import SubspaceBelief, linear_posterior
 from ax_rho.core.low_rank.nuclear import NuclearFit, NuclearRegression
 from ax_rho.core.low_rank.rows import Rows
-from ax_rho.core.posterior import Belief
+from ax_rho.core.posterior import Posterior
 
 # With fewer arms or columns than this, low rank saves little, and the linear model is used.
 LEAST_SIDE = 6
@@ -25,7 +25,7 @@ TOLERANCE, MAX_ITERATIONS = 0.1, 60
 
 @dataclass(frozen=True)
 class Estimate:
-    belief: Belief
+    belief: SubspaceBelief | Posterior
     basis: Tensor  # (n_columns, rank): the top right singular vectors
     noise_variance: float
     penalty: float

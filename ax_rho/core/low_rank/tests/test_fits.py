@@ -171,4 +171,3 @@ def test_posterior_intervals_cover_the_truth():
         design = contexts(generator, 100, 20)
         scores.append(design @ (belief.mean - matrix).T / belief.variance(design).sqrt())
     assert float(torch.cat(scores).std()) == pytest.approx(1, abs=0.15)
-    torch.testing.assert_close(belief.covariance(design[0]).diagonal(), belief.variance(design)[0])
