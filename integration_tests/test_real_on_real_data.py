@@ -66,9 +66,9 @@ def test_traffic_follows_a_change_in_the_best_arm(exploration, tmp_path):
     def outcome(people, batch, number, rng):
         return rng.normal(1.0 * (batch["arm"] == ("a03" if number < 8 else "a11")))
 
-    client = client_with(exploration=exploration)
+    client = client_with(exploration=exploration, batches=30)
     assert (play(client, outcome, range(8))[1]["arm"] == "a03").mean() > 0.9
-    last = play(client, outcome, range(8, 17))[1]
+    last = play(client, outcome, range(8, 18))[1]
     assert (last["arm"] == "a03").mean() < 0.05
     if exploration == "posterior":  # The published algorithm waits for its next forced batch.
         assert (last["arm"] == "a11").mean() > 0.8

@@ -12,13 +12,14 @@ from ax_rho.allocators.base import NextBatch, Plan
 from ax_rho.allocators.real_forced import GapFilterPolicy, forced_rows_due, gap_from_errors
 from ax_rho.allocators.real_sampling import (
     FactorSamplingPolicy,
+    ProbingPolicy,
     arms_to_open,
     sampling_policy,
     tempered_spread,
 )
 from ax_rho.allocators.top_two import MOST_PRECISE_SCORES, sampled_for
 from ax_rho.core.low_rank.estimator import Estimate, is_small, real_estimate
-from ax_rho.core.low_rank.levels import is_surprising, level_change
+from ax_rho.core.low_rank.levels import has_fallen, is_surprising, level_change
 from ax_rho.core.low_rank.posterior import LARGEST_RANK, fit_low_rank
 from ax_rho.core.low_rank.rows import Rows, joined
 from ax_rho.errors import InputError
@@ -33,6 +34,7 @@ FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
 RECENT_BATCHES = 8  # These are checked against the last fit, which waits only while they agree.
+PROBING_SHARE = 0.05  # of a batch is split evenly after outcomes have fallen
 
 
 def _fingerprint(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
@@ -112,13 +114,22 @@ class Real:
         if not batch.observations.batches and self.exploration == "posterior":
             return batch.even_plan(stop_reason="no evidence yet")
         small = is_small(len(batch.live), batch.known.shape[1], self.rank)
+        seen = batch.observations
         if self.exploration == "forced" or (isinstance(batch.model, LowRankModel) and not small):
-            return self.plan_on_rows(batch, rows_by_batch(batch.observations), generator)
-        return self.plan_on_belief(batch, generator)
+            plan = self.plan_on_rows(batch, rows_by_batch(seen), generator)
+        else:
+            plan = self.plan_on_belief(batch, generator)
+        recent = seen.batches[seen.n_past_batches :][-RECENT_BATCHES:]
+        if batch.batches_left == 1 or not has_fallen(list(rows_by_batch(seen, recent).values())):
+            return plan
+        # A bad week, or has the leading arm got worse? Only the other arms can tell.
+        diagnostics = plan.diagnostics | {"probing_share": PROBING_SHARE}
+        return Plan(ProbingPolicy(plan.policy, PROBING_SHARE), diagnostics, plan.memory)
 
     def plan_on_belief(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         """Tempered Thompson sampling from a model that is not low rank."""
-        spread, exact = tempered_spread(batch.batches_left), batch.belief.posterior
+        spread = tempered_spread(batch.batches_left, batch.belief.change_variance > 0)
+        exact = batch.belief.posterior
         exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
         return Plan(sampled_for(batch, exact, generator, coin=1.0), {"spread": spread})
 
@@ -134,7 +145,7 @@ class Real:
         state = memory or batch.memory
         policy = FactorSamplingPolicy(
             **_policy_fields(state, batch.known),
-            spread=tempered_spread(batch.batches_left),
+            spread=tempered_spread(batch.batches_left, bool(state["changing"])),
             rough=batch.n_units * len(batch.live) > MOST_PRECISE_SCORES,
         )
         diagnostics: dict[str, float | int | str] = {
@@ -160,13 +171,16 @@ class Real:
             memory=section(batch.memory, CHAIN),
             thorough=thorough,
         )
-        now, step_variance = as_of_now(fit, rows, generator)
-        fit = replace(fit, belief=replace(now, mean=now.mean + batch.known))
+        change, known_by = level_change(rows, fit.belief.mean), rows.arm_weight
+        if change is not None:
+            fit = as_of_now(fit, change, generator)
+            known_by = known_by / (1 + known_by * change.variance / fit.noise_variance)
+        fit = replace(fit, belief=replace(fit.belief, mean=fit.belief.mean + batch.known))
         count = arms_to_open(fit, rows.n_units, batch.n_units, batch.batches_left)
-        policy = vars(sampling_policy(fit, rows, count, batch.live.to(rows.arm.device)))
+        policy = vars(sampling_policy(fit, rows, count, batch.live.to(rows.arm.device), known_by))
         return {
             **_fingerprint(batch, by_batch),
-            "changing": torch.tensor(step_variance > 0),
+            "changing": torch.tensor(change is not None and change.step_variance > 0),
             **_named(CHAIN, fit.memory),
             **_named("policy", {name: t for name, t in policy.items() if isinstance(t, Tensor)}),
         }

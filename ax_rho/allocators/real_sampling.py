@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ax_rho.allocators.base import Policy, with_floor
 from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
 from ax_rho.core.linalg import by_row_blocks, quadratic_form
 from ax_rho.core.low_rank.posterior import LowRankFit
@@ -92,13 +93,28 @@ class FactorSamplingPolicy:
         return by_row_blocks(self._log_weights, width, design, allowed)
 
 
-def tempered_spread(batches_left: int | None) -> float:
+@codec.registered("ProbingPolicy")
+@dataclass(frozen=True)
+class ProbingPolicy:
+    """A policy with a `share` of each unit's probability split evenly."""
+
+    policy: Policy
+    share: float
+
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        scores = self.policy.log_weights(design, allowed)
+        return with_floor(
+            scores if allowed is None else scores.where(allowed, BARRED), self.share
+        ).log_()
+
+
+def tempered_spread(batches_left: int | None, changing: bool = False) -> float:
     """The multiple of the posterior's spread to sample with; `batches_left` counts this one.
 
     Exploring pays only through later batches, and the optimism that it warrants grows slowly
-    with their number.
+    with their number. Where effects are `changing`, a dropped arm's past is no reason to hold back.
     """
-    if batches_left is None:
+    if batches_left is None or (changing and batches_left > 1):
         return 1.0
     return min(1.0, max(LEAST_SPREAD, SPREAD_GROWTH * math.log(batches_left)))
 
@@ -126,13 +142,15 @@ def open_arms(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> Tensor:
     return promise.argsort(descending=True, stable=True).argsort() < count
 
 
-def sampling_policy(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> FactorSamplingPolicy:
-    """Thompson sampling among `count` of the `live` arms."""
+def sampling_policy(
+    fit: LowRankFit, rows: Rows, count: int, live: Tensor, known_by: Tensor
+) -> FactorSamplingPolicy:
+    """Thompson sampling among `count` of the `live` arms, each `known_by` so many units' worth."""
     directions = torch.linalg.qr(fit.chain.directions).Q
     n_columns, n_directions = directions.shape
     # What all arms share cannot change the winner.
     deviations = fit.belief.deviations
-    deviations = deviations - torch.tensordot(rows.arm_weight / rows.weight.sum(), deviations, 1)
+    deviations = deviations - torch.tensordot(known_by / known_by.sum(), deviations, 1)
     inside = deviations @ directions
     outside = (deviations.norm(dim=-1).square() - inside.square().sum(-1)).mean(-1).clamp_min(0)
     policy = FactorSamplingPolicy(

@@ -1,6 +1,6 @@
 """The low-rank model: hundreds of arms and features that share a few factors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ax_rho.cache import Cache
 from ax_rho.core.amounts import Amounts
-from ax_rho.core.low_rank.belief import DrawnBelief, linear_posterior
+from ax_rho.core.low_rank.belief import linear_posterior
 from ax_rho.core.low_rank.condense import condensed
 from ax_rho.core.low_rank.estimator import is_small
-from ax_rho.core.low_rank.levels import level_change
+from ax_rho.core.low_rank.levels import LevelChange, level_change
 from ax_rho.core.low_rank.posterior import LowRankFit, fit_low_rank
 from ax_rho.core.low_rank.rows import Rows, joined
 from ax_rho.experiment.observations import PAST, BatchRows, UnitRows
@@ -54,23 +54,20 @@ class LowRankModel:
                 fit = replace(fit, belief=fit.belief.moved(0.0, *doubts, generator=generator))
             drifts = len(observations.batches) > 1
             fitted = LinearBelief(fit.summary(drifts))
-            now, step_variance = as_of_now(fit, rows, generator)
-            if now is not fit.belief:
-                posterior = replace(fit, belief=now).summary(drifts)
+            if (change := level_change(rows, fit.belief.mean)) is not None:
                 fitted = LinearBelief(
-                    posterior, overall=fitted.posterior, change_variance=step_variance
+                    as_of_now(fit, change, generator).summary(drifts),
+                    overall=fitted.posterior,
+                    change_variance=change.step_variance,
                 )
         fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
         return replace(fitted, bounds=bounds(observations), amounts=amounts)
 
 
-def as_of_now(fit: LowRankFit, rows: Rows, generator: torch.Generator) -> tuple[DrawnBelief, float]:
-    """The fit's belief for the next batch, and the variance of an arm's step: 0 if none shows."""
-    if (change := level_change(rows, fit.belief.mean)) is None:
-        return fit.belief, 0.0
-    return fit.belief.moved(
-        change.shift, change.variance, generator=generator
-    ), change.step_variance
+def as_of_now(fit: LowRankFit, change: LevelChange, generator: torch.Generator) -> LowRankFit:
+    """The fit with the arms' levels as they are for the next batch."""
+    doubts = change.variance, change.common_variance
+    return replace(fit, belief=fit.belief.moved(change.shift, *doubts, generator=generator))
 
 
 def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -111,7 +108,9 @@ def _batch_rows(batch: BatchRows, width: int, amounts: Amounts | None) -> Rows:
     return rows.subset(by_key[rows.arm[by_key].argsort(stable=True)])
 
 
-def rows_by_batch(observations: Observations) -> dict[int, Rows]:
+def rows_by_batch(
+    observations: Observations, only: Sequence[BatchRows] | None = None
+) -> dict[int, Rows]:
     """Each batch's rows by its label, with heavy tails steadied, on the experiment's device.
 
     A large batch is a few rows for each arm, however many units it had.
@@ -122,11 +121,15 @@ def rows_by_batch(observations: Observations) -> dict[int, Rows]:
 
     def read(batch: BatchRows) -> Rows:
         rows = _batch_rows(batch, encoding.width, amounts)
-        return replace(rows, n_arms=n_arms).to(observations.device)
+        return replace(rows, n_arms=n_arms, is_heavy_tailed=amounts is not None).to(
+            observations.device
+        )
 
-    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in observations.batches}
+    batches = observations.batches if only is None else only
+    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in batches}
 
 
 def all_rows(by_batch: Mapping[int, Rows]) -> Rows:
     past = sum(label <= PAST for label in by_batch)
-    return replace(joined(list(by_batch.values())), past_batches=past)
+    rows = replace(joined(list(by_batch.values())), past_batches=past)
+    return rows.with_even_noise() if rows.is_heavy_tailed else rows

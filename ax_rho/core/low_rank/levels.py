@@ -1,5 +1,6 @@
 """Change in the arms' levels, on top of a fit that assumed none."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +10,7 @@ from ax_rho.core.change import fit_changing
 from ax_rho.core.low_rank.belief import statistics_of
 from ax_rho.core.low_rank.rows import Rows
 from ax_rho.core.model import fit
+from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import in_periods
 
 # An arm's recent outcomes are this many standard errors from the fit before it is in question.
@@ -19,6 +21,7 @@ SURPRISING = 4.0
 class LevelChange:
     shift: Tensor  # (n_arms,): each arm's level now, less the one that the fit gives it
     variance: Tensor  # (n_arms,): the doubt about that level that the fit lacks
+    common_variance: float  # more such doubt, which all arms share
     step_variance: float  # of an arm's step from one batch to the next
 
 
@@ -36,9 +39,21 @@ def level_change(rows: Rows, mean: Tensor) -> LevelChange | None:
     if found.now is found.overall:
         return None
     still = fit(in_periods(data, rows.past_batches)[0], past_batches=rows.past_batches)
-    now, before = (p.arm_covariance()[:, 0, 0] for p in (found.now, still))
-    shift = (found.now.mean - still.mean)[:, 0]
-    return LevelChange(shift, (now - before).clamp_min(0), float(found.change_variance.max()))
+    latest = data.batch_design[:, 0, -1]
+    (own, common), (own_before, common_before) = (_doubts(p, latest) for p in (found.now, still))
+    return LevelChange(
+        shift=found.now.mean[:, 0] - level,
+        variance=(own - own_before).clamp_min(0),
+        common_variance=max(common - common_before, 0.0),
+        step_variance=float(found.change_variance.max()),
+    )
+
+
+def _doubts(levels: Posterior, units: Tensor) -> tuple[Tensor, float]:
+    """Each arm's variance about the average arm by `units`, and the variance common to all."""
+    common = units @ levels.shared[:, 0] / units.sum()
+    own = levels.own[:, 0].square().sum(-1) + (levels.shared[:, 0] - common).square().sum(-1)
+    return own, float(common.square().sum())
 
 
 def is_surprising(rows: Rows, mean: Tensor) -> bool:
@@ -50,3 +65,14 @@ def is_surprising(rows: Rows, mean: Tensor) -> bool:
     residual = rows.residuals(mean)
     total, square = (torch.bincount(rows.arm, rows.weight * r) for r in (residual, residual**2))
     return bool((total.square() > SURPRISING**2 * square).any())
+
+
+def has_fallen(batches: Sequence[Rows]) -> bool:
+    """Whether the last batch's mean outcome is clearly below that of an earlier one."""
+    if len(batches) < 2:
+        return False
+    units, total, square = torch.stack([rows.digest[[0, 2, 5]] for rows in batches]).T
+    mean = total / units
+    noise = (square - total * mean).sum().clamp_min(1e-12 * square.sum()) / units.sum()
+    error = (noise / units[:-1] + noise / units[-1]).sqrt()
+    return bool((mean[:-1] - mean[-1] > SURPRISING * error).any())

@@ -27,13 +27,15 @@ class Rows:
     past_batches: int = 0  # of the lowest labels, which set the level only if there is no other
     key: Tensor | None = None  # (n_rows,), long: as good as random, and the same in any order
     is_condensed: bool = False  # whether some rows only carry the moments of others
+    is_heavy_tailed: bool = False
 
     def __len__(self) -> int:
         return len(self.outcome)
 
     def _changed(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         tensors = {name: getattr(self, name) for name in BY_ROW}
-        return replace(self, **{name: change(t) for name, t in tensors.items() if t is not None})
+        changed: dict[str, Any] = {name: change(t) for name, t in tensors.items() if t is not None}
+        return replace(self, **changed)
 
     def subset(self, index: Tensor | slice) -> "Rows":
         return self._changed(lambda tensor: tensor[index])
@@ -70,7 +72,10 @@ class Rows:
 
     @cached_property
     def digest(self) -> Tensor:
-        """Sums (6,) that change with any weight, outcome, arm or feature, but not with order."""
+        """Sums (6,) that change with any weight, outcome, arm or feature, but not with order.
+
+        They are of 1, m, y, m m, m y and y y, for the outcome y and a mixture m of the rest.
+        """
         mixed = self.design @ torch.arange(1, self.design.shape[1] + 1).to(self.design).sin()
         values = torch.stack([self.design[:, 0], mixed + self.arm.to(mixed).sin(), self.outcome])
         products = (values * self.weight) @ values.T
@@ -93,6 +98,20 @@ class Rows:
         """`values` (n_rows,) less the weighted mean of their batch."""
         totals = torch.bincount(self.batch_position, self.weight * values)
         return values - (totals / self.batch_weight)[self.batch_position]
+
+    def with_even_noise(self) -> "Rows":
+        """With less weight on each arm that varies more than the rest, as after one huge order.
+
+        The low-rank fits have one noise variance, and would take such an arm's luck for its mean.
+        """
+        units = self.arm_weight.clamp_min(1e-300)
+        mean = torch.bincount(self.arm, self.weight * self.outcome, self.n_arms) / units
+        squares = self.weight * (self.outcome - mean[self.arm]).square()
+        pooled, own = (
+            squares.sum() / self.n_units,
+            torch.bincount(self.arm, squares, self.n_arms) / units,
+        )
+        return replace(self, weight=self.weight * (pooled / own).where(own > pooled, 1.0)[self.arm])
 
     def outcome_scale(self) -> tuple[float, float]:
         """The outcomes' mean, and their spread within batches (never zero)."""
