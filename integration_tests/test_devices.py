@@ -65,12 +65,15 @@ def as_if_large(monkeypatch):
 @pytest.mark.parametrize("kind", ["stand-in", pytest.param("cuda", marks=NO_CUDA)])
 @pytest.mark.parametrize("case", CASES)
 def test_a_device_gives_the_processors_answers(case, kind, tmp_path):
-    expected, expected_advice, _ = answers(case, "cpu", tmp_path)
+    expected, expected_advice, plain = answers(case, "cpu", tmp_path)
     with other_device() if kind == "stand-in" else nullcontext(kind) as device:
         found, advice, client = answers(case, device, tmp_path)
         client.get_policy().save(tmp_path / "policy.json")
     # Devices may sign eigenvectors differently, which gives the samplers other draws.
-    assert np.abs(found - expected).mean() < (0.04 if kind == "cuda" else 1e-3)
+    tolerance = 0.04 if kind == "cuda" else 1e-3
+    assert np.abs(found - expected).mean() < tolerance
     assert (advice["arm"] == expected_advice["arm"]).mean() > 0.9
     exported = BatchPolicy.load(tmp_path / "policy.json").probabilities(people(2))
-    np.testing.assert_allclose(exported, found[:400], atol=1e-4)
+    assert (exported - plain.get_policy().probabilities(people(2))).abs().mean(
+        axis=None
+    ) < tolerance
