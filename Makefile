@@ -3,7 +3,7 @@ BIN := .venv/bin
 CONTRACT := integration_tests/test_contract.py integration_tests/test_features.py \
 	integration_tests/storage/test_formats.py ax_rho/tables
 
-.PHONY: install demo test test-oldest lint
+.PHONY: install demo docs test test-oldest lint
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
@@ -14,6 +14,10 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+# The API reference, in build/api. A warning is an error.
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs/api build/api
 
 # One thread for each worker: the tests are many and small.
 test: install
