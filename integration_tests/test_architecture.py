@@ -101,3 +101,26 @@ def test_help_shows_every_option_with_its_default(kind):
     parameters = inspect.signature(function).parameters
     assert parameters["confidence"].default == 0.99 and "options" not in parameters
     assert [name for name in parameters if f"    {name}: " not in function.__doc__] == []
+
+
+def public_callables():
+    for name in ax_rho.__all__:
+        value = getattr(ax_rho, name)
+        yield name, value
+        for member in vars(value) if name == "BatchClient" else ():
+            verb = getattr(value, member)
+            if member[0] != "_" and callable(verb) and verb.__module__.startswith("ax_rho"):
+                yield member, verb
+
+
+def test_public_names_are_documented_with_their_arguments_and_an_example():
+    lacking = []
+    for name, value in public_callables():
+        text = value.__doc__ or ""
+        if inspect.isfunction(value):
+            arguments = [a for a in inspect.signature(value).parameters if a != "self"]
+            lacking += [f"{name}: {a}" for a in arguments if f" {a}: " not in text]
+            lacking += [f"{name}: example"] * (">>>" not in text)
+        elif not text or text.startswith(f"{name}("):
+            lacking.append(name)
+    assert lacking == []

@@ -36,7 +36,23 @@ class LowRankTables:
 
 
 def low_rank_tables(experiment: Experiment) -> LowRankTables:
-    """The rank, singular values and loadings of an experiment run with `real_strategy`."""
+    """The rank, singular values and loadings of the low-rank model's fit.
+
+    Args:
+        experiment: One that is run with `real_strategy`, or with `model="low_rank"`.
+
+    Returns:
+        The tables.
+
+    Raises:
+        InputError: If the experiment has another model.
+        DataRequiredError: If no outcome of the objective counts yet.
+
+    Example:
+        >>> client.set_generation_strategy(real_strategy(features=["age"]))
+        >>> low_rank_tables(client.experiment).feature_loadings["feature"].tolist()
+        ['constant', 'age']
+    """
     snapshot = snapshot_of(experiment)
     if not isinstance(model_of(snapshot), LowRankModel):
         raise InputError("low_rank_tables needs the low-rank model, which real_strategy uses.")

@@ -195,6 +195,14 @@ class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
         min_gain: stop when the remaining batches are expected to add less than this.
         probability_best: stop when one arm is at least this likely to be best.
         min_trials: never stop before this many trials have completed.
+
+    Raises:
+        InputError: If a threshold is out of range.
+
+    Example:
+        >>> rule = RegretStoppingStrategy(probability_best=0.99)
+        >>> bool(rule.should_stop_optimization(client.experiment)[0])
+        True
     """
 
     def __init__(

@@ -70,7 +70,21 @@ class BatchPolicy:
         return feasible_set(people, self.reserve).project(self.scores(people))
 
     def probabilities(self, units: pd.DataFrame) -> pd.DataFrame:
-        """A row for each unit and a column for each arm name."""
+        """Apply the policy to some people.
+
+        Args:
+            units: The strategy's features, and any columns that its limits name.
+
+        Returns:
+            A row for each unit and a column for each arm name.
+
+        Raises:
+            InputError: If a column is missing or unreadable.
+
+        Example:
+            >>> client.get_policy(0).probabilities(new_people).iloc[0].round(2).tolist()
+            [0.33, 0.33, 0.33]
+        """
         frame = select(units, self.columns, "The units table")
         table = self.applied(self.reader.read(frame))
         self.round_in_place(table)
@@ -82,7 +96,14 @@ class BatchPolicy:
         return pd.DataFrame(list(self.arm_parameters), pd.Index(self.arm_names, name="arm_name"))
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
-        """Write the policy as JSON. It holds category labels and coefficients, but no rows."""
+        """Write the policy as JSON. It holds category labels and coefficients, but no ids.
+
+        Args:
+            filepath: Where to write. A file already there is replaced in one step.
+
+        Example:
+            >>> client.get_policy().save("policy.json")
+        """
         text = codec.dumps(self)
         write_json(
             {"format": FORMAT, "crc32": zlib.crc32(text.encode()), "policy": json.loads(text)},
@@ -91,6 +112,23 @@ class BatchPolicy:
 
     @staticmethod
     def load(filepath: str | os.PathLike[str]) -> "BatchPolicy":
+        """Read a policy that `save` or `export_policy` wrote.
+
+        Args:
+            filepath: The file.
+
+        Returns:
+            The policy.
+
+        Raises:
+            DamagedStateError: If the file is cut or altered.
+            NewerFormatError: If a later release wrote it.
+
+        Example:
+            >>> client.export_policy("policy.json")
+            >>> BatchPolicy.load("policy.json").arms["email"].tolist()
+            ['none', 'short', 'long']
+        """
         source = f"the policy in {os.fspath(filepath)!r}"
         with open(filepath, encoding="utf-8-sig") as file, decoding(source):
             stored = json.load(file)

@@ -43,7 +43,22 @@ class Prior:
     """A Gaussian prior and noise stated outright, in the data's own units.
 
     Each group's field is the variance of one of its coefficients; zero leaves the group out.
-    `Prior(noise_variance=0.2, arm_slopes=0.001)` gives every arm independent slopes only.
+
+    Args:
+        noise_variance: Of one unit's outcome around its mean.
+        mean: The outcome that is expected before any data.
+        level: The overall level around `mean`.
+        batch_effects: Each batch's own level.
+        shared_slopes: The slopes on the features that all arms share.
+        arm_effects: Each arm's own level.
+        arm_slopes: Each arm's own slopes.
+        shared_terms: The terms of a formula, or those that like arms share.
+
+    Raises:
+        InputError: If a variance is negative or not finite, or the noise is 0.
+
+    Example:
+        >>> only_own_slopes = Prior(noise_variance=0.2, arm_slopes=0.001)
     """
 
     noise_variance: float

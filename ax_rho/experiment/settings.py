@@ -24,9 +24,19 @@ ArmSelector = str | int | float | bool
 @codec.registered("Share")
 @dataclass(frozen=True)
 class Share:
-    """Bounds on the share of each batch that goes to `arm`, or to each arm if that is None.
+    """Bounds on an arm's share of each batch, for a strategy's `shares`.
 
-    With `within`, they hold in every group of that column.
+    Args:
+        arm: Its name, the value of its only parameter, or "size=2"; None stands for each arm.
+        least: The smallest share.
+        most: The largest share.
+        within: A unit column, in every group of which the bounds hold.
+
+    Raises:
+        InputError: Unless 0 <= least <= most <= 1.
+
+    Example:
+        >>> strategy = top_two_strategy(shares=[Share("long", most=0.4, within="region")])
     """
 
     arm: ArmSelector | None = None
