@@ -96,7 +96,7 @@ class BatchPolicy:
         return pd.DataFrame(list(self.arm_parameters), pd.Index(self.arm_names, name="arm_name"))
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
-        """Write the policy as JSON. It holds category labels and coefficients, but no ids.
+        """Write the policy as JSON. It holds category labels and coefficients, but no rows.
 
         Args:
             filepath: Where to write. A file already there is replaced in one step.
