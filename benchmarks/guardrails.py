@@ -1,6 +1,6 @@
 """A 99% guardrail in worlds where the model is wrong: how often it breaks, and what it costs.
 
-python -m benchmarks.guardrails [breaches] [uptake] [--scale 0.1] [--only threshold ...]
+python -m benchmarks.guardrails [breaches] [drifting_level] [uptake] [--scale 0.1] [--only threshold ...]
 
 Replications take the three strategies in turn, and RHO and Top-Two both goals.
 """
@@ -13,6 +13,7 @@ from ax_rho import real_strategy, rho_strategy, top_two_strategy
 from ax_rho.comparison import replicate
 from ax_rho.comparison.problems import WrongModel
 from benchmarks.reporting import Bench, show
+from integration_tests.helpers import by_arm, new_client, run
 
 STRATEGIES = [rho_strategy, top_two_strategy, real_strategy]
 
@@ -21,16 +22,16 @@ def one_run(kind: str, guardrail: str, index: int) -> dict[str, float]:
     strategy = STRATEGIES[index % 3]
     goal = "best_arm" if index % 2 and strategy is not real_strategy else "policy"
     problem = WrongModel(kind, guardrail=guardrail, goal=goal)
-    run = replicate(problem, strategy(batches=4, **problem.options), index)
-    protected = (run.client.get_plans()["unprotected_share"] == 0).to_numpy().copy()
+    played = replicate(problem, strategy(batches=4, **problem.options), index)
+    protected = (played.client.get_plans()["unprotected_share"] == 0).to_numpy().copy()
     if problem.unforeseeable_batch is not None:
         protected[problem.unforeseeable_batch] = False
     return {
         "protected": protected.sum(),
-        "broken": (protected & run.batches["broken"].to_numpy(bool)).sum(),
-        "advice broken": run.recommendation["broken"],
-        "share": run.shares["B"].iloc[3],
-        "advised": run.picked_arm == run.best_arm,
+        "broken": (protected & played.batches["broken"].to_numpy(bool)).sum(),
+        "advice broken": played.recommendation["broken"],
+        "share": played.shares["B"].iloc[3],
+        "advised": played.picked_arm == played.best_arm,
     }
 
 
@@ -66,6 +67,36 @@ def breaches(bench: Bench) -> None:
     show("The best arm breaks the bound. The first batch after a change is left out", rows)
 
 
+def level_run(seed: int, drift: float) -> tuple[int, int]:
+    """The bound is 9 and the noise 2. A averages 10 and B 8, and each batch has its own level."""
+    level = np.random.default_rng(seed).normal(10, drift, 4)
+    strategy = STRATEGIES[seed % 3](batches=4)
+    client = new_client(strategy, "AB", constraints=["z >= 9"], status_quo="A", seed=seed)
+
+    def mean(rows: pd.DataFrame) -> pd.Series:
+        return level[rows["trial_index"]] - 2 * (rows["arm"] == "B")
+
+    rows = run(
+        client, 4, 2000, seed, y=by_arm(B=0.1), z=lambda rows, rng: rng.normal(mean(rows), 2)
+    )
+    protected = (client.get_plans()["unprotected_share"] == 0).to_numpy()
+    return protected.sum(), (mean(rows).groupby(rows["trial_index"]).mean()[protected] < 9).sum()
+
+
+def drifting_level(bench: Bench) -> None:
+    rows = {}
+    for drift in (0.0, 0.2, 0.4):
+        jobs = (delayed(level_run)(seed, drift) for seed in range(bench.count(500)))
+        runs = pd.DataFrame(Parallel(bench.args.workers)(jobs), columns=["protected", "broken"])
+        cells = {
+            "runs": str(len(runs)),
+            "protected batches": str(runs["protected"].sum()),
+            "broken, %": percent(runs["broken"], runs["protected"]),
+        }
+        rows[f"the level's sd is {drift}"] = pd.Series(cells)
+    show("An absolute bound", rows)
+
+
 def uptake(bench: Bench) -> None:
     rows = {
         kind: pd.Series(
@@ -81,4 +112,4 @@ def uptake(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(breaches, uptake)
+    Bench(__doc__).run(breaches, drifting_level, uptake)
