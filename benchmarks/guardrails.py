@@ -1,6 +1,6 @@
 """A 99% guardrail in worlds where the model is wrong: how often it breaks, and what it costs.
 
-python -m benchmarks.guardrails [breaches] [drifting_level] [uptake] [--scale 0.1] [--only threshold ...]
+python -m benchmarks.guardrails [breaches] [drifting_level] [uptake] [--scale 0.1] [--only KIND ...]
 
 Replications take the three strategies in turn, and RHO and Top-Two both goals.
 """

@@ -19,9 +19,9 @@ from ax_rho.limits.projection import CUT_MARGIN, MeanLimit
 # Before the batches show otherwise, an arm's effect typically moves from one to the next by the
 # first share of its size and the second of its standard error, and the overall level by the third
 # share of the outcome's sd, or of its mean if that is less and no outcome is negative.
-EFFECT_STEP, UNSEEN_STEP, LEVEL_STEP = 0.07, 0.25, 0.035
+EFFECT_STEP, UNSEEN_STEP, LEVEL_STEP = 0.07, 0.15, 0.035
 # A recommendation is for things as they stand, so it allows for little more drift than has shown.
-ADVICE_STEPS = 0.25
+ADVICE_WARINESS = 0.25
 # A drifting level threatens every arm alike. It is given at most this share of the safest arm's
 # room, or no arm could ever be taken up; a batch that it could break is not called protected.
 MOST_LEVEL_DRIFT = 0.8
@@ -198,7 +198,7 @@ def logged_bound(
     if has_control and not sd[-1] > 0:  # With no variance to show it, they are still one arm.
         correlation[-2:, -2:] = 1
     shift, drift, level_drift = _drift(
-        found, effects, level, sign, drift_risk, ADVICE_STEPS if advice else 1.0
+        found, effects, level, sign, drift_risk, ADVICE_WARINESS if advice else 1.0
     )
     expected = pooled + shift
     most = MOST_LEVEL_DRIFT * max(0.0, -float(expected[rule][~untested].min()))
@@ -225,7 +225,7 @@ def logged_bound(
 
 
 def _drift(
-    found: _Measured, effects: Tensor, level: Tensor, sign: float, risk: float, pace: float
+    found: _Measured, effects: Tensor, level: Tensor, sign: float, risk: float, wariness: float
 ) -> tuple[Tensor, Tensor, float]:
     """By rule, how much worse than its pooled estimate the next batch is expected to be, and the
     margin for its effect's drift; then the margin for the level's."""
@@ -254,7 +254,7 @@ def _drift(
     error = (1 / variances).sum(0) ** -0.5
     step = np.hypot(EFFECT_STEP * np.append(size.numpy(), [0, 0]), UNSEEN_STEP * error)
     step[-1] = max(step[-1], LEVEL_STEP * float(scale) * (abs(level[-1]) if has_control else 1))
-    mean, most = forecast(values, variances, pace * step, risk)
+    mean, most = forecast(values, variances, step, risk, wariness)
     shift = mean.clip(min=0)
     drift = np.sqrt(((most - shift).clip(min=0) ** 2 - (ndtri(risk) * error) ** 2).clip(min=0))
     if has_control:
