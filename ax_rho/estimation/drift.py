@@ -5,10 +5,8 @@ from scipy.special import ndtr, softmax
 
 # The sd of a series' change from one batch to the next is log-normal around its typical size.
 LOG_STEPS = np.arange(-3.0, 4.01, 0.5)
-# A series may also move by far more than is typical: by about this many standard errors a batch.
-WILD_STEP = 3.0
-# The chance that it does so from the start, as when novelty wears off, and that it began to in
-# each of the last few batches.
+# A series may also move by a wild step, far larger than is typical. These are the chances that it
+# does from the start, as when novelty wears off, and that it began to in each recent batch.
 WILD_FROM_START, WILD_LATER, LATE_STARTS = 0.2, 0.005, 4
 BISECTIONS = 25
 
@@ -17,6 +15,7 @@ def forecast(
     values: np.ndarray,
     variances: np.ndarray,
     typical_step: np.ndarray,
+    wild_step: np.ndarray,
     risk: float,
     wariness: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -31,17 +30,16 @@ def forecast(
         values: (n_batches, n_series), oldest first.
         variances: The same shape, positive. A batch that says nothing has a vast one.
         typical_step: (n_series,) before the series is seen.
+        wild_step: (n_series,) likewise.
         risk: Between 0 and 1.
-        wariness: Scales what is feared before it is seen: that step, and a wild one's chance.
+        wariness: Scales what is feared before it is seen: the typical step, and a wild one's chance.
     """
     n_batches, n_steps = len(values), len(LOG_STEPS)
     late = range(max(2, n_batches - LATE_STARTS), n_batches)
     start = np.repeat([1, 1, *late], n_steps)[:, None]
-    wild = WILD_STEP * variances[-LATE_STARTS:].min(0) ** 0.5
-    sizes = [wariness * typical_step, *[wild] * (1 + len(late))]
+    sizes = [wariness * typical_step, *[wild_step] * (1 + len(late))]
     step_variance = np.concatenate([(np.exp(LOG_STEPS)[:, None] * size) ** 2 for size in sizes])
-    # One batch shows nothing of this, and a guess would bar all that a pilot can show to be safe.
-    chances = [wariness * WILD_FROM_START if n_batches > 1 else 1e-300, *[WILD_LATER] * len(late)]
+    chances = [wariness * WILD_FROM_START, *[WILD_LATER] * len(late)]
     log_prior = np.log([1 - sum(chances), *chances])
     log_weight = (log_prior[:, None] - LOG_STEPS**2 / 2).reshape(-1, 1) + 0 * step_variance
 

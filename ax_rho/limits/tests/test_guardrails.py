@@ -87,7 +87,9 @@ def test_a_cut_is_the_tangent_of_the_bound():
 
 def test_a_steady_series_is_pooled_and_a_moving_one_is_followed():
     values = np.array([[1.0, 0, 0], [3, 0, 5], [2, 0, 10], [2, 20, 15]])
-    mean, most = forecast(values, np.ones((4, 3)), np.array([1e-6, 0.3, 0.3]), 0.1, 0.01)
+    mean, most = forecast(
+        values, np.ones((4, 3)), np.array([1e-6, 0.3, 0.3]), np.full(3, 3.0), 0.1, 0.01
+    )
     assert (mean[0], most[0]) == pytest.approx((2, 2 + stats.norm.isf(0.1) / 2), abs=0.02)
     assert mean[1] > 19 and 17 < mean[2] < 20 < most[2]
 
@@ -97,8 +99,8 @@ def test_forecasts_are_passed_no_more_often_than_their_risk():
     step = 0.5 * rng.lognormal(size=2000)
     truth = (step * (rng.normal(size=2000) + rng.normal(size=(5, 2000)))).cumsum(0)
     seen = truth[:4] + rng.normal(size=(4, 2000))
-    _, most = forecast(seen, np.ones_like(seen), np.full(2000, 0.5), 0.05)
-    assert 0.02 < (truth[4] > most).mean() < 0.065
+    _, most = forecast(seen, np.ones_like(seen), *np.full((2, 2000), 0.5), 0.05)
+    assert 0.035 < (truth[4] > most).mean() < 0.065
 
 
 def test_the_first_batch_is_a_pilot():
