@@ -32,7 +32,7 @@ def forecast(
         typical_step: (n_series,) before the series is seen.
         wild_step: (n_series,) likewise.
         risk: Between 0 and 1.
-        wariness: Scales what is feared before it is seen: the typical step, and a wild one's chance.
+        wariness: Scales what is feared unseen: the typical step, and a wild one's chance.
     """
     n_batches, n_steps = len(values), len(LOG_STEPS)
     late = range(max(2, n_batches - LATE_STARTS), n_batches)

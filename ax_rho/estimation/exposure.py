@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.inference.adjustment import RegressionSums, shared_slopes, sum_regression
+from ax_rho.core.inference.cells import NORMAL_UNITS
 from ax_rho.core.inference.estimator import Estimates, estimate, estimate_in_parts
 from ax_rho.core.inference.scores import Logged, Scores, score_arms
 from ax_rho.errors import InputError
@@ -39,6 +40,8 @@ MOST_RULES = 64
 TRACE = 1e-3
 # Old batches say little of the next one. They are read back until one of these is passed:
 ENOUGH = (3, 2_000_000), (20, 30_000), (60, 0)  # batches and units
+# A handful of units adds only noise to an arm, if it is under this share of its largest batch.
+THIN = 0.03
 # Keeps a column that hardly varied in a batch from giving a few units all the weight.
 RIDGE = 0.02
 # A log of up to this many numbers is kept in memory, as each plan reads it several times.
@@ -86,6 +89,7 @@ def estimate_exposure(
     sums = {rows.label: _regression(snapshot, learned, rows) for rows in recent}
     fits = {label: _fit(found, context.cpu()) for label, found in sums.items()}
     counts = torch.stack([found.by_arm[:, 0] for found in sums.values()])
+    thin = dict(zip(sums, counts < (THIN * counts.amax(0)).clamp_max(NORMAL_UNITS), strict=True))
     seen, counts = (counts / counts.sum(1, keepdim=True)).sum(0), counts.sum(0)
     shares = None if plan is None else plan[1].cpu()
     rules = _Rules.of(counts if shares is None else shares, snapshot.arms.status_quo, shares)
@@ -96,7 +100,7 @@ def estimate_exposure(
             prediction = (block.design @ slopes).expand_as(block.probabilities)
             logged = block.logged(target, prediction, overfit)
             chance = None if plan is None else _chances(block, plan[0])
-            likeness = (block.design @ tilt).clamp_min(0)
+            likeness = (block.design @ tilt).clamp_min(0)[:, None] * ~thin[block.trial_index]
             yield None, block.trial_index, rules.score(logged, chance, likeness, level)
 
     batches = [batch for batch in snapshot.batches if batch.index in fits]
@@ -137,7 +141,7 @@ class _Rules:
     def score(
         self, logged: Logged, chance: Tensor | None, likeness: Tensor, level: float
     ) -> Scores:
-        """Scores for units with these chances (n_units, n_arms) under the plan."""
+        """Scores for units with these chances under the plan and these weights, by arm."""
         by_arm, is_open = score_arms(logged), logged.probabilities > 0
         weight, square = by_arm.weight, by_arm.expected_square.where(is_open, 0.0)
         wanted = torch.ones_like(weight) if chance is None else chance + TRACE
@@ -147,8 +151,9 @@ class _Rules:
             wanted[:, control] = 1
             wanted = torch.cat([wanted, (moved + TRACE)[:, None]], 1)
             weight, square = (torch.cat([t, t[:, control, None]], 1) for t in (weight, square))
+            likeness = torch.cat([likeness, likeness[:, control, None]], 1)
             column = torch.cat([column, column[control, None] - 1])
-        wanted = wanted * likeness[:, None] / self.mass[column]
+        wanted = wanted * likeness / self.mass[column]
         zeros = weight.new_zeros(len(weight), len(self.mass))
         return Scores(
             logged,
@@ -255,7 +260,7 @@ def _from_arm_means(snapshot: Snapshot, target: Target) -> Exposure | None:
         shares = (totals(given, units) / units.sum()).expand(len(given), -1)
         level = float(units @ values / units.sum())
         logged = Logged(given, shares, values, torch.full_like(shares, level), count=units)
-        pieces.append((None, batch, rules.score(logged, None, torch.ones_like(units), level)))
+        pieces.append((None, batch, rules.score(logged, None, torch.ones_like(shares), level)))
     seen = torch.stack([scores.logged.probabilities[0] for *_, scores in pieces]).sum(0)
     return rules.estimated(pieces, seen)
 

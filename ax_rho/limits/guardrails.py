@@ -11,6 +11,7 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from ax_rho.core.linalg import by_row_blocks
 from ax_rho.estimation.exposure import Rule, estimate_exposure
 from ax_rho.experiment.goals import Constraint, Target
 from ax_rho.experiment.observations import PAST, batch_rows
@@ -23,6 +24,7 @@ from ax_rho.models.base import LinearBelief
 from ax_rho.models.fitting import has_evidence, linear_belief
 
 MOST_RISK_SHARES = 10
+MOST_EXPANDED = 1 << 23  # numbers of a design in a basis that are held at once
 # A plan that the log rejects is made again under the log's bound, which moves its people and so
 # calls for a new check. So that this ends, ever more of the safest arm's room is held back.
 HELD_BACK = (0.01, 0.05, 0.12, 0.25, 0.5, 0.8, 0.95)
@@ -44,37 +46,43 @@ class Guardrail:
     target: Target = ()
 
     def columns(self, design: Tensor) -> Tensor:
-        is_design = design.shape[-1] != self.belief.posterior.mean.shape[-1]
-        return self.belief.columns(design) if is_design else design
+        """The design in the belief's basis, unless that would take too much memory."""
+        return design if len(design) * len(self.context) > MOST_EXPANDED else self._expanded(design)
 
-    def _at(self, columns: Tensor, weight: Tensor, probabilities: Tensor) -> tuple[float, ...]:
-        """The excess, its sd, and the part of its variance that is drift."""
-        contrast, fitted = self._contrast(columns, weight, probabilities), self.belief.posterior
-        drift = (1 - self.ratio) ** 2 * fitted.batch_variance
-        sd = ((contrast * fitted.times_covariance(contrast)).sum() + drift).clamp_min(1e-300).sqrt()
+    def _expanded(self, design: Tensor) -> Tensor:
+        return design if design.shape[-1] == len(self.context) else self.belief.columns(design)
+
+    def _exposure(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> Tensor:
+        """The weights (n_arms, n_columns) on the coefficients that give the batch's mean."""
+        size = max(1, MOST_EXPANDED // len(self.context))
+        blocks = zip(*(t.split(size) for t in (design, weight, probabilities)), strict=True)
+        return torch.stack([(p.T * w) @ self._expanded(x) for x, w, p in blocks]).sum(0)
+
+    def _at(self, exposure: Tensor) -> tuple[float, float, float, Tensor]:
+        """The excess, its sd, the part of its variance that is drift, and the sd's gradient."""
+        contrast, fitted = exposure.clone(), self.belief.posterior
+        contrast[self.baseline] -= self.ratio * exposure.sum(0)
+        pull, drift = (
+            fitted.times_covariance(contrast),
+            (1 - self.ratio) ** 2 * fitted.batch_variance,
+        )
+        sd = ((contrast * pull).sum() + drift).clamp_min(1e-300).sqrt()
         most = self.sign * (contrast * fitted.mean).sum() + self.sigmas * sd
-        return float(most) + self.slack - self.bound, float(sd), float(drift)
-
-    def _contrast(self, columns: Tensor, weight: Tensor, probabilities: Tensor) -> Tensor:
-        """The weights (n_arms, n_columns) on the coefficients, net of the baseline's."""
-        contrast = probabilities.T @ (columns * weight[:, None])
-        contrast[self.baseline] -= self.ratio * contrast.sum(0)
-        return contrast
+        return float(most) + self.slack - self.bound, float(sd), float(drift), pull / sd
 
     def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
-        return self._at(self.columns(design), weight, probabilities)[0]
+        return self._at(self._exposure(design, weight, probabilities))[0]
 
     def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
-        columns, fitted = self.columns(design), self.belief.posterior
-        excess, sd, drift = self._at(columns, weight, probabilities)
+        exposure = self._exposure(design, weight, probabilities)
+        excess, sd, drift, gradient = self._at(exposure)
         if excess <= 0:
             return None
-        pull = fitted.times_covariance(self._contrast(columns, weight, probabilities))
-        coefficients = self.sign * fitted.mean + self.sigmas / sd * pull
-        baseline = self.ratio * float(weight @ columns @ coefficients[self.baseline])
+        coefficients = self.sign * self.belief.posterior.mean + self.sigmas * gradient
+        baseline = self.ratio * float(exposure.sum(0) @ coefficients[self.baseline])
         return MeanLimit(
             self.name,
-            columns @ coefficients.T,
+            by_row_blocks(lambda x: self._expanded(x) @ coefficients.T, len(self.context), design),
             self.bound + baseline - self.sigmas * (drift / sd + CUT_MARGIN * sd),
             slack=self.slack,
             coefficients=coefficients,

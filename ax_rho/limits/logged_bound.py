@@ -256,10 +256,11 @@ def _drift(
     error = (1 / variances).sum(0) ** -0.5
     step = np.hypot(EFFECT_STEP * np.append(size.numpy(), [0, 0]), UNSEEN_STEP * error)
     # One batch shows no change of effect, and a wild guess would bar all that a pilot can show.
-    wild = WILD_STEP * variances[-3:].min(0) ** 0.5 if len(values) > 1 else step.copy()
+    n_telling = (variances < 100 * variances.min(0)).sum(0)
+    wild = np.where(n_telling > 1, WILD_STEP * variances[-3:].min(0) ** 0.5, step)
     level_size = float(scale * (abs(level[-1]) if has_control else 1))
     step[-1] = max(step[-1], LEVEL_STEP * level_size)
-    wild[-1] = max(wild[-1], WILD_LEVEL_STEP * level_size)
+    wild[-1] = max(wild[-1], WILD_LEVEL_STEP * wariness * level_size)
     mean, most = forecast(values, variances, step, wild, risk, wariness)
     shift = mean.clip(min=0)
     drift = np.sqrt(((most - shift).clip(min=0) ** 2 - (ndtri(risk) * error) ** 2).clip(min=0))

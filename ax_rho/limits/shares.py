@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import pad_to
+from ax_rho.core.linalg import by_row_blocks, pad_to
 from ax_rho.estimation.exposure import Rule
 from ax_rho.experiment.people import Group, People
 from ax_rho.experiment.snapshot import Snapshot
@@ -174,12 +174,14 @@ class Prices:
     def of(cls, feasible: FeasibleSet, groups: list[Group], budgets: Collection[str]) -> "Prices":
         linear = feasible.design.new_zeros(feasible.reserved.shape[-1], feasible.design.shape[-1])
         by_group: dict[Group, Tensor] = {}
-        by_budget, curved = {}, []
+        by_budget: dict[str, float] = {}
+        curved: dict[int, tuple[Basis, Tensor]] = {}  # a guardrail's cuts share its basis
         for limit, price in zip(feasible.limits, feasible.prices.tolist(), strict=True):
             if price == 0:
                 continue
             if limit.coefficients is not None and limit.basis is not None:
-                curved.append((limit.basis, price * limit.coefficients))
+                earlier = curved[id(limit.basis)][1] if id(limit.basis) in curved else 0
+                curved[id(limit.basis)] = limit.basis, price * limit.coefficients + earlier
             elif limit.coefficients is not None:
                 linear += price * limit.coefficients
             elif limit.name in budgets:
@@ -189,7 +191,7 @@ class Prices:
             else:
                 group = groups[limit.group - FIRST_GROUP]
                 by_group[group] = price * limit.values + by_group.get(group, 0)
-        return cls(linear, by_group, by_budget, feasible.temper, tuple(curved))
+        return cls(linear, by_group, by_budget, feasible.temper, tuple(curved.values()))
 
     def charged(
         self, scores: Tensor, people: People, budgets: Sequence[Budget], unpriced: Collection[str]
@@ -202,7 +204,8 @@ class Prices:
         design = people.design[:, :n_columns]
         scores = torch.addmm(scores, design, self.linear.to(design).T, beta=self.temper, alpha=-1)
         for basis, coefficients in self.curved:
-            scores -= basis(design) @ coefficients.to(design).T
+            charge = partial(_in_basis, basis, coefficients.to(design))
+            scores -= by_row_blocks(charge, coefficients.shape[-1], design)
         for group, price in self.by_group.items():
             if group in people.groups:
                 scores -= people.groups[group][:, None] * price.to(design)
@@ -210,6 +213,10 @@ class Prices:
             if budget.name in self.by_budget and budget.name not in unpriced:
                 scores -= self.by_budget[budget.name] * budget.values(people)[..., :n_arms]
         return pad_to(scores, people.allowed.shape[-1])
+
+
+def _in_basis(basis: Basis, coefficients: Tensor, design: Tensor) -> Tensor:
+    return basis(design) @ coefficients.T
 
 
 def priced_rule(
