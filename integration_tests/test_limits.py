@@ -131,7 +131,7 @@ def revenue(rows, rng):
 def test_a_guardrail_pilots_then_protects_and_still_learns(strategy):
     constraints = ["revenue >= 0.98 * baseline"]
     client = new_client(strategy(features=["age"]), constraints=constraints, status_quo="A")
-    rows = run(client, 4, 1000, y=by_arm(B=0.3, C=0.6), revenue=revenue)
+    rows = run(client, 4, 3000, y=by_arm(B=0.3, C=0.6), revenue=revenue)
     np.testing.assert_allclose(probabilities(client, 0)["A"], 0.8)
     assert client.get_plans()["unprotected_share"].tolist() == pytest.approx([0.2, 0, 0, 0])
     assert (rows["arm"].eq("C").groupby(rows["trial_index"]).mean()[1:] <= 0.2 / 3).all()

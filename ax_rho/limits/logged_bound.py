@@ -20,8 +20,9 @@ from ax_rho.limits.projection import CUT_MARGIN, MeanLimit
 # first share of its size and the second of its standard error, and the overall level by the third
 # share of the outcome's sd, or of its mean if that is less and no outcome is negative.
 EFFECT_STEP, UNSEEN_STEP, LEVEL_STEP = 0.07, 0.15, 0.025
-# A wild step is this many standard errors of a batch or, for the level, this share of that size.
-WILD_STEP, WILD_LEVEL_STEP = 3.0, 0.15
+# An effect's wild step is this many of a batch's standard errors, up to this share of the
+# outcome's sd. The level's is that share of the size above.
+WILD_STEP, WILD_SHARE = 3.0, 0.15
 # A recommendation is for things as they stand, so it allows for little more drift than has shown.
 ADVICE_WARINESS = 0.25
 # A drifting level threatens every arm alike. It is given at most this share of the safest arm's
@@ -257,10 +258,13 @@ def _drift(
     step = np.hypot(EFFECT_STEP * np.append(size.numpy(), [0, 0]), UNSEEN_STEP * error)
     # One batch shows no change of effect, and a wild guess would bar all that a pilot can show.
     n_telling = (variances < 100 * variances.min(0)).sum(0)
-    wild = np.where(n_telling > 1, WILD_STEP * variances[-3:].min(0) ** 0.5, step)
+    wild = (WILD_STEP * variances[-3:].min(0) ** 0.5).clip(
+        max=WILD_SHARE * float(found.noise.sqrt())
+    )
+    wild = np.where(n_telling > 1, np.maximum(wild, step), step)
     level_size = float(scale * (abs(level[-1]) if has_control else 1))
     step[-1] = max(step[-1], LEVEL_STEP * level_size)
-    wild[-1] = max(wild[-1], WILD_LEVEL_STEP * wariness * level_size)
+    wild[-1] = max(wild[-1], WILD_SHARE * wariness * level_size)
     mean, most = forecast(values, variances, step, wild, risk, wariness)
     shift = mean.clip(min=0)
     drift = np.sqrt(((most - shift).clip(min=0) ** 2 - (ndtri(risk) * error) ** 2).clip(min=0))
