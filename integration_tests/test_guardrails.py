@@ -80,6 +80,14 @@ def test_a_safe_better_arm_is_taken_up_by_steps():
     assert client.get_best_parameterization()[0] == {"arm": "B"}
 
 
+def test_a_guardrail_widens_a_control_share_no_further_than_it_must():
+    client, rows = guarded(
+        uniform_strategy(control_share=0.1), lambda r: 10 - 0.6 * (r["arm"] == "B")
+    )
+    assert client.get_plans()["unprotected_share"].iloc[-1] == 0
+    assert 0.3 < rows["arm"][-2000:].eq("B").mean() < 0.5 / 0.6
+
+
 def test_an_added_arm_is_unprotected_until_it_has_outcomes():
     client, _ = guarded(uniform_strategy(), lambda rows: 10 + 0 * rows["x"], batches=3)
     client.add_arms(pd.DataFrame({"arm": ["C"]}))

@@ -9,10 +9,12 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ax_rho.core.linalg import by_row_blocks
+from ax_rho.errors import InputError
 
 # More hard limits than this, all on arms alone, are kept by rounding each arm's count.
 FEW_LIMITS = 2
 PROBABILITY_BITS = 32
+MOST_ROUNDED = 50_000_000  # units times arms: rounding counts holds several such tables
 SETTLED = 1e-13
 
 
@@ -75,6 +77,12 @@ def draw(
     if stratum is None and not _by_counts(hard):
         arms[order] = _round_by_tree(probabilities, order, hard, generator)
         return arms
+    if probabilities.numel() > MOST_ROUNDED:
+        raise InputError(
+            f"{len(order):,} units by {probabilities.shape[1]:,} arms are too many to draw with "
+            f"strata, or with over {FEW_LIMITS} budgets and capacities: the limit on their product "
+            f"is {MOST_ROUNDED:,}. Use smaller batches, or a Dask table."
+        )
     stratum = torch.zeros_like(order) if stratum is None else stratum
     order = _like_beside_like(order, hard, stratum)
     by_unit = any(values.dim() == 2 for values in hard)

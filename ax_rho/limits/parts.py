@@ -149,8 +149,8 @@ def fit_part(
     settings, control = snapshot.settings, snapshot.arms.status_quo
     reserve = policy.reserve
     if settings.control_share is not None and control is not None:
-        is_pilot = checked is not None and checked.logged is None
-        share = max(settings.control_share, (reserve.control_share or 0) * is_pilot)
+        # A guardrail may have given the status quo more than was stated.
+        share = max(settings.control_share, (reserve.control_share or 0) * (checked is not None))
         reserve = replace(reserve, control=control, control_share=share)
     fitted = _fit(
         _Part(snapshot, people, policy, reserve, budgets, allowances, spare), checked, may_read

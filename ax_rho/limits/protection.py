@@ -38,6 +38,8 @@ LEAST_GROWTH = 2.0
 # The default floor of a protected batch is at least this: the log can vouch for the next plan only
 # where people of every kind had a fair chance of each arm, and of the status quo.
 PROTECTED_FLOOR = 0.15
+# Where `control_share` leaves too many to protect, this part of them is tried, again and again.
+NARROWING = 0.7
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class _Batch:
         for kept in [steps, []] if steps else [steps]:  # Steps yield to what the user stated.
             with suppress(InfeasibleLimits):
                 return batch.limits(stated, guardrails, logged, kept)
+        # The evidence may vouch for more people than a pilot takes, though not for all the rest.
+        exposed = 1 - (stated or 1)
+        while (exposed := NARROWING * exposed) > self.snapshot.settings.pilot_share:
+            with suppress(InfeasibleLimits):
+                return batch.limits(1 - exposed, guardrails, logged, steps)
         return None
 
     def pilot(self, in_doubt: Tensor) -> BatchLimits:

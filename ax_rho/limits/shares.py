@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import by_row_blocks, pad_to
+from ax_rho.errors import InputError
 from ax_rho.estimation.exposure import Rule
 from ax_rho.experiment.people import Group, People
 from ax_rho.experiment.snapshot import Snapshot
@@ -19,6 +20,8 @@ from ax_rho.tables import codec
 from ax_rho.tables.frames import as_text
 
 THIS_BATCH, ALL_BATCHES, LATER_BATCHES, FIRST_GROUP = range(4)
+# A limit on each arm takes a table of arms by arms.
+MOST_ARMS_WITH_SHARES = 4000
 
 
 @codec.registered("Reserve")
@@ -112,6 +115,11 @@ def share_limits(snapshot: Snapshot, people: People) -> list[MeanLimit]:
     for share in snapshot.settings.shares:
         if share.arm is None:
             live = arms.live.nonzero()[:, 0].tolist()
+            if len(live) > MOST_ARMS_WITH_SHARES:
+                raise InputError(
+                    f"{share} bounds each of {len(live):,} arms, and can serve up to "
+                    f"{MOST_ARMS_WITH_SHARES:,}. Name the arms, or use floor for a least share."
+                )
             chosen = [(arms.labels[a], torch.arange(len(arms)) == a) for a in live]
         else:
             chosen = [(as_text(share.arm), arms.select(share.arm))]

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import one_hot
 
+from ax_rho import InputError
 from ax_rho.core.tests.reference import F64, normal, seeded
 from ax_rho.limits.draw import draw, rounding_slack
 
@@ -79,3 +80,5 @@ def test_units_that_are_alike_need_no_table_of_units_by_arms():
     shares, cost = torch.full((n,), 1 / n, dtype=F64), torch.arange(n).double()
     arms = draw(shares.expand(n, -1), torch.arange(n), seeded(0), [cost])
     assert torch.equal(arms.sort().values, torch.arange(n))
+    with pytest.raises(InputError, match="too many to draw with strata"):
+        draw(shares.expand(n, -1), torch.arange(n), seeded(0), [cost], torch.arange(n) % 2)
