@@ -17,7 +17,8 @@ from ax_rho.core.statistics import Statistics, in_periods
 # Standard deviations of a step or a wobble that are weighed, in units of the outcome's own.
 SIZES = (0.002, 0.006, 0.02, 0.06, 0.2, 0.6)
 # Prior chances of steps and of wobbles: in all arms, and in some one arm alone.
-CHANCES_FOR_ALL, CHANCES_FOR_ONE = (0.2, 0.1), (0.3, 0.05)
+# Wobbles are common in real experiments, and taking one for a step loses the earlier data.
+CHANCES_FOR_ALL, CHANCES_FOR_ONE = (0.1, 0.2), (0.2, 0.2)
 # And that what all arms share follows its likeliest law, only that law's wobbles, or stays still.
 SHARED_CHANCES = (0.1, 0.2, 0.7)
 MOST_ARMS = 16  # Those with most units are judged, and set the rate for the others.

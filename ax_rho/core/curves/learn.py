@@ -17,6 +17,8 @@ from ax_rho.core.sample import Sample
 # It falls in proportion past this many rows, where time counts and real curves are plain to see.
 TEST_LEVEL, MANY_ROWS = 0.02, 4000
 FEWEST_ROWS = 100
+# Landmarks leave in exported policies, so each is a mean of this many rows or more, never a person.
+BLEND = 5
 # Residuals under this share of the outcome's variance are the fit's own rounding.
 EXACT_FIT = 1e-5
 FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # Between these, four times the root of the rows.
@@ -31,8 +33,8 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
     """The leading principal components of a kernel's Nyström columns; what they leave over."""
     metric, ratio = learn_metric(rows, signs.relevance)
     count = int(4 * (scale_up * len(rows.residual)) ** 0.5)
-    count = min(max(count, FEWEST_LANDMARKS), MOST_LANDMARKS)
-    landmarks = (rows.landmarks(metric, count, passes=2) @ metric).double()
+    count = min(max(count, FEWEST_LANDMARKS), MOST_LANDMARKS, len(rows.residual) // BLEND)
+    landmarks = (rows.landmarks(metric, count, passes=2, fewest=BLEND) @ metric).double()
     mixing = whitening(landmarks, 1e-4)
     kernel = matern(rows.features @ metric, landmarks.float())
     mean = kernel.mean(0)

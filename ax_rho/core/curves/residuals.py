@@ -80,8 +80,11 @@ class Residuals:
             points = rows @ (vectors * values.rsqrt())
         return values, vectors
 
-    def landmarks(self, metric: Tensor, count: int, passes: int) -> Tensor:
-        """Up to `count` k-means centres under `metric`, as rows of features."""
+    def landmarks(self, metric: Tensor, count: int, passes: int, fewest: int = 0) -> Tensor:
+        """Up to `count` k-means centres under `metric`, as rows of features.
+
+        A centre of under `fewest` rows moves to the mean of that many nearest ones.
+        """
         rows = self.features[self.shuffled[: 32 * count]]
         points = rows @ metric
         # Discrete features repeat, and equal landmarks would be wasted.
@@ -94,6 +97,9 @@ class Residuals:
             nearest = torch.from_numpy(closeness.numpy().argmax(1))
             members = torch.bincount(nearest, minlength=len(centres))[:, None].to(rows)
             centres = (1e-3 * centres).index_add(0, nearest, rows) / (members + 1e-3)
+        if (small := members[:, 0] < fewest).any():
+            near = torch.cdist(centres[small] @ metric, points).topk(fewest, largest=False).indices
+            centres[small] = rows[near].mean(1)
         return centres
 
 
