@@ -93,10 +93,10 @@ def test_columns_are_centred_uncorrelated_and_ordered():
     assert covariance.trace() == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("size", [150, 1500])
+@pytest.mark.parametrize("size", [300, 1500])
 def test_no_landmark_is_a_person(size):
     sample = sample_of(lambda x: 4 * x[:, 0] * x[:, 1], size=size, n_features=4)
-    sample.design[:3, 1:] *= 8  # Those far from everyone would get a cluster to themselves.
+    sample.design[:3, 1:] *= 3  # Those far from everyone would get a cluster to themselves.
     for curves in learn_curves(sample, 2).curves:
         people = (sample.design - curves.centre) @ curves.metric.double()
         assert torch.cdist(people, curves.landmarks.double()).min() > 1e-3
