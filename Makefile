@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONTRACT := integration_tests/test_contract.py integration_tests/test_features.py \
-	integration_tests/storage/test_formats.py ax_rho/tables
+	integration_tests/test_export.py integration_tests/storage/test_formats.py ax_rho/tables
 
 .PHONY: install demo docs test test-oldest lint
 install: .venv/installed

@@ -117,7 +117,7 @@ def test_ids_of_any_type_survive_a_reload(make_id, in_parquet, tmp_path):
     client.attach_outcomes(batch.assign(y=batch["arm"] == "C")[::-1])
     assert set(client.recommend(units)["arm"]) == {"C"}
     client.export_log(tmp_path / "log.csv")
-    log = pd.read_csv(tmp_path / "log.csv", dtype={"unit_id": str})
+    log = pd.read_csv(tmp_path / "log.csv", dtype={"unit_id": str}, engine="python")
     assert log["unit_id"].nunique() == len(ids)
 
 

@@ -104,11 +104,9 @@ class BatchPolicy:
         Example:
             >>> client.get_policy().save("policy.json")
         """
-        text = codec.dumps(self)
-        write_json(
-            {"format": FORMAT, "crc32": zlib.crc32(text.encode()), "policy": json.loads(text)},
-            filepath,
-        )
+        policy = json.loads(codec.dumps(self))
+        checksum = zlib.crc32(json.dumps(policy, separators=(",", ":"), sort_keys=True).encode())
+        write_json({"format": FORMAT, "crc32": checksum, "policy": policy}, filepath)
 
     @staticmethod
     def load(filepath: str | os.PathLike[str]) -> "BatchPolicy":
@@ -134,7 +132,10 @@ class BatchPolicy:
             stored = json.load(file)
             if stored["format"] > FORMAT:
                 raise NewerFormatError(f"Upgrade ax-rho to read {source}.")
-            text = json.dumps(stored["policy"], separators=(",", ":"))
+            # Since format 2 the order of keys, which other tools may change, does not count.
+            text = json.dumps(
+                stored["policy"], separators=(",", ":"), sort_keys=stored["format"] > 1
+            )
             if zlib.crc32(text.encode()) != stored["crc32"]:
                 raise DamagedStateError(f"Cannot read {source}: it does not match its checksum.")
             return codec.loads(text)
