@@ -118,7 +118,7 @@ def test_ids_of_any_type_survive_a_reload(make_id, in_parquet, tmp_path):
     assert set(client.recommend(units)["arm"]) == {"C"}
     client.export_log(tmp_path / "log.csv")
     log = pd.read_csv(tmp_path / "log.csv", dtype={"unit_id": str}, engine="python")
-    assert log["unit_id"].nunique() == len(ids)
+    assert len(set(log["unit_id"])) == len(ids)
 
 
 def test_polars_and_arrow_tables_serve_as_pandas_ones_do():
