@@ -1,6 +1,7 @@
 """Batched adaptive experiments over people with features, as Ax generation strategies."""
 
 from ax_rho.allocators.base import Allocator, NextBatch, Plan, Policy
+from ax_rho.analysis.gain_curve import GainCurve
 from ax_rho.analysis.low_rank_tables import LowRankTables, low_rank_tables
 from ax_rho.analysis.policy_value import PolicyValue
 from ax_rho.analysis.stopping import RegretStoppingStrategy, StoppingSummary
@@ -35,6 +36,7 @@ __all__ = [
     "ConflictError",
     "DamagedStateError",
     "FetchError",
+    "GainCurve",
     "InfeasibleLimits",
     "InputError",
     "KnownMetric",

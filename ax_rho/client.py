@@ -19,9 +19,10 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards import default_analyses
 from ax_rho.analysis.effects import effects_table
+from ax_rho.analysis.gain_curve import GainCurve, gain_curve
 from ax_rho.analysis.log import log_parts, trial_summary, write_log
+from ax_rho.analysis.person_effects import person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
-from ax_rho.analysis.report import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.winner import winner_row
 from ax_rho.ax_bridge import catalogue, derived
@@ -59,6 +60,7 @@ from ax_rho.partitioned import outcomes as partitioned_outcomes
 from ax_rho.partitioned.batch import PartitionedUnits
 from ax_rho.partitioned.recommend import recommend_lazily
 from ax_rho.persistence.store import Arguments, Result, Store, Verb, atomic, one_call_at_a_time
+from ax_rho.report.page import render_report
 from ax_rho.tables import parquet
 from ax_rho.tables.derived import Capped, Ratio
 
@@ -957,6 +959,65 @@ class BatchClient(Client):
             self._snapshot(), rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
         )
 
+    def predict_effects(
+        self,
+        people: pd.DataFrame,
+        *,
+        metric: str | None = None,
+        reference: ArmSelector | None = None,
+    ) -> pd.DataFrame:
+        """What the model expects each arm to change for each person, against a reference arm.
+
+        Args:
+            people: The strategy's features. A Dask table gives a lazy Dask table.
+            metric: By default the objective.
+            reference: By default the status quo, or else the first arm.
+
+        Returns:
+            A row for each person and each other arm in use, under the person's index: `unit_id`
+            if it was given, `arm_name`, each parameter, the `effect` and its `sem`.
+
+        Raises:
+            DataRequiredError: If no outcome of the metric counts yet.
+            InputError: If a feature is lacking, or a name is unknown.
+
+        Example:
+            >>> client.predict_effects(new_people).groupby("email")["effect"].mean().idxmax()
+            'long'
+        """
+        return person_effects(self._snapshot(), people, metric, reference)
+
+    def estimate_gain_curve(
+        self,
+        *,
+        cost: str | None = None,
+        at: Sequence[float] | None = None,
+        reference: ArmSelector | None = None,
+        level: float = 0.95,
+    ) -> GainCurve:
+        """What treating those who respond most would earn, at each share treated or budget.
+
+        Each batch scores the choices that the data before it would have made.
+
+        Args:
+            cost: A metric that is known in advance, to spend budgets on. By default the curve
+                runs over the share of people who are treated.
+            at: The shares, or budgets a person. By default ten, up to treating everyone.
+            reference: What the others get: by default the status quo, or else the first arm.
+            level: The share of intervals that hold.
+
+        Returns:
+            The table, and whether targeting beats spending as much at random.
+
+        Raises:
+            InputError: If it is too early, or `cost` is not known in advance.
+
+        Example:
+            >>> client.estimate_gain_curve(at=[0.5, 1]).table["gain"].round(1).tolist()
+            [0.3, 0.5]
+        """
+        return gain_curve(self._snapshot(), cost=cost, at=at, reference=reference, level=level)
+
     def get_stopping_summary(self) -> StoppingSummary:
         """Whether to go on.
 
@@ -1016,7 +1077,7 @@ class BatchClient(Client):
     def write_report(
         self, filepath: str | os.PathLike[str], analyses: Sequence[Analysis] | None = None
     ) -> None:
-        """Write the cards as one HTML file that opens offline.
+        """Write the decision and the evidence for it as one HTML file that opens offline.
 
         Args:
             filepath: Where to write. A file already there is replaced in one step.

@@ -19,7 +19,7 @@ MODULES = {
 LAYERS = [
     {"errors"},
     {"files", "cache"},
-    {"core", "tables"},
+    {"core", "tables", "report"},
     {"experiment"},
     {"models"},
     {"estimation"},
@@ -29,7 +29,7 @@ LAYERS = [
     {"partitioned"},
     {"ax_bridge"},
     {"analysis", "persistence", "extension"},
-    {"options", "report", "export"},
+    {"options", "export"},
     {"strategies", "client"},
     {"comparison"},
 ]

@@ -20,7 +20,7 @@ from ax_rho.estimation.pools import Effects, estimate_pools
 from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.goals import Target, target_of
 from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.snapshot import Snapshot, once
 from ax_rho.experiment.waiting import waiting_note
 from ax_rho.tables.derived import Ratio
 
@@ -119,6 +119,7 @@ def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Tar
     return {metric: available[metric] for metric in wanted}
 
 
+@once
 def measure_of(snapshot: Snapshot, target: Target) -> Measure:
     ratio = snapshot.derived.get(target[0][0])
     if len(target) > 1 or not isinstance(ratio, Ratio):

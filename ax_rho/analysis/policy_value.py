@@ -13,20 +13,20 @@ from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
 from ax_rho.batch.recommend import choose_by_value
+from ax_rho.core.inference.cells import ROUNDING
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.scores import Scores, score_rules
 from ax_rho.core.inference.tree import Tree
 from ax_rho.errors import InputError
-from ax_rho.estimation.holdout import Step, known_before, split, steps_of
+from ax_rho.estimation.holdout import fits_before, split, steps_of
 from ax_rho.estimation.layouts import one_arm
 from ax_rho.estimation.logged import LoggedUnits, read_blocks
-from ax_rho.estimation.working_model import REFIT_GROWTH, WorkingModel
-from ax_rho.experiment.population import average_unit, enrolled, enrolled_context
+from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.base import Belief
-from ax_rho.models.fitting import belief, has_evidence, linear_belief
+from ax_rho.models.fitting import belief
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -100,7 +100,7 @@ def policy_value(
     chosen = None if trial_indices is None else {snapshot.batch(i).index for i in trial_indices}
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
     sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
-    learned = _learn(snapshot, steps, sample, tree_depth)
+    learned = _learn(snapshot, sample, tree_depth)
     model = None if rule is None else WorkingModel(snapshot, target)
     control, n_arms = snapshot.arms.status_quo, len(snapshot.arms)
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
@@ -175,25 +175,12 @@ def require_tree(snapshot: Snapshot, depth: int) -> None:
         raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
 
 
-def _learn(
-    snapshot: Snapshot, steps: list[Step], sample: Tensor, tree_depth: int | None
-) -> list[_Learned | None]:
-    objective = snapshot.goals.objective
-    learned: list[_Learned | None] = []
-    latest, seen, fitted_on = None, 0.0, 0.0
-    for step in steps:
-        if seen >= REFIT_GROWTH * fitted_on:
-            view = known_before(snapshot, step)
-            if has_evidence(view, objective):
-                fitted = belief(view, objective)
-                tree = tree_for(snapshot, fitted, sample, tree_depth) if tree_depth else None
-                linear = linear_belief(view, objective)
-                people = enrolled(snapshot) or average_unit(snapshot, 1.0)
-                context = linear.context(enrolled_context(snapshot), people.design, people.size)
-                latest, fitted_on = _Learned(view, fitted, linear.arm_means(context)[0], tree), seen
-        learned.append(latest)
-        seen += step.n_rows
-    return learned
+def _learn(snapshot: Snapshot, sample: Tensor, tree_depth: int | None) -> list[_Learned | None]:
+    fits, learned = fits_before(snapshot), {}
+    for fit in dict.fromkeys(filter(None, fits)):
+        tree = tree_for(snapshot, fit.fitted, sample, tree_depth) if tree_depth else None
+        learned[fit] = _Learned(fit.view, fit.fitted, fit.arm_means, tree)
+    return [fit and learned[fit] for fit in fits]
 
 
 def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:
@@ -215,6 +202,13 @@ def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:
     return torch.tensor([one_arm(snapshot, arm) for arm in chosen])[codes]
 
 
+def values_and_ends(estimates: Estimates, level: float) -> Tensor:
+    """(3, n_targets). Two rules that made the same choices differ by 0, not by rounding errors."""
+    ends = torch.stack([estimates.value, *interval(estimates, level)])
+    size, error = estimates.value.abs().nan_to_num().max(), estimates.variance.max().sqrt()
+    return ends.masked_fill((ends.abs() <= ROUNDING * size + ROUNDING**0.5 * error).all(0), 0.0)
+
+
 def _table(
     snapshot: Snapshot, estimates: Estimates, names: list[str], recommended: bool, level: float
 ) -> pd.DataFrame:
@@ -224,9 +218,7 @@ def _table(
         "control": "status quo",
         "tree": "tree",
     }
-    ends = torch.stack([estimates.value, *interval(estimates, level)]).unflatten(
-        1, (-1, len(names))
-    )
+    ends = values_and_ends(estimates, level).unflatten(1, (-1, len(names)))
     columns = dict(zip(["mean", "ci_low", "ci_high"], ends[:, 0].numpy(), strict=True))
     prefixes = {"blind": "over_best_arm", "control": "over_status_quo", "policy": "over_policy"}
     for name, prefix in prefixes.items():

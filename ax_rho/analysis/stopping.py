@@ -35,6 +35,7 @@ from ax_rho.models.low_rank import rows_by_batch
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
+NEGLIGIBLE = 1e-4
 LEAST_DRAWS = 512
 # Each look is a refit, so the chart of a long run shows only this many.
 MAX_LOOKS = 12
@@ -67,6 +68,8 @@ class StoppingSummary:
     verdict: str
 
     def __str__(self) -> str:
+        if self.expected_regret <= NEGLIGIBLE * self.gain_so_far:
+            return "Stopping now is expected to lose next to nothing."
         words = f"Stopping now is expected to lose {format_number(self.expected_regret)} a unit."
         if self.batches_left and not math.isnan(self.expected_gain):
             gain = format_number(self.expected_gain)

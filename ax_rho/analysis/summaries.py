@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import stats
+from torch import Tensor
 
 from ax_rho.analysis.health import by_batch_and_arm
 from ax_rho.analysis.tree_rules import sample_units
@@ -15,9 +16,9 @@ from ax_rho.batch import recommend
 from ax_rho.batch.assign import stored_policy
 from ax_rho.estimation.logged import read_blocks
 from ax_rho.estimation.tally import tally
-from ax_rho.experiment.people import PeopleReader
+from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.population import enrolled_context, target_population
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.snapshot import Snapshot, once
 from ax_rho.limits.guardrails import guardrail_for
 from ax_rho.models.fitting import belief
 from ax_rho.tables.encoding import MAX_CATEGORIES, Feature
@@ -25,6 +26,9 @@ from ax_rho.tables.frames import levels, numbers
 
 SHOWN_FEATURES = 3
 SHOWN_LEVELS = 5
+# A feature is shown if knowing it changes the likely arm of at least this share of the units.
+LEAST_SWAY = 0.05
+EVERYONE = "everyone"
 LIMIT_COLUMNS = ["limit", "trial_index", "value", "margin", "bound", "within"]
 
 
@@ -36,6 +40,7 @@ def shares_table(snapshot: Snapshot) -> pd.DataFrame:
     return by_batch_and_arm(snapshot, n_units=assigned.astype(int), **columns)
 
 
+@once
 def limits_table(snapshot: Snapshot) -> pd.DataFrame:
     """Each budget, capacity and guardrail in each batch. `margin` is half a 95% interval."""
     return pd.DataFrame([*_hard_limits(snapshot), *_guardrails(snapshot)], columns=LIMIT_COLUMNS)
@@ -86,26 +91,37 @@ def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
                 )
 
 
+@once
+def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor]:
+    """A sample of the units enrolled, the same as tensors, and the arm recommended to each."""
+    units = sample_units(snapshot)
+    people, fitted = (
+        PeopleReader.of(snapshot).read(units),
+        belief(snapshot, snapshot.goals.objective),
+    )
+    return units, people, recommend.choose(snapshot, fitted, people)
+
+
+@once
 def segments_table(snapshot: Snapshot) -> pd.DataFrame:
     """The `share` of each `segment` of a sample of units that is recommended each arm.
 
-    Segments are levels of the few features that say most about the recommendation.
+    Segments are levels of the few features that say most about the recommendation, if any do.
     """
-    units = sample_units(snapshot)
-    people = PeopleReader.of(snapshot).read(units)
-    chosen = (
-        recommend.choose(snapshot, belief(snapshot, snapshot.goals.objective), people).cpu().numpy()
-    )
-    by_feature = [
-        _segments(f, units[f.name]) for f in snapshot.encoding.features if f.name in units
-    ]
+    units, _, arms = recommended_sample(snapshot)
+    chosen, n_arms = arms.cpu().numpy(), len(snapshot.arms)
 
-    def agreement(segment: pd.Categorical) -> int:
-        return int(pd.crosstab(segment, chosen).max(axis=1).sum())
+    def sway(segment: pd.Categorical) -> float:
+        cells = segment.codes.astype(int) * n_arms + chosen
+        shares = np.bincount(cells, minlength=len(segment.categories) * n_arms) / len(cells)
+        shares = shares.reshape(-1, n_arms)
+        return abs(shares - np.outer(shares.sum(1), shares.sum(0))).sum() / 2
 
-    telling = sorted(by_feature, key=agreement, reverse=True)[:SHOWN_FEATURES]
+    features = (f for f in snapshot.encoding.features if f.name in units)
+    ranked = sorted((_segments(f, units[f.name]) for f in features), key=sway, reverse=True)
+    telling = [segment for segment in ranked[:SHOWN_FEATURES] if sway(segment) >= LEAST_SWAY]
     tables = []
-    for segment in [pd.Categorical(["everyone"] * len(units)), *telling]:
+    for segment in [pd.Categorical([EVERYONE] * len(units)), *telling]:
         shares = pd.crosstab(segment, chosen, normalize="index").stack()
         tables.append(shares[shares > 0].rename_axis(["segment", "arm"]).reset_index(name="share"))
     table = pd.concat(tables, ignore_index=True).astype({"segment": "str"})

@@ -22,7 +22,7 @@ from ax_rho.estimation.layouts import by_arm
 from ax_rho.estimation.pools import Effects, estimate_pools
 from ax_rho.experiment.observations import learned_part, unit_rows
 from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.snapshot import Snapshot, once
 from ax_rho.limits.projection import InfeasibleLimits
 
 # Standard errors by which another arm must lead over the run for that alone to show a change.
@@ -47,6 +47,7 @@ class Winner:
     verdict: str
 
 
+@once
 def recommendable(snapshot: Snapshot) -> Tensor:
     """The arms that could be recommended to everyone; failing any, those in use."""
     with suppress(InfeasibleLimits):

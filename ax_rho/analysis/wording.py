@@ -1,5 +1,6 @@
 """The words that result tables and cards share."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -23,8 +24,16 @@ def arm_labels(snapshot: Snapshot) -> list[str]:
     """Short names that a reader knows arms by: their parameters' values."""
     names = snapshot.arms.varying
 
+    values = {name: {arm.get(name) for arm in snapshot.arms.parameters} for name in names}
+    owners = Counter(value for name in names for value in values[name])
+
+    def is_word(value: object) -> bool:
+        return isinstance(value, str) and value[:1].isalpha() and owners[value] == 1
+
+    telling = {name for name in names if all(map(is_word, values[name]))}
+
     def words(name: str, value: object) -> str:
-        speaks_for_itself = len(names) == 1 or isinstance(value, str)
+        speaks_for_itself = len(names) == 1 or name in telling
         return as_text(value) if speaks_for_itself else f"{name}={as_text(value)}"
 
     labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in snapshot.arms.parameters]

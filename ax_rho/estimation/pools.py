@@ -99,6 +99,19 @@ def estimate_pools(
     Where an arm was barred to some of a batch's units, nothing can be said of it for them. Its pool
     and the reference are then estimated again, on the units to whom both were open.
     """
+    asked = pools.members.nonzero().numpy().tobytes(), pools.reference, *by
+    held = {name: snapshot.answers.peek((name, asked), m) for name, m in measures.items()}
+    if new := {name: measures[name] for name in measures if held[name] is None}:
+        found = _by_population(snapshot, new, pools, by)
+        for name, measure in new.items():
+            held[name] = {key: parts for key, parts in found.items() if key[0] == name}
+            snapshot.answers.put((name, asked), measure, held[name])
+    return {key: parts for found in held.values() for key, parts in found.items()}
+
+
+def _by_population(
+    snapshot: Snapshot, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
+) -> dict[Key, list[Effects]]:
     everyone = torch.zeros(len(snapshot.arms), dtype=torch.bool)
     positions, found = torch.arange(len(pools)), {}
     barred = {}

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any, TypedDict
 
 import pandas as pd
@@ -15,7 +15,7 @@ from ax.core.batch_trial import BatchTrial
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 
-from ax_rho.cache import Cache, cache_of
+from ax_rho.cache import Cache, Value, cache_of
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
 from ax_rho.experiment.arms import Arms, assemble, key_of, listed_arms
@@ -137,6 +137,11 @@ class Snapshot:
         """Read on first use, since an experiment is set up before it has an objective."""
         return Goals.of(self.experiment, self.settings, self.known_metrics, self.derived)
 
+    @cached_property
+    def answers(self) -> Cache:
+        """Results for this moment alone, which the parts of one verb share. A view has its own."""
+        return Cache()
+
     @property
     def features(self) -> list[str]:
         return _features(self.unit_terms)
@@ -230,6 +235,17 @@ class Snapshot:
             return {}
         memory = self.cache.get("memory", text, lambda: codec.loads(text))
         return dict(memory) if memory.get("signature") == self.memory_signature else {}
+
+
+def once(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Work out `function(snapshot, *arguments)` only once for each snapshot and arguments."""
+
+    @wraps(function)
+    def shared(snapshot: Snapshot, *arguments: Hashable) -> Value:
+        slot = function.__name__, *arguments
+        return snapshot.answers.get(slot, None, lambda: function(snapshot, *arguments))
+
+    return shared
 
 
 def _column_names(experiment: Experiment, settings: Settings) -> list[str]:

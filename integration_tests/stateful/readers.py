@@ -69,6 +69,7 @@ QUICK = {
         by=run.group_column, always_valid=True
     ),
     "pools": lambda client, run: client.estimate_effects(pools={"new": ["B", "C"]}),
+    "person_effects": lambda client, run: client.predict_effects(run.people(range(10))),
     "winner": lambda client, run: client.estimate_winner(),
     "plans": lambda client, run: client.get_plans().drop(columns="seconds", errors="ignore"),
     "probabilities": lambda client, run: client.get_probabilities().to_numpy(),
@@ -83,6 +84,7 @@ QUICK = {
 SLOW = {
     "exported_recommendation": exported_recommendation,
     "policy_value": lambda client, run: client.estimate_policy_value().table,
+    "gain_curve": lambda client, run: client.estimate_gain_curve().table,
     "stopping": lambda client, run: client.get_stopping_summary().arms,
     "summarize": lambda client, run: client.summarize(),
     "report": report,

@@ -2,9 +2,11 @@
 
 import html
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.basedatatypes import BaseTraceType
 from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
@@ -12,10 +14,20 @@ from plotly.subplots import make_subplots
 MAX_COLOURS = 10
 MAX_ROWS = 20
 MAX_PANELS = 6
-MAX_LABEL_LENGTH = 36
+MAX_LABEL_LENGTH = 44
 COLOURS = qualitative.Safe
 BLUE, GREY, RED = "#3366aa", "#bbbbbb", "#cc3311"
-LEGEND = {"title": None, "traceorder": "normal", "itemclick": "toggleothers"}
+HEIGHT = 380
+# A template of our own, as Plotly's take longer to check than a card takes to work out.
+_AXIS = {"automargin": True, "gridcolor": "#e8edf3", "zerolinecolor": "#e8edf3"}
+TEMPLATE = {
+    "layout": {
+        "xaxis": _AXIS,
+        "yaxis": _AXIS | {"ticklabelstandoff": 6},
+        "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
+        "legend": {"traceorder": "normal", "itemclick": "toggleothers"},
+    }
+}
 
 
 def as_text(value: object, length: int = MAX_LABEL_LENGTH) -> str:
@@ -27,12 +39,30 @@ def as_text(value: object, length: int = MAX_LABEL_LENGTH) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
 
 
-def _styled(figure: go.Figure, **layout: object) -> go.Figure:
-    margin = {"l": 10, "r": 10, "t": 30, "b": 10}
-    figure.update_layout(template="plotly_white", margin=margin, height=420, legend=LEGEND)
-    return (
-        figure.update_layout(**layout).update_yaxes(automargin=True).update_xaxes(automargin=True)
-    )
+@dataclass(frozen=True)
+class Panel:
+    """An axis: its title, the columns that it shows, and whether they are percentages."""
+
+    title: str
+    columns: Sequence[str]
+    is_share: bool = False
+
+    @property
+    def hover_format(self) -> str:
+        return ".3~p" if self.is_share else ".4~g"
+
+    @property
+    def axis(self) -> dict:
+        ticks = {"tickformat": "~p"} if self.is_share else {"exponentformat": "none"}
+        return {"title": as_text(self.title, 50), "hoverformat": self.hover_format, **ticks}
+
+
+def _figure(traces: Sequence[BaseTraceType], **layout: object) -> go.Figure:
+    return go.Figure(traces, {"template": TEMPLATE, "height": HEIGHT, **layout})
+
+
+def _panels(n_rows: int, n_columns: int, **options: object) -> go.Figure:
+    return make_subplots(n_rows, n_columns, figure=_figure([]), **options)
 
 
 def _label_axis(labels: Iterable[object]) -> dict:
@@ -71,8 +101,8 @@ def shares_figure(table: pd.DataFrame) -> go.Figure:
     """Stacked bars of `share` by `trial_index` and `arm`."""
     wide = _by_arm(table, "trial_index", "share")
     bars = [go.Bar(x=wide.index, y=y, **style) for style, y in _series(wide, table["arm"])]
-    return _styled(
-        go.Figure(bars),
+    return _figure(
+        bars,
         barmode="stack",
         xaxis=_trial_axis(wide.index),
         yaxis={"title": "Share of units", "tickformat": ".0%"},
@@ -86,8 +116,8 @@ def chance_figure(table: pd.DataFrame) -> go.Figure:
         go.Scatter(x=wide.index, y=y, mode="lines+markers", **style)
         for style, y in _series(wide, table["arm"])
     ]
-    return _styled(
-        go.Figure(lines),
+    return _figure(
+        lines,
         xaxis=_trial_axis(wide.index),
         yaxis={"title": "Probability of being best", "tickformat": ".0%", "range": [-0.03, 1.03]},
     )
@@ -100,8 +130,8 @@ def segments_figure(table: pd.DataFrame) -> go.Figure:
         go.Bar(x=x, y=list(range(len(wide))), orientation="h", **style)
         for style, x in _series(wide, table["arm"])
     ]
-    return _styled(
-        go.Figure(bars),
+    return _figure(
+        bars,
         barmode="stack",
         showlegend=True,
         xaxis={"title": "Share of the segment", "tickformat": ".0%"},
@@ -109,58 +139,77 @@ def segments_figure(table: pd.DataFrame) -> go.Figure:
     )
 
 
-def intervals_figure(
-    table: pd.DataFrame, labels: pd.Series, panels: dict[str, tuple[str, str, str]]
-) -> go.Figure:
-    """The first rows as points with bars. `panels` maps titles to (value, low, high) columns.
-
-    Panels after the first show differences, and get a line at zero.
-    """
+def intervals_figure(table: pd.DataFrame, labels: pd.Series, panels: Sequence[Panel]) -> go.Figure:
+    """The first rows as points with bars, in two panels: means, and then differences."""
     rows, labels = table.head(MAX_ROWS).reset_index(drop=True), labels.head(MAX_ROWS)
-    figure = make_subplots(cols=len(panels), shared_yaxes=True, horizontal_spacing=0.06)
-    for column, (title, (value, low, high)) in enumerate(panels.items(), start=1):
-        known = rows[rows[low].notna()]
+    traces, axes = [], {}
+    for panel, suffix, domain in zip(panels, ["", "2"], [[0, 0.47], [0.53, 1]], strict=True):
+        value, low, high = panel.columns
+        known, form = rows[rows[low].notna()], panel.hover_format
         error = {"array": known[high] - known[value], "arrayminus": known[value] - known[low]}
+        ends = f"%{{customdata[0]:{form}}} to %{{customdata[1]:{form}}}"
         points = go.Scatter(
             x=known[value],
             y=known.index,
             error_x=error | {"width": 3},
             mode="markers",
             marker={"color": BLUE, "size": 8},
-            customdata=known[[low, high]],
+            customdata=known[[low, high]].to_numpy(),
             text=[as_text(name, 200) for name in labels.iloc[known.index]],
-            hovertemplate="%{text}: %{x:.4g} (%{customdata[0]:.4g} to %{customdata[1]:.4g})",
+            hovertemplate=f"%{{text}}: %{{x:{form}}} ({ends})",
             name="",
+            xaxis=f"x{suffix}",
         )
-        figure.add_trace(points, row=1, col=column)
-        figure.update_xaxes(title=as_text(title, 50), zeroline=False, row=1, col=column)
-        if column > 1:
-            figure.add_vline(0, line={"color": "grey", "width": 1}, row=1, col=column)
-    first_low = next(iter(panels.values()))[1]
-    for row, status in rows.loc[rows[first_low].isna(), "status"].items():
-        note = {"text": as_text(status, 60), "font_color": "grey", "bgcolor": "white"}
-        figure.add_annotation(xref="x domain", x=0.5, y=row, showarrow=False, **note)
-    figure.update_yaxes(range=[len(rows) - 0.5, -0.5], tickvals=list(rows.index), zeroline=False)
-    height = min(460, 150 + 30 * len(rows))
-    return _styled(figure, showlegend=False, yaxis=_label_axis(labels), height=height)
+        traces.append(points)
+        axes[f"xaxis{suffix}"] = panel.axis | {"domain": domain, "zeroline": False}
+    axes["xaxis2"] |= {"zeroline": True, "zerolinecolor": "grey", "rangemode": "tozero"}
+    note = {"xref": "x domain", "x": 0.5, "showarrow": False, "font": {"color": "grey"}}
+    unknown = rows.loc[rows[panels[0].columns[1]].isna(), "status"]
+    notes = [note | {"y": row, "text": as_text(status, 60)} for row, status in unknown.items()]
+    height = min(460, 110 + 30 * len(rows))
+    return _figure(
+        traces,
+        showlegend=False,
+        yaxis=_label_axis(labels),
+        height=height,
+        annotations=notes,
+        **axes,
+    )
+
+
+def gain_figure(table: pd.DataFrame, x: Panel, y: Panel) -> go.Figure:
+    """Lines of `gain` and `untargeted` against the budget, each in its band."""
+    traces, budgets = [], table[x.columns[0]]
+    lines = [("untargeted", "At random", "#777777"), ("gain", "Those who respond most", BLUE)]
+    for column, name, colour in lines:
+        band = go.Scatter(
+            x=[*budgets, *budgets[::-1]],
+            y=[*table[f"{column}_low"], *table[f"{column}_high"][::-1]],
+            mode="none",
+            fill="toself",
+            fillcolor=colour,
+            opacity=0.2,
+            hoverinfo="skip",
+            showlegend=False,
+        )
+        line = {"mode": "lines+markers", "line": {"color": colour}, "name": name}
+        traces += [band, go.Scatter(x=budgets, y=table[column], **line)]
+    xaxis, yaxis = (panel.axis | {"rangemode": "tozero"} for panel in (x, y))
+    return _figure(traces, xaxis=xaxis, yaxis=yaxis, legend={"traceorder": "reversed"})
 
 
 def limits_figure(table: pd.DataFrame) -> go.Figure:
     """For each `limit`, its `value` and `bound` by `trial_index`; rows not `within` are red."""
     panels = list(table.groupby("limit", sort=False))[:MAX_PANELS]
-    width = min(2, len(panels))
-    figure = make_subplots(
-        rows=-(-len(panels) // width),
-        cols=width,
-        subplot_titles=[as_text(name, 50) for name, _ in panels],
-    )
+    width, titles = min(2, len(panels)), [as_text(name, 50) for name, _ in panels]
+    figure = _panels(-(-len(panels) // width), width, subplot_titles=titles)
     for position, (_, rows) in enumerate(panels):
         place = {"row": position // width + 1, "col": position % width + 1}
         common = {"x": rows["trial_index"], "showlegend": position == 0}
         line = {"color": "black", "dash": "dash", "width": 1}
         bound = {"line": line, "marker": {"symbol": "line-ew-open", "size": 14}}
         figure.add_scatter(
-            y=rows["bound"], name="Constraint", mode="lines+markers", **bound, **common, **place
+            y=rows["bound"], name="Bound", mode="lines+markers", **bound, **common, **place
         )
         colours = [BLUE if within else RED for within in rows["within"]]
         figure.add_scatter(
@@ -174,8 +223,9 @@ def limits_figure(table: pd.DataFrame) -> go.Figure:
         )
         axis = _trial_axis(rows["trial_index"].tolist())
         last_row = position >= len(panels) - width
+        figure.update_yaxes(rangemode="tozero" if rows["margin"].eq(0).all() else "normal", **place)
         figure.update_xaxes(axis if last_row else axis | {"title": None}, zeroline=False, **place)
-    return _styled(figure)
+    return figure
 
 
 def spectrum_figure(table: pd.DataFrame) -> go.Figure:
@@ -184,13 +234,13 @@ def spectrum_figure(table: pd.DataFrame) -> go.Figure:
     colours = [BLUE if kept else GREY for kept in table["kept"]]
     bars = go.Bar(x=table["component"], y=table["singular_value"], marker_color=colours)
     axis = {"title": "Component", "dtick": max(1, len(table) // 10)}
-    return _styled(go.Figure(bars), xaxis=axis, yaxis_title="Singular value")
+    return _figure([bars], xaxis=axis, yaxis={"title": "Singular value"})
 
 
 def loadings_figure(table: pd.DataFrame) -> go.Figure:
     """For each `kind`, a heat map of the largest `loading`s by `name` and `component`."""
     kinds = list(table.groupby("kind", sort=False))
-    figure = make_subplots(cols=len(kinds), horizontal_spacing=0.25)
+    figure = _panels(1, len(kinds), horizontal_spacing=0.25)
     for column, (kind, rows) in enumerate(kinds, start=1):
         wide = rows.pivot_table("loading", "name", "component", sort=False)
         wide = wide.loc[wide.pow(2).sum(axis=1).nlargest(MAX_ROWS).index]
@@ -199,4 +249,4 @@ def loadings_figure(table: pd.DataFrame) -> go.Figure:
         )
         figure.update_yaxes(_label_axis(wide.index), row=1, col=column)
         figure.update_xaxes(title=f"Component, by {kind}", dtick=1, row=1, col=column)
-    return _styled(figure, coloraxis={"colorscale": "RdBu", "cmid": 0}, height=460)
+    return figure.update_layout(coloraxis={"colorscale": "RdBu", "cmid": 0}, height=460)

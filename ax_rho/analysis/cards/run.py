@@ -1,0 +1,83 @@
+"""The cards on how the experiment ran: its shares, its limits and its health."""
+
+import html
+
+from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_analysis_card
+from ax.core.analysis_card import AnalysisCard, AnalysisCardBase
+
+from ax_rho.analysis import health
+from ax_rho.analysis.cards.base import UNITS, ExperimentAnalysis, name_of
+from ax_rho.analysis.summaries import limits_table, shares_table
+from ax_rho.experiment.snapshot import Snapshot, once
+from ax_rho.report import figures
+from ax_rho.report.formats import Look, plain
+
+# Planned shares within this factor of each other count as even.
+ABOUT_EVEN = 1.05
+
+
+class SharesCard(ExperimentAnalysis):
+    """`n_units`, `share` and `planned_share` by `trial_index` and arm."""
+
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        table = shares_table(snapshot)
+        planned, n_units = table["planned_share"], table["n_units"].sum()
+        finding, figure = f"The {n_units:,} people were divided evenly among the arms.", None
+        if planned.max() > ABOUT_EVEN * planned.min():
+            most = table.groupby(table["arm"].cat.codes)["n_units"].sum()
+            finding = (
+                f"Of {n_units:,} people, the most went to {name_of(snapshot, int(most.idxmax()))}: "
+                f"{most.max() / n_units:.0%}. All results allow for uneven shares."
+            )
+            figure = figures.shares_figure(table) if len(snapshot.batches) > 1 else None
+        look = Look(["share", "planned_share"])
+        return self._card("Shares by batch", finding, table, figure, look)
+
+
+def has_limits(snapshot: Snapshot) -> bool:
+    settings = snapshot.settings
+    return bool(snapshot.goals.constraints or settings.total_budget or settings.capacity)
+
+
+def broken_limit(snapshot: Snapshot) -> str:
+    """The first bound that a batch is seen to break, in words; empty if there is none."""
+    table = limits_table(snapshot)
+    if table["within"].all():
+        return ""
+    broken = table[~table["within"]]
+    first = broken.iloc[0]
+    words = f"Trial {first.trial_index} broke {first.limit}, at {plain(first.value, 4)}."
+    if share := snapshot.batch(first.trial_index).stored["unprotected_share"]:
+        words += f" {share:.0%} of it was exploring without protection."
+    return f"{words} In all, {len(broken)} of {len(table)} checks of a bound failed."
+
+
+class LimitsCard(ExperimentAnalysis):
+    """Each budget's, capacity's and guardrail's `value` and `bound` by `trial_index`."""
+
+    needs = (UNITS, (has_limits, "There is no budget, capacity or guardrail."))
+
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        title, table = "Budgets and guardrails", limits_table(snapshot)
+        if table.empty:
+            return self._card(title, "No batch has anything to hold against a bound yet.", table)
+        finding = broken_limit(snapshot) or "No batch is seen to break a bound."
+        return self._card(title, finding, table, figures.limits_figure(table))
+
+
+@once
+def health_findings(snapshot: Snapshot) -> dict[str, health.Finding]:
+    return {title: check(snapshot) for title, check in health.CHECKS.items()}
+
+
+class HealthChecks(ExperimentAnalysis):
+    """An Ax health check card for each of `health.CHECKS`."""
+
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        cards: list[AnalysisCard] = []
+        for title, found in health_findings(snapshot).items():
+            message = html.escape(found.message, quote=False)
+            table = Look(["share", "tiny_share"]).on(found.table)
+            parts = health.CHECKS[title].__name__, title, message, table, found.status
+            cards.append(create_healthcheck_analysis_card(*parts))
+        return self._group("Health checks", cards)

@@ -1,0 +1,93 @@
+"""Each person's predicted effect of each arm against a reference arm, with its error."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from ax.exceptions.core import DataRequiredError
+from torch import Tensor
+
+from ax_rho.analysis.effects import objective_as_stated
+from ax_rho.analysis.wording import arm_columns
+from ax_rho.batch.recommend import require_evidence
+from ax_rho.errors import InputError
+from ax_rho.estimation.layouts import by_arm
+from ax_rho.experiment.goals import Target, target_of
+from ax_rho.experiment.settings import ArmSelector
+from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.experiment.workers import is_dask
+from ax_rho.models.base import Belief, LinearBelief
+from ax_rho.models.fitting import belief, has_evidence
+from ax_rho.partitioned.survey import survey
+from ax_rho.partitioned.table import Table
+from ax_rho.tables.frames import select
+from ax_rho.tables.ids import UNIT_ID
+
+# Another model's errors come from this many draws, which leaves them about 2% uncertain.
+N_DRAWS = 1024
+# Joint draws can cost the cube of their points, so only this many are drawn together.
+POINTS_AT_ONCE = 256
+
+
+def person_effects(
+    snapshot: Snapshot, people: Any, metric: str | None, reference: ArmSelector | None
+) -> Any:
+    """See `BatchClient.predict_effects`."""
+    base = by_arm(snapshot, reference).pools.reference
+    target, factor = _target(snapshot, metric)
+    reading = snapshot.features, "The people table", [UNIT_ID]
+    table = Table.of(people, *reading) if is_dask(people) else None
+    outline = select(people, *reading) if table is None else survey(snapshot, table).outline
+    fitted, encoding, seed = belief(snapshot, target), snapshot.encoding, snapshot.salt("effects")
+    # Labels that the experiment never saw move no prediction, as in `recommend`, but add doubt.
+    view, device = snapshot.covering(outline), snapshot.settings.device
+    wider = view.encoding if view.encoding.width > encoding.width else None
+    wider_fit = fitted if wider is None else belief(view, target)
+    shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
+    arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
+
+    def effects(frame: pd.DataFrame) -> pd.DataFrame:
+        design = encoding.design(frame).to(device)
+        effect = variance = design.new_zeros(0, len(shown))
+        if len(frame):
+            means = fitted.predict(design)
+            effect, variance = means - means[:, base, None], _variance(fitted, design, base, seed)
+        if wider is not None:
+            columns = wider.design(frame).to(design)
+            if (new := columns[:, design.shape[1] :].any(1)).any():
+                variance[new] = _variance(wider_fit, columns[new], base, seed)
+        rows = arms.take(np.tile(np.arange(len(arms)), len(frame)))
+        rows = rows.set_axis(frame.index.repeat(len(arms)))
+        if UNIT_ID in frame:
+            rows.insert(0, UNIT_ID, frame[UNIT_ID].array.repeat(len(arms)))
+        effect, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
+        return rows.assign(effect=factor * effect, sem=abs(factor) * sem)
+
+    return effects(outline) if table is None else table.mapped(effects).to_dask()
+
+
+def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:
+    """What to fit, and the factor that turns it into the metric as the user named it."""
+    if metric is None or metric == objective_as_stated(snapshot)[0]:
+        require_evidence(snapshot)
+        return snapshot.goals.objective, snapshot.goals.reporting_sign
+    observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
+    if metric not in observed:
+        raise InputError(f"metric is {metric!r}; the metrics that are observed are {observed}.")
+    if not has_evidence(snapshot, target_of(metric)):
+        raise DataRequiredError(f"No outcome of {metric!r} counts yet.")
+    return target_of(metric), 1.0
+
+
+def _variance(fitted: Belief, design: Tensor, base: int, seed: int) -> Tensor:
+    """(n_people, n_arms) of each arm's difference from `base`. What the two share cancels."""
+    if isinstance(fitted, LinearBelief):
+        own, shared = fitted.posterior.own, fitted.posterior.shared
+        apart = torch.cat([shared - shared[base], own[base].expand_as(own)], -1)
+        return replace(fitted, posterior=replace(fitted.posterior, shared=apart)).variance(design)
+    generator, n_arms = torch.Generator().manual_seed(seed), fitted.predict(design[:1]).shape[1]
+    blocks = design.split(max(1, POINTS_AT_ONCE // n_arms))
+    draws = (fitted.draw(rows, N_DRAWS, generator) for rows in blocks)
+    return torch.cat([(drawn - drawn[..., base, None]).var(0) for drawn in draws])

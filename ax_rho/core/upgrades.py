@@ -1,0 +1,97 @@
+"""Spending a budget where it gains most, after Sverdrup, Wu, Athey and Wager (2025).
+
+Each unit starts on its best free arm, and can be upgraded along the upper hull of its arms' values
+against their prices. Buying all units' upgrades in order of gain per cost is best at every budget.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ax_rho.core.inference.scores import Logged, Scores, score_arms
+
+
+@dataclass(frozen=True)
+class Upgrades:
+    """Each unit's upgrades, best first. A unit with fewer than others ends with empty ones.
+
+    Attributes:
+        arms: (n_units, 1 + n_upgrades) the arm at the start, and after each upgrade.
+        worth: (n_units, n_upgrades) the gain per cost; -inf if empty.
+        cost: (n_units, n_upgrades).
+    """
+
+    arms: Tensor
+    worth: Tensor
+    cost: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, prices: Tensor, *, only_gains: bool) -> "Upgrades":
+        """From `values` and `prices` (n_units, n_arms); a barred arm's value is -inf."""
+        values, prices = torch.broadcast_tensors(values, prices)
+        arms = [values.where(prices == 0, -math.inf).argmax(1, keepdim=True)]
+        worths: list[Tensor] = []
+        dearest = prices.amax(1, keepdim=True)
+        while True:
+            extra = prices - prices.gather(1, arms[-1])
+            slopes = ((values - values.gather(1, arms[-1])) / extra).where(extra > 0, -math.inf)
+            worth, arm = slopes.max(1, keepdim=True)
+            wanted = worth > (0 if only_gains else -math.inf)
+            arms.append(arm.where(wanted, arms[-1]))
+            worths.append(worth.where(wanted, -math.inf))
+            if not (wanted & (prices.gather(1, arm) < dearest)).any():
+                break
+        path = torch.cat(arms, 1)
+        return cls(path, torch.cat(worths, 1).cummin(1).values, prices.gather(1, path).diff())
+
+    def edges(self, n_bands: int) -> Tensor:
+        """Fewer than `n_bands` cuts that part these upgrades about evenly by their worth."""
+        # Single precision, and cuts between values, so that rounding parts no two that are equal.
+        worth = self.worth[self.worth.isfinite()].float().sort().values
+        picked = torch.linspace(0, len(worth) - 1, min(n_bands, len(worth))).long()
+        distinct = worth[picked].unique().to(self.worth)
+        return (distinct[1:] + distinct[:-1]) / 2
+
+    def bands(self, edges: Tensor) -> Tensor:
+        """(n_units, n_upgrades) each upgrade's band, from 0 for the best."""
+        return len(edges) - torch.bucketize(self.worth, edges)
+
+    def totals(self, bands: Tensor, n_bands: int, reference: int) -> Tensor:
+        """(n_bands, 2) what each band costs, and how many units it takes off the reference."""
+        leaves = (self.arms[:, :-1] == reference) & (self.cost > 0)
+        weights = self.cost.flatten(), leaves.flatten().to(self.cost)
+        return torch.stack([torch.bincount(bands.flatten(), w, n_bands) for w in weights], -1)
+
+
+def shares_within(costs: Tensor, budgets: Tensor) -> Tensor:
+    """(..., n_bands, n_budgets) the share bought of each band, whose `costs` are (..., n_bands)."""
+    costs = costs.unsqueeze(-1)
+    return ((budgets - (costs.cumsum(-2) - costs)) / costs).nan_to_num(0.0).clamp(0, 1)
+
+
+def score_spending(
+    logged: Logged, reference: int, ways: Sequence[tuple[Upgrades, Tensor]]
+) -> Scores:
+    """Score the rule "everyone gets the reference", and then each way's rule at each budget.
+
+    A way is some upgrades, and the chance (n_units, n_upgrades, n_budgets) that each is bought.
+    Scores are linear in a rule's probabilities, so a rule's is the first arm's plus that share of
+    each upgrade's change. For `expected_square` this is an upper bound, which a tie falls below.
+    """
+    by_arm = score_arms(logged)
+
+    def of_rules(table: Tensor) -> Tensor:
+        columns = [table[:, reference, None]]
+        for upgrades, bought in ways:
+            path = table.gather(1, upgrades.arms)
+            columns.append(path[:, :1].expand_as(bought[:, 0]))
+            for step, change in enumerate(path.diff().split(1, 1)):
+                columns[-1] = columns[-1].addcmul(bought[:, step], change)
+        return torch.cat(columns, 1)
+
+    tables = by_arm.weight, by_arm.expected_square, by_arm.prediction
+    weight, expected_square, prediction = map(of_rules, tables)
+    return Scores(logged, weight, expected_square, prediction)

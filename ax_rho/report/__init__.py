@@ -1,0 +1,1 @@
+"""How results are shown: numbers in words, plots, and the page. Nothing here estimates."""
