@@ -114,7 +114,8 @@ def describe(figures: dict[str, Tensor]) -> dict[str, str]:
     for name, values in figures.items():
         by_run = 100 * values.nanmean(-1)
         by_run = by_run[~by_run.isnan()]
-        row[name] = f"{100 * values.nanmean():.1f} ({by_run.std() / len(by_run) ** 0.5:.1f})"
+        if len(by_run) > 1:
+            row[name] = f"{100 * values.nanmean():.1f} ({by_run.std() / len(by_run) ** 0.5:.1f})"
     by_arm = 100 * torch.cat([figures["means"], figures["differences"]], -1).nanmean(0)
     return row | {"range over arms": f"{by_arm.min():.1f} to {by_arm.max():.1f}"}
 
