@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, Literal, Self
 
@@ -48,6 +48,7 @@ from ax_rho.batch.recommend import best_arms_table, best_parameterization, recom
 from ax_rho.batch.retries import retried
 from ax_rho.errors import InputError
 from ax_rho.estimation.layouts import PoolsOption
+from ax_rho.estimation.logged import holding_rows
 from ax_rho.experiment.batches import Batch, batches_of
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.settings import ArmSelector
@@ -1072,7 +1073,8 @@ class BatchClient(Client):
             >>> cards = client.compute_analyses(display=False)
         """
         chosen = default_analyses(self.experiment) if analyses is None else analyses
-        return super().compute_analyses(chosen, display)
+        with holding_rows(self._snapshot()) if batches_of(self.experiment) else nullcontext():
+            return super().compute_analyses(chosen, display)
 
     def write_report(
         self, filepath: str | os.PathLike[str], analyses: Sequence[Analysis] | None = None

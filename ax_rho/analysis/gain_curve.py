@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from ax_rho.core.upgrades import Upgrades, score_spending, shares_within
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import Fit, fits_before, split, steps_of
 from ax_rho.estimation.layouts import by_arm
-from ax_rho.estimation.logged import LoggedUnits, read_blocks
+from ax_rho.estimation.logged import LoggedUnits, read_blocks, replayed
 from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.experiment.settings import ArmSelector
 from ax_rho.experiment.snapshot import Snapshot
@@ -104,6 +105,7 @@ def gain_curve(
     edges = {fit: spending.band_edges(fit, sample) for fit in dict.fromkeys(filter(None, fits))}
     target, sign = objective_as_stated(snapshot)[1], snapshot.goals.reporting_sign
 
+    @partial(replayed, snapshot)
     def pieces() -> Iterator[tuple[int, LoggedUnits, Tensor, list[tuple[Upgrades, Tensor]]]]:
         for step, fit, block in _scorable(snapshot, spending.reference):
             means = fit.fitted.predict(block.design).cpu()

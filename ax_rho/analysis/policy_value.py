@@ -21,7 +21,7 @@ from ax_rho.core.inference.tree import Tree
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import fits_before, split, steps_of
 from ax_rho.estimation.layouts import one_arm
-from ax_rho.estimation.logged import LoggedUnits, read_blocks
+from ax_rho.estimation.logged import LoggedUnits, read_blocks, replayed
 from ax_rho.estimation.working_model import WorkingModel
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
@@ -142,7 +142,7 @@ def policy_value(
             )
 
     contrasts = torch.cat([differences_from(i, len(names)) for i in range(len(names))])
-    found = estimate(read, contrasts, paced_by=2 if rule is None else None)
+    found = estimate(replayed(snapshot, read), contrasts, paced_by=2 if rule is None else None)
     if not found:
         raise NothingToScore("No units have both outcomes and a policy learned before them.")
     table = _table(snapshot, found[None], names, rule is None, level)

@@ -111,22 +111,29 @@ def segments_table(snapshot: Snapshot) -> pd.DataFrame:
     units, _, arms = recommended_sample(snapshot)
     chosen, n_arms = arms.cpu().numpy(), len(snapshot.arms)
 
-    def sway(segment: pd.Categorical) -> float:
+    def joint_shares(segment: pd.Categorical) -> np.ndarray:
         cells = segment.codes.astype(int) * n_arms + chosen
-        shares = np.bincount(cells, minlength=len(segment.categories) * n_arms) / len(cells)
-        shares = shares.reshape(-1, n_arms)
+        counts = np.bincount(cells, minlength=len(segment.categories) * n_arms)
+        return counts.reshape(-1, n_arms) / len(cells)
+
+    def sway(segment: pd.Categorical) -> float:
+        shares = joint_shares(segment)
         return abs(shares - np.outer(shares.sum(1), shares.sum(0))).sum() / 2
 
     features = (f for f in snapshot.encoding.features if f.name in units)
     ranked = sorted((_segments(f, units[f.name]) for f in features), key=sway, reverse=True)
     telling = [segment for segment in ranked[:SHOWN_FEATURES] if sway(segment) >= LEAST_SWAY]
-    tables = []
-    for segment in [pd.Categorical([EVERYONE] * len(units)), *telling]:
-        shares = pd.crosstab(segment, chosen, normalize="index").stack()
-        tables.append(shares[shares > 0].rename_axis(["segment", "arm"]).reset_index(name="share"))
-    table = pd.concat(tables, ignore_index=True).astype({"segment": "str"})
-    table.insert(1, "arm_name", np.array(snapshot.arms.names)[table["arm"]])
-    return table.assign(arm=labelled(snapshot, table["arm"]))
+    shown = [pd.Categorical([EVERYONE] * len(units)), *telling]
+    shares = np.concatenate([joint_shares(segment) for segment in shown])
+    row, arm = shares.nonzero()
+    return pd.DataFrame(
+        {
+            "segment": np.concatenate([segment.categories for segment in shown])[row],
+            "arm_name": np.array(snapshot.arms.names)[arm],
+            "arm": labelled(snapshot, arm),
+            "share": shares[row, arm] / shares.sum(1)[row],
+        }
+    )
 
 
 def _segments(feature: Feature, column: pd.Series) -> pd.Categorical:

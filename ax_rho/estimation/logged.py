@@ -1,8 +1,9 @@
-"""An experiment's unit rows, a block at a time, so that they are never all in memory."""
+"""An experiment's unit rows, a block at a time, so that they need never all be in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby, islice
 from typing import Any
 
@@ -11,10 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.cache import Cache, Value
 from ax_rho.core.inference.scores import Logged
 from ax_rho.core.linalg import BLOCK_ELEMENTS, pad_to
 from ax_rho.experiment import workers
-from ax_rho.experiment.batches import Batch, BatchPart
+from ax_rho.experiment.batches import HELD_ROWS, Batch, BatchPart
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.id_index import id_index, repeats
 from ax_rho.experiment.observations import learned_part, outcome_of, usable
@@ -24,6 +26,8 @@ from ax_rho.tables.derived import attached_inputs
 from ax_rho.tables.ids import UNIT_ID
 
 SMALL_PART, PARTS_AT_ONCE = 64, 128
+# Up to about this many numbers (400 MB) are kept from one reading of the rows to the next.
+MOST_HELD = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,29 @@ def read_blocks(
         for is_small, parts in groupby(batch.parts, lambda part: len(part) < SMALL_PART):
             blocks = (b for p in parts for b in _part_blocks(snapshot, targets, batch, p, related))
             yield from _joined(blocks) if is_small else blocks
+
+
+def _is_small(snapshot: Snapshot) -> bool:
+    width = 2 * snapshot.encoding.width + 4 * len(snapshot.arms)
+    numbers = width * sum(batch.n_units for batch in snapshot.batches)
+    return numbers <= MOST_HELD and not any(batch.partitioned for batch in snapshot.all_batches)
+
+
+@contextmanager
+def holding_rows(snapshot: Snapshot) -> Iterator[None]:
+    """Keep all rows decoded meanwhile, if they are few enough, for work that reads them often."""
+    snapshot.cache.put(HELD_ROWS, None, Cache() if _is_small(snapshot) else None)
+    try:
+        yield
+    finally:
+        snapshot.cache.put(HELD_ROWS, None, None)
+
+
+def replayed(
+    snapshot: Snapshot, read: Callable[[], Iterable[Value]]
+) -> Callable[[], Iterable[Value]]:
+    """`read`, whose pieces are worked out only once if the rows are few enough to keep."""
+    return cache(lambda: list(read())) if _is_small(snapshot) else read
 
 
 def _joined(blocks: Iterator[LoggedUnits]) -> Iterator[LoggedUnits]:

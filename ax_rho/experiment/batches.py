@@ -4,6 +4,7 @@ import json
 import operator
 import secrets
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, compress, count, repeat
@@ -18,7 +19,7 @@ from ax.core.experiment import Experiment
 from ax.core.trial_status import TrialStatus
 from torch import Tensor
 
-from ax_rho.cache import Cache, cache_of
+from ax_rho.cache import Cache, Value, cache_of
 from ax_rho.errors import DamagedStateError, NewerFormatError
 from ax_rho.tables import codec, parquet
 from ax_rho.tables.derived import Derived, values_of
@@ -70,6 +71,9 @@ class StoredBatch(TypedDict):
 
 _TABLES: Final = ("units", "arms", "probabilities", "outcomes")
 _DISCARDED = (TrialStatus.FAILED, TrialStatus.ABANDONED, TrialStatus.STALE)
+
+
+HELD_ROWS = "held rows"  # the cache's slot for `holding_rows`
 
 
 def new_token() -> str:
@@ -184,10 +188,15 @@ class BatchPart:
     @property
     def units(self) -> pd.DataFrame:
         """`unit_id` and the stored columns. Only the part last used stays decoded."""
-        return self.cache.get("units", self.token, lambda: _table(self.stored["units"]))
+        return self._decoded("units", self.token, lambda: _table(self.stored["units"]))
 
     def design(self, encoding: Encoding) -> Tensor:
-        return self.cache.get("design", (self.token, encoding), lambda: encoding.design(self.units))
+        return self._decoded("design", (self.token, encoding), lambda: encoding.design(self.units))
+
+    def _decoded(self, name: str, key: object, decode: Callable[[], Value]) -> Value:
+        if (held := self.cache.peek(HELD_ROWS, None)) is None:
+            return self.cache.get(name, key, decode)
+        return held.get((name, self.slot), key, decode)
 
     @property
     def keys(self) -> np.ndarray:

@@ -100,6 +100,7 @@ def _table(table: pd.DataFrame) -> tuple[str, str]:
         return "", ""
     look = Look.of(table)
     shown = table.head(MAX_TABLE_ROWS).drop(columns=list(look.hidden), errors="ignore")
+    shown.attrs = {}  # pandas would copy them for every column
     shown = shown.assign(
         **{c: shown[c].map(percent, na_action="ignore") for c in look.percentages if c in shown}
     )
