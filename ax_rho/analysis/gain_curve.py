@@ -29,7 +29,7 @@ from ax_rho.experiment.snapshot import Snapshot
 N_POINTS, MOST_POINTS = 10, 100
 # Upgrades are ranked in this many bands. Those in the band at which a budget runs out tie.
 N_BANDS = 256
-TARGETED, UNTARGETED = 0, 1
+TARGETED = 0  # the first of the two ways to spend a budget
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,8 @@ def gain_curve(
             yield None, step, score_spending(logged, spending.reference, shares)
 
     found = estimate(read, _contrasts(len(budgets)), paced_by=1 + 2 * len(budgets))[None]
-    spent, treated = sum(totals[step][TARGETED].T @ taken[step][TARGETED] for step in totals)
+    by_step = [totals[step][TARGETED].T @ taken[step][TARGETED] for step in totals]
+    spent, treated = torch.stack(by_step).sum(0)
     n_scored = sum(n_units.values())
     columns = {"budget": budgets, "spent": spent / n_scored}
     columns["share_treated"] = (treated + n_free) / n_scored

@@ -62,8 +62,8 @@ def person_effects(
         rows = rows.set_axis(frame.index.repeat(len(arms)))
         if UNIT_ID in frame:
             rows.insert(0, UNIT_ID, frame[UNIT_ID].array.repeat(len(arms)))
-        effect, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
-        return rows.assign(effect=factor * effect, sem=abs(factor) * sem)
+        size, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
+        return rows.assign(effect=factor * size, sem=abs(factor) * sem)
 
     return effects(outline) if table is None else table.mapped(effects).to_dask()
 

@@ -180,7 +180,7 @@ def _learn(snapshot: Snapshot, sample: Tensor, tree_depth: int | None) -> list[_
     for fit in dict.fromkeys(filter(None, fits)):
         tree = tree_for(snapshot, fit.fitted, sample, tree_depth) if tree_depth else None
         learned[fit] = _Learned(fit.view, fit.fitted, fit.arm_means, tree)
-    return [fit and learned[fit] for fit in fits]
+    return [None if fit is None else learned[fit] for fit in fits]
 
 
 def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:

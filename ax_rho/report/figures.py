@@ -162,7 +162,7 @@ def intervals_figure(table: pd.DataFrame, labels: pd.Series, panels: Sequence[Pa
         )
         traces.append(points)
         axes[f"xaxis{suffix}"] = panel.axis | {"domain": domain, "zeroline": False}
-    axes["xaxis2"] |= {"zeroline": True, "zerolinecolor": "grey", "rangemode": "tozero"}
+    axes["xaxis2"] |= {"zeroline": True, "zerolinecolor": "grey"}
     note = {"xref": "x domain", "x": 0.5, "showarrow": False, "font": {"color": "grey"}}
     unknown = rows.loc[rows[panels[0].columns[1]].isna(), "status"]
     notes = [note | {"y": row, "text": as_text(status, 60)} for row, status in unknown.items()]

@@ -47,19 +47,20 @@ class Scale:
     def mean(self, value: float) -> str:
         return percent(value) if self.is_rate else plain(value)
 
-    def size(self, value: float) -> str:
-        return f"{plain(100 * value, 2)} points" if self.is_rate else plain(value)
+    def digits(self, difference: float, *, signed: bool = False) -> str:
+        """A difference without its unit."""
+        factor, digits = (100, 2) if self.is_rate else (1, 3)
+        return plain(factor * difference, digits, signed=signed)
+
+    def size(self, difference: float, *, signed: bool = False) -> str:
+        return self.digits(difference, signed=signed) + " points" * self.is_rate
 
     def ends(self, low: float, high: float) -> str:
-        """The interval of a difference."""
-        return f"{self._signed(low)} to {self._signed(high)}{' points' * self.is_rate}"
+        return f"{self.digits(low, signed=True)} to {self.size(high, signed=True)}"
 
     def difference(self, value: float, low: float, high: float) -> str:
-        ends = f"{self._signed(low)} to {self._signed(high)}"
-        return f"{self._signed(value)}{' points' * self.is_rate} ({ends})"
-
-    def _signed(self, value: float) -> str:
-        return plain(100 * value, 2, signed=True) if self.is_rate else plain(value, signed=True)
+        ends = " to ".join(self.digits(end, signed=True) for end in (low, high))
+        return f"{self.size(value, signed=True)} ({ends})"
 
 
 @dataclass(frozen=True)

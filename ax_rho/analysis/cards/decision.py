@@ -40,6 +40,8 @@ from ax_rho.report.formats import Look, lift, plain, quoted, total
 from ax_rho.tables.derived import Ratio
 
 Line = tuple[str, str]  # a topic, and what there is to say of it
+# A mix that gives this share of people the best single arm is not worth the trouble.
+NEARLY_ALL = 0.9
 NO_CASE = "No arm stands out, so there is no clear case for a change."
 OVER_STATUS_QUO = with_ends("over_status_quo")
 
@@ -93,7 +95,10 @@ def _decision(snapshot: Snapshot) -> tuple[str, list[Line]]:
             lines.append(("Together", f"On average, the other arms change {metric} by {size}."))
     if snapshot.encoding.width > 1:
         lines.append(("Personalising", personalising(snapshot)))
-    return headline, [*lines, ("Go on?", _whether_to_go_on(snapshot, winner))]
+    go_on = (
+        "Yes: there are too few outcomes." if row is None else _whether_to_go_on(snapshot, winner)
+    )
+    return headline, [*lines, ("Go on?", go_on)]
 
 
 def _is_gain(snapshot: Snapshot, difference: pd.Series) -> bool:
@@ -107,16 +112,19 @@ def _policy_wins(snapshot: Snapshot) -> bool:
     if snapshot.settings.goal != "policy" or not (constrained or snapshot.encoding.width > 1):
         return False
     try:
-        if len(recommended_sample(snapshot)[2].unique()) == 1:
-            return False
+        chosen = recommended_sample(snapshot)[2]
     except InfeasibleLimits:
+        return False
+    if len(chosen.unique()) == 1:
         return False
     if (value := scored_policy(snapshot)) is None or value.helps or not constrained:
         return value is not None and value.helps
     # Features do not help, but the limits may allow a better arm for some and not for all.
     means = arm_means(snapshot, snapshot.goals.objective)[0].cpu()
     unlimited = int(means.where(snapshot.arms.live, -math.inf).argmax())
-    if unlimited == winner_of(snapshot).arm and _has_single_arm(snapshot):
+    arm = winner_of(snapshot).arm
+    nearly_all = arm != snapshot.arms.status_quo and (chosen == arm).double().mean() >= NEARLY_ALL
+    if (arm == unlimited or nearly_all) and _has_single_arm(snapshot):
         return False
     row = value.table.iloc[0]
     return "over_status_quo" not in row or _is_gain(snapshot, row[OVER_STATUS_QUO])
@@ -211,7 +219,7 @@ def _of_policy(snapshot: Snapshot) -> Iterator[Line]:
         return
     gain, before = row[OVER_STATUS_QUO], value.table.set_index("policy").loc["status quo"]
     words = _change(snapshot, base, gain, row["mean"])
-    if before["ci_low"] * before["ci_high"] > 0:
+    if before["ci_low"] * before["ci_high"] > 0 and _is_gain(snapshot, gain):
         words += f" That is a lift of about {lift(gain.iloc[0] / abs(before['mean']))}."
     yield "Effect", words
     if _is_gain(snapshot, gain):
@@ -227,7 +235,10 @@ def _of_policy(snapshot: Snapshot) -> Iterator[Line]:
 def _change(snapshot: Snapshot, base: int, difference: pd.Series, mean: float) -> str:
     scale, (value, low, high) = scale_of(snapshot), difference
     metric, rival = objective_as_stated(snapshot)[0], name_of(snapshot, base)
-    size = f"{scale.size(abs(value))} (95% interval {scale.ends(low, high)})"
+    if low * high <= 0:
+        return f"Against {rival}, the change in {metric} may be {scale.ends(low, high)}."
+    least, most = map(scale.digits, sorted([abs(low), abs(high)]))
+    size = f"{scale.size(abs(value))} (95% interval {least} to {most})"
     way = "raises" if value > 0 else "lowers"
     return f"Against {rival}, it {way} {metric} by {size}, to {scale.mean(mean)}."
 

@@ -104,6 +104,12 @@ def test_a_budget_that_affords_a_better_arm_for_some_gives_a_mix():
     assert float(spent) == pytest.approx(0.5 * 2000, rel=0.01)
 
 
+def test_a_budget_that_all_but_ends_at_one_arm_gives_that_arm():
+    client = new_client(uniform_strategy(arms=PRICES), status_quo="A", constraints=["cost <= 1.05"])
+    run(client, 2, 1000, y=by_arm(B=2, C=3))
+    assert decision(client)[0] == "Roll out “B”."
+
+
 def test_personalising_leads_where_it_pays():
     client = new_client(uniform_strategy(features=["x"]), "AB", status_quo="A")
     run(client, 2, 500, y=lambda rows, rng: (rows["arm"] == "B") == rows["x"])
