@@ -1,11 +1,10 @@
 """A project folder whose experiments mix many options, to keep as a sample of a stored format.
 
-Only public names are used, so any release can write it. Each experiment has two finished batches,
-and a third that is still open, with two pieces and half of its outcomes.
+Each experiment has two finished batches, and a third that is still open, with half of its outcomes.
+Format 1 has no "catalogue", which its release could not save.
 """
 
 import sqlite3
-import sys
 import tarfile
 import tempfile
 from contextlib import closing
@@ -27,6 +26,7 @@ from ax_rho import (
 
 SIZE, ARMS, NUMBERS = 120, list("ABCDEFG"), [f"z{i}" for i in range(6)]
 COSTS = pd.DataFrame({"arm": ARMS, "cost": [0, 1, 2, 1, 1, 3, 0.5]})
+CATALOGUE = COSTS.assign(weight=[0, 2, 0, 1, 0, 0, 1])
 
 
 def people(number, size=SIZE):
@@ -93,6 +93,7 @@ EXPERIMENTS = {
     ),
     "low_rank": lambda: (real_strategy(batches=5, features=NUMBERS), []),
     "forced": lambda: (real_strategy(features=NUMBERS, exploration="forced", rank=1), []),
+    "catalogue": lambda: (top_two_strategy(features=["z0", "region"]), ["cost + 2*weight <= 3"]),
     "parquet": lambda: (uniform_strategy(features=["region"], shares=[Share(least=0.1)]), []),
 }
 
@@ -106,19 +107,32 @@ def logged(client):
 def write_experiment(name, folder):
     client = BatchClient(StorageConfig(url=f"sqlite:///{folder}/ax.db"), random_seed=0)
     arm = ChoiceParameterConfig("arm", ARMS, "str", is_ordered=False)
-    client.configure_experiment(name=name, parameters=[arm])
+    if name == "catalogue":
+        client.configure_experiment_from_arms(CATALOGUE[:-1], name=name)
+        client.add_arms(CATALOGUE[-1:])
+    else:
+        client.configure_experiment(name=name, parameters=[arm])
     client.set_status_quo({"arm": "A"})
     strategy, constraints = EXPERIMENTS[name]()
     client.configure_optimization(objective="y", outcome_constraints=constraints)
     client.set_generation_strategy(strategy)
     if name == "parquet":
         client.store_rows_in(folder / "rows")
-    for number in range(2):
+    if name == "catalogue":
+        client.configure_ratio("yield", numerator="y", denominator="returns")
+        client.configure_cap("capped", metric="y", at=1.5)
+        log = people(0).assign(arm=np.resize(ARMS[:6], SIZE))
+        client.attach_log(log.merge(outcomes(log, log)), fixed_shares=True, keep=["postage"])
+    for number in range(len(client.experiment.trials), 2):
         units = people(number)
         client.attach_outcomes(outcomes(units, client.get_next_batch(units, keep=["postage"])))
     client.retire_arms("G")
     units = people(2)
-    batch = client.get_next_batch(units, key="third", expected_units=3 * SIZE)
+    step = SIZE // 10 if name == "catalogue" else SIZE
+    client.get_next_batch(units[:step], key="third", expected_units=3 * SIZE)
+    for start in range(step, SIZE, step):
+        client.add_units(units[start : start + step])
+    batch = client.get_assignments(2)
     client.add_units(people(3), key="more")
     client.attach_outcomes(outcomes(units, batch))
 
@@ -142,7 +156,3 @@ def write_project(archive):
         with tarfile.open(archive, "w:xz") as packed:
             for path in sorted(folder.iterdir()):
                 packed.add(path, path.name, filter=anonymous)
-
-
-if __name__ == "__main__":
-    write_project(sys.argv[1])

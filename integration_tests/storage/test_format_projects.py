@@ -9,14 +9,24 @@ from ax.api.configs import StorageConfig
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, BatchPolicy
-from integration_tests.storage.project import COSTS, EXPERIMENTS, logged, outcomes, people
+from integration_tests.storage.project import CATALOGUE, EXPERIMENTS, logged, outcomes, people
 
-ARCHIVES = sorted(Path(__file__).with_name("formats").glob("*/project.tar.xz"))
+FORMATS = Path(__file__).with_name("formats")
+SAMPLES = [
+    (version, name)
+    for version in sorted(folder.name for folder in FORMATS.iterdir())
+    for name in EXPERIMENTS
+    if (version, name) != ("1", "catalogue")
+]
+pytestmark = [
+    pytest.mark.parametrize(("version", "name"), SAMPLES),
+    pytest.mark.filterwarnings("ignore:These columns of the outcomes table are not metrics"),
+]
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.parent.name)
-def folder(request, tmp_path):
-    with tarfile.open(request.param) as packed:
+@pytest.fixture
+def folder(version, tmp_path):
+    with tarfile.open(FORMATS / version / "project.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     return tmp_path
 
@@ -32,7 +42,6 @@ def assert_same_cells(found, path):
     )
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_experiment_opens_whole_and_goes_on_within_its_limits(folder, name):
     from_file = BatchClient.load_from_json_file(folder / f"{name}.json")
     client = from_database(folder, name)
@@ -50,18 +59,19 @@ def test_an_experiment_opens_whole_and_goes_on_within_its_limits(folder, name):
     assert client.get_assignments().groupby("trial_index").size().tolist() == [120, 120, 360, 120]
     assert "G" not in {*added["arm"], *following["arm"]}
 
-    rows = following.join(people(5).drop(columns="unit_id")).merge(COSTS)
+    rows = following.join(people(5).drop(columns="unit_id")).merge(CATALOGUE)
     if name == "guarded":
         assert rows["cost"].mean() <= 1.2
         assert rows.query("arm == 'C'")["adult"].all()
     if name == "clusters":
         assert (rows.groupby("home")["arm"].nunique() == 1).all()
-        assert client.get_assignments().merge(COSTS)["cost"].sum() <= 600
+        assert client.get_assignments().merge(CATALOGUE)["cost"].sum() <= 600
+    if name == "catalogue":
+        assert (rows["cost"] + 2 * rows["weight"]).mean() <= 3
     if name == "formula":
         assert rows.query("arm == 'B'")["postage"].sum() <= 0.05 * len(rows) + 1e-9
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_exported_policy_gives_the_same_probabilities(folder, name):
     policy = BatchPolicy.load(folder / f"{name}.policy.json")
     assert_same_cells(policy.probabilities(people(7)), folder / f"{name}.policy.csv")

@@ -18,6 +18,7 @@ from pandas.testing import assert_frame_equal
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
 from ax_rho.experiment.batches import FORMAT
 from integration_tests.helpers import by_arm, choice, outcomes_for, people, run
+from integration_tests.storage.project import write_project
 
 FOLDER = Path(__file__).with_name("formats")
 OPTIONS = {"features": ["x", "age", "region"], "capacity": {"C": 30}}
@@ -29,6 +30,10 @@ STRATEGIES = {
 SIZE, OUTCOME = 80, by_arm(B=0.5)
 
 
+def test_the_current_format_has_its_samples():
+    assert (FOLDER / str(FORMAT) / "project.tar.xz").exists()
+
+
 def logged(client):
     probabilities = client.get_probabilities().reset_index(drop=True)
     return client.get_assignments().join(probabilities)
@@ -38,6 +43,7 @@ def write_current_format():
     """For each strategy, two finished batches and a third with half of its outcomes."""
     folder = FOLDER / str(FORMAT)
     folder.mkdir(exist_ok=True)
+    write_project(folder / "project.tar.xz")
     with tempfile.TemporaryDirectory() as scratch:
         for name, strategy in STRATEGIES.items():
             client = BatchClient(StorageConfig(url=f"sqlite:///{scratch}/ax.db"), random_seed=0)
