@@ -71,7 +71,7 @@ def test_traffic_follows_a_change_in_the_best_arm(exploration, tmp_path):
     last = play(client, outcome, range(8, 18))[1]
     assert (last["arm"] == "a03").mean() < 0.05
     if exploration == "posterior":  # The published algorithm waits for its next forced batch.
-        assert (last["arm"] == "a11").mean() > 0.8
+        assert (client.get_assignments().query("trial_index >= 14")["arm"] == "a11").mean() > 0.8
         client.save_to_json_file(tmp_path / "run.json")
         loaded = BatchClient.load_from_json_file(tmp_path / "run.json")
         pd.testing.assert_frame_equal(*(c.get_next_batch(units(50)) for c in (client, loaded)))

@@ -67,6 +67,7 @@ def draw(
             their means.
         stratum: (n_units,) from 0. Each stratum gets each arm's expected count to within one.
     """
+    order = order.to(probabilities.device)
     arms = torch.empty_like(order)
     line = _in_a_line(probabilities[0], hard, stratum) if probabilities.stride(0) == 0 else None
     if line is not None:

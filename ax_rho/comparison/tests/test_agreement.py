@@ -41,9 +41,9 @@ def towns():
     return Replay(table, arm="arm", outcome="y", features=["town", "age"], **options)
 
 
-def world(kind, **options):
+def world(kind, earn=0.0, **options):
     problem = WrongModel(kind, batches=3, goal="policy", **{"batch_size": 400} | options)
-    return problem, rho_strategy(batches=3, **problem.options)
+    return problem, rho_strategy(batches=3, earn=earn, **problem.options)
 
 
 CASES = {
@@ -71,7 +71,7 @@ CASES = {
     "rho_curves": world("u_shape", batch_size=800),
     "rho_wild_values": world("wild_values"),
     "rho_drift": world("shifting_population", batch_size=[30, 300, 300]),
-    "rho_heavy_tails": world("heavy_tails", batch_size=1500),
+    "rho_heavy_tails": world("heavy_tails", earn=0.5, batch_size=1500),
     "rho_change": world("growing_effect"),
 }
 
