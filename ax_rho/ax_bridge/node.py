@@ -276,7 +276,8 @@ def start_batch(strategy: GenerationStrategy, snapshot: Snapshot, units: UnitTab
 
 def arms_after(snapshot: Snapshot, trial: BaseTrial) -> Arms:
     """The arms once a trial is added: Ax has named those in it, and it may hold new ones."""
-    arms, given = snapshot.arms, {key_of(arm.parameters): arm.name for arm in trial.arms}
+    arms = snapshot.arms
+    given = {key_of(arm.parameters): name for name, arm in trial.arms_by_name.items()}
     if (
         snapshot.strategy != stored_properties(trial.experiment).get("strategy")
         or not given.keys() <= arms.positions.keys()

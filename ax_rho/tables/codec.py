@@ -35,7 +35,7 @@ def registered(name: str, **stored_fields: str) -> Callable[[Class], Class]:
 
     def register(cls: Class) -> Class:
         _CLASSES[name] = cls, {stored: field for field, stored in stored_fields.items()}
-        _STORED_AS[cls] = name, stored_fields
+        _STORED_AS[cls] = name, {f.name: stored_fields.get(f.name, f.name) for f in fields(cls)}
         return cls
 
     return register
@@ -103,22 +103,22 @@ def unpack_tensor(blob: Blob) -> Tensor:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else {"float": str(value)}
+        return list(map(_plain, value))
+    if type(value) in _STORED_AS:
+        name, stored = _STORED_AS[type(value)]
+        named = {key: _plain(getattr(value, field)) for field, key in stored.items()}
+        return {"class": name, "fields": named}
     if isinstance(value, Tensor):
         return {"tensor": pack_tensor(value)}
     if isinstance(value, pd.DataFrame):
         return {"table": pack_table(value)}
     if isinstance(value, dict):
         return {"pairs": [[_plain(key), _plain(item)] for key, item in value.items()]}
-    if is_registered(type(value)):
-        name, stored = _STORED_AS[type(value)]
-        named = {stored.get(f.name, f.name): _plain(getattr(value, f.name)) for f in fields(value)}
-        return {"class": name, "fields": named}
     return value.item() if isinstance(value, np.generic) else value
 
 
