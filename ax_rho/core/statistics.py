@@ -63,10 +63,14 @@ class Statistics:
         )
 
 
+def in_order_of_arm(arm: Tensor) -> Tensor:
+    # NumPy's stable sort of 16-bit keys is a radix sort; the limit on arms keeps them in range.
+    order = arm.to(torch.int16).cpu().numpy().argsort(kind="stable")
+    return torch.from_numpy(order).to(arm.device)
+
+
 def rows_by_arm(arm: Tensor, n_arms: int) -> tuple[Tensor, ...]:
-    # A stable sort of 16-bit keys is a radix sort; the limit on arms keeps them in range.
-    order = arm.to(torch.int16).argsort(stable=True)
-    return order.split(torch.bincount(arm, minlength=n_arms).tolist())
+    return in_order_of_arm(arm).split(torch.bincount(arm, minlength=n_arms).tolist())
 
 
 def gram_by_arm(design: Tensor, arm: Tensor, n_arms: int, weight: Tensor | None = None) -> Tensor:

@@ -73,10 +73,15 @@ def _untagged(text: str) -> Any:
 
 
 def to_stream(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream(pa.system_memory_pool())  # Arrow's own pool keeps freed pages.
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
+    def write(sink: pa.NativeFile) -> None:
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+
+    # Measured first, as a growing buffer is copied often. Arrow's own pool would keep freed pages.
+    write(measure := pa.MockOutputStream())
+    stream = pa.py_buffer(np.empty(measure.size(), "uint8"))
+    write(pa.FixedSizeBufferWriter(stream))
+    return stream
 
 
 def from_stream(data: Any) -> pa.Table:

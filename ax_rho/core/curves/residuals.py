@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ax_rho.core.linalg import identity_like
 from ax_rho.core.sample import Sample
+from ax_rho.core.statistics import in_order_of_arm
 
 SWEEPS = 3
 MOST_ARMS = 64  # Those with fewest rows beyond it are taken for one.
@@ -72,7 +73,7 @@ class Residuals:
         rows = points = self.features[self.shuffled[:NEIGHBOUR_ROWS]]
         for _ in range(2):
             length = points.square().sum(-1)
-            distance = torch.addmm(length + length[:, None], points, points.T, alpha=-2).numpy()
+            distance = (length + length[:, None]).addmm_(points, points.T, alpha=-2).numpy()
             distance[distance < 1e-4 * float(length.mean())] = float("inf")  # Copies are not near.
             gaps = rows - rows[distance.argmin(1)]
             values, vectors = torch.linalg.eigh(gaps.T @ gaps)
@@ -138,7 +139,7 @@ def _standardised(sample: Sample) -> Residuals | None:
     arm = sample.arm
     if len(sizes := torch.bincount(arm)) > MOST_ARMS:
         arm = sizes.argsort(descending=True, stable=True).argsort().clamp_max(MOST_ARMS - 1)[arm]
-    order = arm.to(torch.int16).argsort(stable=True)
+    order = in_order_of_arm(arm)
     return Residuals(
         features=centred.index_select(0, order)[:, : len(centre)] @ scaling,
         residual=((outcome - outcome.mean()) / outcome.std()).float()[order],
