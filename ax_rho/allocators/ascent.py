@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ax_rho.allocators.base import with_floor
 from ax_rho.allocators.lookahead import Lookahead
-from ax_rho.core.linalg import narrowed, quadratic_form, weighted_gram
+from ax_rho.core.linalg import RepeatedRows, narrowed
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
 
@@ -41,7 +41,8 @@ class PlanningProblem:
         least_gain: Tensor,
     ) -> None:
         self.least_gain = least_gain  # A move that promises less is not worth its time.
-        self.design, self.units, self.lookahead = design, units[..., None], lookahead
+        self.design = RepeatedRows(design, means.shape[-1])
+        self.units, self.lookahead = units[..., None], lookahead
         self.feasible, self.floor = feasible, floor
         self.precision = noise_variance.reciprocal()[..., None, None]
         self.learning = 1 - earnings_weight
@@ -51,15 +52,15 @@ class PlanningProblem:
         self.n_scores = means.shape[-2:].numel()
 
     def narrowed(self, rows: Tensor) -> Self:
-        axes = dict(design=2, units=2, share=2, means=2, earnings=2, precision=3, least_gain=0)
+        axes = dict(units=2, share=2, means=2, earnings=2, precision=3, least_gain=0)
         part = narrowed(self, rows, axes)
-        part.lookahead = self.lookahead.narrowed(rows)
+        part.design, part.lookahead = self.design.narrowed(rows), self.lookahead.narrowed(rows)
         if isinstance(self.feasible, StackedLimits):
             part.feasible = self.feasible.narrowed(rows)
         return part
 
     def vector(self, form: Tensor, on_means: float = 0.0) -> Tensor:
-        scores = quadratic_form(self.design, form).add_(self.means, alpha=on_means).flatten(-2)
+        scores = self.design.quadratic_form(form).add_(self.means, alpha=on_means).flatten(-2)
         return torch.cat([scores, form.flatten(-3), torch.full_like(scores[..., :1], on_means)], -1)
 
     def scores(self, vector: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class PlanningProblem:
     def evaluate(self, policy: Tensor) -> Tensor:
         """Move to `policy`, and return the softened objective there."""
         self.move_to(policy)
-        gram = weighted_gram(self.design, self.probabilities * self.units)
+        gram = self.design.weighted_gram(self.probabilities * self.units)
         self.outlook = self.lookahead(gram * self.precision)
         self.earned = (self.probabilities * self.earnings).sum((-2, -1))
         return self.learning * self.outlook.soft_gain + self.earned

@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import identity_like, inverse_root, narrowed, normal_draws, weighted_gram
+from ax_rho.core.linalg import RepeatedRows, identity_like, inverse_root, narrowed, normal_draws
 from ax_rho.core.posterior import Posterior
 
 # Pairs of a target context and a draw. With few arms they are cheap, and their number doubles.
@@ -128,6 +128,7 @@ class Lookahead:
         self.gaps = means - best[..., -1:]
 
         n_arms = self.own.shape[-3]
+        self.repeated_targets = RepeatedRows(self.targets, n_arms)
         affordable = max(FEWEST_DRAWS, MOST_SCORES // (padded * n_arms))
         pairs = LEAST_PAIRS << sum(n_arms <= most for most in DOUBLING_ARMS)
         self.half = min(max(LEAST_DRAWS, pairs // padded), affordable) // 2
@@ -149,7 +150,9 @@ class Lookahead:
         """Some of the problems along the leading axis, once an allocation has been scored."""
         axes = dict(value_now=0, weight=1, softness=1, targets=2, scaled_targets=2)
         axes |= dict(own=3, shared=3, scaled_gaps=3, pending_shifts=3)
-        return narrowed(self, rows, axes)
+        part = narrowed(self, rows, axes)
+        part.repeated_targets = self.repeated_targets.narrowed(rows)
+        return part
 
     def _draw(self, generator: torch.Generator) -> None:
         # Draws are float32, whose rounding is far below their sampling error; matrices are not.
@@ -290,8 +293,8 @@ class Lookahead:
         shared, chance = outlook.shared, outlook.chance
         n_arms, _, n_factors = shared.shape[-3:]
         scale = (self.weight / self.softness / (4 * self.half))[..., None]
-        centred = (shared - shared.mean(-3, keepdim=True)).movedim(-3, -2).flatten(-2)
-        loads = (self.targets @ centred).unflatten(-1, (n_arms, n_factors))  # x'L at each target
+        centred = (shared - shared.mean(-3, keepdim=True)).movedim(-3, -2).contiguous()
+        loads = (self.targets @ centred.flatten(-2)).unflatten(-1, (n_arms, n_factors))  # x'L
         # Each target's Hessian times its loads is `diagonal * loads - from_rivals`.
         if n_arms <= FEW_ARMS + 2 * n_factors:
             ties = chance @ chance.mT
@@ -303,11 +306,11 @@ class Lookahead:
             squares = chance.square().sum(-1, keepdim=True)
             diagonal = (chance @ chance.sum(-2)[..., None] - squares).squeeze(-1)
             from_rivals = chance @ (chance.mT @ loads) - squares * loads
-        matrices = outlook.own @ weighted_gram(self.targets, diagonal * scale) @ outlook.own
+        matrices = outlook.own @ self.repeated_targets.weighted_gram(diagonal * scale) @ outlook.own
         if n_factors:
             curved = from_rivals.neg_().addcmul_(diagonal[..., None], loads).mul_(scale[..., None])
             by_arm = (self.targets.mT @ curved.flatten(-2)).unflatten(-1, (n_arms, n_factors))
-            common = loads.flatten(-3, -2).mT @ curved.flatten(-3, -2)  # L' G L; by_arm is G L
+            common = centred.flatten(-3, -2).mT @ by_arm.flatten(-3, -2)  # L' G L; by_arm is G L
             cross = outlook.own @ by_arm.movedim(-2, -3) + shared @ common.unsqueeze(-3) / 2
             cross = cross @ shared.mT
             matrices = matrices + cross + cross.mT

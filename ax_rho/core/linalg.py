@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -73,21 +73,27 @@ def outer_rows(design: Tensor) -> Tensor:
     return (design.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
 
 
+def _pair_products(design: Tensor, pairs: Tensor) -> Tensor:
+    """Products (..., n_pairs, n) of the `pairs` (2, n_pairs) of columns."""
+    columns = design.mT.contiguous()
+    return columns.index_select(-2, pairs[0]).mul_(columns.index_select(-2, pairs[1]))
+
+
+def _folded(matrices: Tensor, pairs: Tensor) -> Tensor:
+    """Each pair's coefficient in x' M x, (..., n_pairs, n_arms)."""
+    folded = (matrices + matrices.mT.triu(1)).flatten(-2).mT
+    return folded.index_select(-2, pairs[0] * matrices.shape[-1] + pairs[1])
+
+
 def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
     """x' M_a x for rows (..., n, p) and matrices (..., n_arms, p, p) -> (..., n, n_arms)."""
     n_arms, width = matrices.shape[-3], matrices.shape[-1]
-    if 2 * width <= n_arms and design.shape[-2] > 8 * width:
+    if 2 * width <= 3 * n_arms and design.shape[-2] > 8 * width:
         # Each product of two columns is needed only once, which halves the work.
-        first, second = torch.triu_indices(width, width, device=design.device)
-        folded = (matrices + matrices.mT.triu(1))[..., first, second].mT
-
-        def by_pairs(x: Tensor) -> Tensor:
-            columns = x.mT.contiguous()
-            return (
-                columns.index_select(-2, first).mul_(columns.index_select(-2, second)).mT @ folded
-            )
-
-        return by_row_blocks(by_pairs, max(len(first), n_arms), design)
+        pairs = torch.triu_indices(width, width, device=design.device)
+        folded = _folded(matrices, pairs)
+        size = max(pairs.shape[1], n_arms)
+        return by_row_blocks(lambda x: _pair_products(x, pairs).mT @ folded, size, design)
     if width <= n_arms:
         flat = matrices.flatten(-2).mT
         return by_row_blocks(lambda x: outer_rows(x) @ flat, max(width**2, n_arms), design)
@@ -108,6 +114,34 @@ def weighted_gram(design: Tensor, weights: Tensor) -> Tensor:
         return (weights.mT @ outer_rows(design)).unflatten(-1, (width, width))
     weighted = weights.mT.contiguous().unsqueeze(-2) * design.mT.contiguous().unsqueeze(-3)
     return (weighted.flatten(-3, -2) @ design).unflatten(-2, (n_arms, width))
+
+
+class RepeatedRows:
+    """`quadratic_form` and `weighted_gram` for rows (..., n, p) that are used again and again.
+
+    The products of their columns are made once, unless those would outgrow a call's temporaries.
+    """
+
+    def __init__(self, design: Tensor, n_arms: int) -> None:
+        self.design, width = design, design.shape[-1]
+        self.pairs = first, second = torch.triu_indices(width, width, device=design.device)
+        self.products = _pair_products(design, self.pairs) if width <= 2 * n_arms else None
+        self.pair_at = first.new_empty(width, width)
+        numbers = torch.arange(len(first), device=design.device)
+        self.pair_at[first, second] = self.pair_at[second, first] = numbers
+
+    def narrowed(self, rows: Tensor) -> Self:
+        return narrowed(self, rows, dict(design=2, products=2))
+
+    def quadratic_form(self, matrices: Tensor) -> Tensor:
+        if self.products is None:
+            return quadratic_form(self.design, matrices)
+        return self.products.mT @ _folded(matrices, self.pairs)
+
+    def weighted_gram(self, weights: Tensor) -> Tensor:
+        if self.products is None:
+            return weighted_gram(self.design, weights)
+        return (weights.mT.contiguous() @ self.products.mT)[..., self.pair_at]
 
 
 def row_softmax(scores: Tensor) -> Tensor:
