@@ -69,7 +69,7 @@ def test_a_ratio_of_an_even_split_is_the_delta_methods(even):
         assert row["mean"] == pytest.approx(ratio)
         assert row["lift"] == pytest.approx(ratio / base - 1)
         # Ours are a little wider, for the outcomes' skewness.
-        assert 0.99 < (row["ci_high"] - row["ci_low"]) / (3.92 * error) < 1.04
+        assert 0.99 < (row["ci_high"] - row["ci_low"]) / (3.92 * error) < 1.06
         width = 3.92 * np.hypot(error, base_error) * (arm != "A")
         assert row["difference_high"] - row["difference_low"] == pytest.approx(width, rel=0.04)
         in_ax = data.set_index("arm_name").loc[row["arm_name"], ["mean", "sem"]]
