@@ -93,16 +93,16 @@ def _inert(frame: pd.DataFrame) -> pd.DataFrame:
 def trial_summary(
     experiment: Experiment, trial_indices: Iterable[int] | None, statuses: Sequence[str] | None
 ) -> pd.DataFrame | None:
-    """Ax's summary where Ax's own would divide by a status quo of 0; otherwise None."""
+    """Ax's summary where Ax's own fails, on no data or a status quo of 0; otherwise None."""
     data, control = experiment.lookup_data(trial_indices=trial_indices).df, experiment.status_quo
     if control is None:
         return None
     at_zero = (data["arm_name"] == control.name) & (data["mean"].abs() < AX_LEAST_BASELINE)
-    if not at_zero.any():
+    if len(data) and not at_zero.any():
         return None
     return experiment.to_df(
         trial_indices=trial_indices,
         trial_statuses=None if statuses is None else [TrialStatus[s.upper()] for s in statuses],
-        relativize=True,
+        relativize=len(data) > 0,
         metric_names_to_relativize=list({*data["metric_name"]} - {*data["metric_name"][at_zero]}),
     )

@@ -208,3 +208,9 @@ def test_a_batch_assigned_a_few_units_at_a_time_gives_its_groups_means():
     client.attach_outcomes(units[["unit_id"]].assign(y=units["age"]))
     expected = client.get_log().groupby(["x", "arm"])["y"].mean()
     np.testing.assert_allclose(client.estimate_effects(by="x")["mean"], expected)
+
+
+def test_axs_summary_answers_before_any_outcome_beside_a_status_quo():
+    client = new_client(uniform_strategy(), status_quo="A")
+    client.get_next_batch(people(0))
+    assert client.summarize()["arm"].sort_values().tolist() == ["A", "B", "C"]
