@@ -296,7 +296,8 @@ class Lookahead:
         centred = (shared - shared.mean(-3, keepdim=True)).movedim(-3, -2).contiguous()
         loads = (self.targets @ centred.flatten(-2)).unflatten(-1, (n_arms, n_factors))  # x'L
         # Each target's Hessian times its loads is `diagonal * loads - from_rivals`.
-        if n_arms <= FEW_ARMS + 2 * n_factors:
+        # It is formed only while it is not much larger than the draws that it is made of.
+        if n_arms <= min(FEW_ARMS + 2 * n_factors, 1.5 * chance.shape[-1]):
             ties = chance @ chance.mT
             ties.diagonal(dim1=-2, dim2=-1).zero_()
             diagonal = ties.sum(-1).to(loads.dtype)
