@@ -12,7 +12,7 @@ from torch import Tensor
 from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
 from ax_rho.core.inference.intervals import interval
 from ax_rho.core.inference.two_way import ratio
-from ax_rho.estimation.drift import forecast
+from ax_rho.estimation.drift import DriftPrior, forecast
 from ax_rho.estimation.exposure import Exposure
 from ax_rho.limits.projection import CUT_MARGIN, MeanLimit
 
@@ -23,11 +23,23 @@ EFFECT_STEP, UNSEEN_STEP, LEVEL_STEP = 0.07, 0.15, 0.025
 # An effect's wild step is this many of a batch's standard errors, up to this share of the
 # outcome's sd. The level's is that share of the size above.
 WILD_STEP, WILD_SHARE = 3.0, 0.15
+# The chances that a series wanders, and that it wobbles, by wild steps. Two batches that agree do
+# not rule out a trend in an effect, so until there is a third, that has a greater chance.
+WANDERS, WOBBLES, WANDERS_AT_FIRST = 0.2, 0.1, 0.5
+# An absolute bound stands or falls with the level, which is presumed unsteady until the batches
+# show otherwise. These are its wild step's share, and its two chances.
+LEVEL_WILD_SHARE, LEVEL_WANDERS, LEVEL_WOBBLES = 0.2, 0.3, 0.5
+# The batches that are called protected are those whose level has looked steady, some by luck. So a
+# plan leaves the level the margin for this part of the risk, where there is room for that.
+PLANNED_RISK = 0.2
 # A recommendation is for things as they stand, so it allows for little more drift than has shown.
 ADVICE_WARINESS = 0.25
 # A drifting level threatens every arm alike. It is given at most this share of the safest arm's
 # room, or no arm could ever be taken up; a batch that it could break is not called protected.
 MOST_LEVEL_DRIFT = 0.8
+# In such a batch the arms may raise the bound by the rest of the room. Beside a level's margin of
+# this many rooms, that is also the most at which their own error stays within the room.
+WIDEST_LEVEL_DRIFT = (1 / (1 - MOST_LEVEL_DRIFT) - (1 - MOST_LEVEL_DRIFT)) / 2
 # An arm with fewer units than this is taken to be at least as noisy as the rest.
 FEW_UNITS = 30.0
 VAST = 1e8
@@ -45,15 +57,16 @@ class LoggedBound:
 
     Attributes:
         name: The constraint, as the user wrote it.
-        expected: (n_arms,) the excess if everyone got the arm.
-        terms: (n_arms, n_rules) the same as a weighted sum of the estimates.
+        expected: (n_arms,) the excess if everyone got the arm, less any of `level_drift` for
+            which there is no room.
+        terms: (n_arms, n_rules) the excess as a weighted sum of the estimates.
         margins: (2, n_rules) from each estimate down and up to its interval's ends.
         side_of: (n_rules, n_rules) sums the weights that decide which end does harm. Estimates
             of the status quo on different people largely cancel, so they go by their net weight.
         correlation: (n_rules, n_rules) of the estimates.
         drift: (n_arms,) how far the arm's effect may move by the next batch.
         level_drift: How far the overall level may.
-        allows_for_drift: False if `level_drift` had to be cut short.
+        allows_for_drift: False if the level could break the bound.
         least: (n_arms,) a lower confidence bound on the arm's excess, pooled or in the last batch.
         untested: (n_arms,) arms with no outcome, of which the bound says nothing.
         pooled: (n_arms,) arms that were estimated only together with others.
@@ -200,11 +213,13 @@ def logged_bound(
     correlation = ratio(covariance, sd.outer(sd)).fill_diagonal_(1)
     if has_control and not sd[-1] > 0:  # With no variance to show it, they are still one arm.
         correlation[-2:, -2:] = 1
-    shift, drift, level_drift = _drift(
-        found, effects, level, sign, drift_risk, ADVICE_WARINESS if advice else 1.0
+    shift, drift, (needed, planned) = _drift(
+        found, effects, level, sign, drift_risk, advice=advice, absolute=not multiple
     )
-    expected = pooled + shift
-    most = MOST_LEVEL_DRIFT * max(0.0, -float(expected[rule][~untested].min()))
+    room = max(0.0, -float((pooled + shift)[rule][~untested].min()))
+    most = MOST_LEVEL_DRIFT * room
+    level_drift = min(planned, most if needed <= most else WIDEST_LEVEL_DRIFT * room)
+    expected = pooled + shift - max(0.0, level_drift - most)
 
     change, variance = (values[-1] for values in found.by_batch)
     margin = torch.where(terms @ side_of > 0, found.margins[0], found.margins[1]) * terms
@@ -218,8 +233,8 @@ def logged_bound(
         side_of=side_of,
         correlation=correlation,
         drift=drift[rule],
-        level_drift=min(level_drift, most),
-        allows_for_drift=level_drift <= most,
+        level_drift=level_drift,
+        allows_for_drift=needed <= most,
         least=least.maximum(latest)[rule],
         untested=untested,
         pooled=torch.bincount(rule)[rule] > 1,
@@ -228,10 +243,17 @@ def logged_bound(
 
 
 def _drift(
-    found: _Measured, effects: Tensor, level: Tensor, sign: float, risk: float, wariness: float
-) -> tuple[Tensor, Tensor, float]:
+    found: _Measured,
+    effects: Tensor,
+    level: Tensor,
+    sign: float,
+    risk: float,
+    *,
+    advice: bool,
+    absolute: bool,
+) -> tuple[Tensor, Tensor, list[float]]:
     """By rule, how much worse than its pooled estimate the next batch is expected to be, and the
-    margin for its effect's drift; then the margin for the level's."""
+    margin for its effect's drift; then the margins that the level's needs, and is planned with."""
     (change, variance), has_control = found.by_batch, not effects[-1].any()
     precision = found.tested / variance
     if has_control:
@@ -252,29 +274,57 @@ def _drift(
     scale = found.noise.sqrt()
     if not found.estimates.cells.sums.negative.any():
         scale = scale.minimum(found.mean[-1] if has_control else weight.mean(0) @ found.mean).abs()
-    values = torch.column_stack([own, moved[0], overall[0]]).numpy()
-    variances = torch.column_stack([own_variance, moved[1], overall[1]]).clamp_min(1e-100).numpy()
-    error = (1 / variances).sum(0) ** -0.5
-    step = np.hypot(EFFECT_STEP * np.append(size.numpy(), [0, 0]), UNSEEN_STEP * error)
-    # One batch shows no change of effect, and a wild guess would bar all that a pilot can show.
-    n_telling = (variances < 100 * variances.min(0)).sum(0)
-    wild = (WILD_STEP * variances[-3:].min(0) ** 0.5).clip(
-        max=WILD_SHARE * float(found.noise.sqrt())
-    )
-    wild = np.where(n_telling > 1, np.maximum(wild, step), step)
     level_size = float(scale * (abs(level[-1]) if has_control else 1))
-    step[-1] = max(step[-1], LEVEL_STEP * level_size)
-    wild[-1] = max(wild[-1], WILD_SHARE * wariness * level_size)
-    mean, most = forecast(values, variances, step, wild, risk, wariness)
+    # The level comes twice, once for each of its margins.
+    values, variances = (
+        torch.column_stack(series).numpy()
+        for series in zip((own, own_variance), moved, overall, overall, strict=True)
+    )
+    variances, n_rules = variances.clip(min=1e-100), len(effects)
+    error = (1 / variances).sum(0) ** -0.5
+    step = np.hypot(EFFECT_STEP * np.append(size.numpy(), [0, 0, 0]), UNSEEN_STEP * error)
+    sd = float(found.noise.sqrt())
+    prior = _prior(step, variances, sd, level_size, advice=advice, absolute=absolute)
+    risks = np.full(len(step), risk)
+    risks[-1] *= PLANNED_RISK if absolute and not advice else 1
+    mean, most = forecast(values, variances, prior, risks)
     shift = mean.clip(min=0)
-    drift = np.sqrt(((most - shift).clip(min=0) ** 2 - (ndtri(risk) * error) ** 2).clip(min=0))
+    drift = np.sqrt(((most - shift).clip(min=0) ** 2 - (ndtri(risks) * error) ** 2).clip(min=0))
+    own_shift = shift[:n_rules]
     if has_control:
         # Many small arms may turn bad together, where no single one shows it.
-        plausible = values[-1, :-2] + np.sqrt(variances[-1, :-2])
-        shift[:-2] = np.maximum(shift[:-2], np.minimum(shift[-2], plausible))
+        plausible = values[-1, :n_rules] + np.sqrt(variances[-1, :n_rules])
+        own_shift = np.maximum(own_shift, np.minimum(shift[n_rules], plausible))
     moves = effects.any(1)
     return (
-        torch.from_numpy(shift[:-2]) * moves + shift[-1],
-        torch.from_numpy(drift[:-2]) * moves,
-        float(drift[-1]),
+        torch.from_numpy(own_shift) * moves + shift[-1],
+        torch.from_numpy(drift[:n_rules]) * moves,
+        np.maximum.accumulate(drift[-2:]).tolist(),
+    )
+
+
+def _prior(
+    step: np.ndarray,
+    variances: np.ndarray,
+    sd: float,
+    level_size: float,
+    *,
+    advice: bool,
+    absolute: bool,
+) -> DriftPrior:
+    """For series of effects with these typical steps; the last two series are the level."""
+    wariness, is_level = ADVICE_WARINESS if advice else 1.0, np.arange(len(step)) >= len(step) - 2
+    # One batch shows no change of effect, and a wild guess would bar all that a pilot can show.
+    n_telling = (variances < 100 * variances.min(0)).sum(0)
+    wild = (WILD_STEP * variances[-3:].min(0) ** 0.5).clip(max=WILD_SHARE * sd)
+    wild = np.where(n_telling > 1, np.maximum(wild, step), step)
+    step = np.maximum(step, is_level * LEVEL_STEP * level_size)
+    wanders = np.where(is_level | advice | (n_telling > 2), WANDERS, WANDERS_AT_FIRST)
+    unsteady = is_level & absolute & (not advice)
+    share = np.where(unsteady, LEVEL_WILD_SHARE, wariness * WILD_SHARE)
+    return DriftPrior(
+        typical_step=wariness * step,
+        wild_step=np.maximum(wild, is_level * share * level_size),
+        wanders=np.where(unsteady, LEVEL_WANDERS, wariness * wanders),
+        wobbles=np.where(unsteady, LEVEL_WOBBLES, wariness * WOBBLES),
     )
