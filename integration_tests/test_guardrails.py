@@ -80,6 +80,48 @@ def test_a_safe_better_arm_is_taken_up_by_steps():
     assert client.get_best_parameterization()[0] == {"arm": "B"}
 
 
+@pytest.mark.parametrize("third", [10.0, 9.35])
+def test_two_batches_that_agree_leave_room_for_a_bad_third(third):
+    def true_mean(rows):
+        return np.array([10, 10, third, 10, 10])[rows["trial_index"]] - 2.0 * (rows["arm"] == "B")
+
+    client, rows = guarded(uniform_strategy(), true_mean, batches=5, constraints=["z >= 9"])
+    assert true_mean(rows).groupby(rows["trial_index"]).mean().min() >= 9
+    protected = (client.get_plans()["unprotected_share"] == 0).tolist()
+    assert protected[2::2] == [False, third == 10]
+
+
+def test_a_safe_arm_is_taken_up_while_the_level_is_in_doubt():
+    client = new_client(top_two_strategy(coin=1), "AB", constraints=["z >= 9.5"], status_quo="A")
+    rows = run(client, 4, 2000, y=by_arm(B=0.5), z=lambda rows, rng: rng.normal(10, 2, len(rows)))
+    assert rows["arm"][-2000:].eq("B").mean() > 0.8
+    assert client.get_best_parameterization()[0] == {"arm": "B"}
+
+
+@pytest.mark.parametrize("option", ["eligible", "budget"])
+def test_a_very_safe_arm_that_is_out_of_reach_does_not_cost_the_safe_mix(option):
+    def true_mean(rows):
+        return threshold(rows) + 80.0 * (rows["arm"] == "C")
+
+    prices = pd.DataFrame({"arm": list("ABC"), "cost": [0, 0, 1]})
+    limit = {"eligible": {"C": "x"}}
+    if option == "budget":
+        limit = {"arms": prices, "unit_costs": {"cost": "dear"}, "constraints": ["cost <= 1"]}
+    strategy = uniform_strategy(features=["age"], model="linear", protect=False, **limit)
+    client, rng = (
+        new_client(strategy, constraints=RELATIVE, status_quo="A"),
+        np.random.default_rng(0),
+    )
+    for number in range(2):
+        units = people(number, 2000).assign(dear=1.0)
+        units["arm"] = client.get_next_batch(units)["arm"]
+        gain = (units["arm"] == "B") * (units["age"] - 38) / 20 - (units["arm"] == "C")
+        outcomes = {"y": rng.normal(gain), "z": rng.normal(true_mean(units), 2)}
+        client.attach_outcomes(units[["unit_id"]].assign(**outcomes))
+    advice = advised(client, people(9, 1000).assign(x=0, dear=1e6))
+    assert 9.5 <= true_mean(advice).mean() < 9.9
+
+
 def test_a_guardrail_widens_a_control_share_no_further_than_it_must():
     client, rows = guarded(
         uniform_strategy(control_share=0.1), lambda r: 10 - 0.6 * (r["arm"] == "B")

@@ -4,6 +4,7 @@ Each is bounded twice, by the outcome model and by the logged probabilities, and
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,6 +29,8 @@ MOST_EXPANDED = 1 << 23  # numbers of a design in a basis that are held at once
 # A plan that the log rejects is made again under the log's bound, which moves its people and so
 # calls for a new check. So that this ends, ever more of the safest arm's room is held back.
 HELD_BACK = (0.01, 0.05, 0.12, 0.25, 0.5, 0.8, 0.95)
+# Other limits may put that arm out of reach. What is held back is then cut by each of these.
+EASINGS = (0.25, 0.1, 0.0)
 
 
 @dataclass(frozen=True)
@@ -227,8 +230,9 @@ def until_confirmed(
     if found is not None and not any(bound.pooled.any() for bound in found):
         solve(found)
         return found
+    open_to_all = torch.atleast_2d(people.allowed).all(0).cpu()
     for held in HELD_BACK:
-        probabilities, rule = solve(kept)
+        probabilities, rule = _solve_or_ease(solve, kept)
         plan = rule, weight @ probabilities
         found = logged_bounds(snapshot, guardrails, plan, weight @ people.design, advice=advice)
         if found is None:
@@ -237,9 +241,21 @@ def until_confirmed(
         if max(excess) <= 0:
             return found
         for bound in (bound for bound, over in zip(found, excess, strict=True) if over > 0):
-            room = -float(bound.by_arm()[1].min())
+            most = bound.by_arm()[1]
+            room = -float((most[open_to_all] if open_to_all.any() else most).min())
             kept.append(replace(bound, slack=held * max(room, 0)))
     raise InfeasibleLimits(f"The outcomes so far do not confirm that any plan meets {names}.")
+
+
+def _solve_or_ease(
+    solve: Callable[[Sequence[LoggedBound]], tuple[Tensor, Rule]], kept: list[LoggedBound]
+) -> tuple[Tensor, Rule]:
+    """`solve(kept)`. If the room held back leaves no answer, `kept` is changed to hold less."""
+    for factor in EASINGS if any(bound.slack for bound in kept) else ():
+        with suppress(InfeasibleLimits):
+            return solve(kept)
+        kept[:] = [replace(bound, slack=factor * bound.slack) for bound in kept]
+    return solve(kept)
 
 
 def shown_unsafe(bounds: Sequence[ChanceLimit], offered: Tensor) -> Tensor:

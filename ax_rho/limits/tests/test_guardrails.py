@@ -6,11 +6,12 @@ from scipy import stats
 from ax_rho import uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.core.tests.reference import F64
-from ax_rho.estimation.drift import forecast
+from ax_rho.estimation.drift import DriftPrior, forecast
 from ax_rho.estimation.exposure import estimate_exposure
 from ax_rho.experiment.people import PeopleReader
 from ax_rho.experiment.population import mean_context
 from ax_rho.limits.guardrails import guardrails_for, logged_bounds
+from ax_rho.limits.logged_bound import LEVEL_WANDERS, LEVEL_WILD_SHARE, LEVEL_WOBBLES
 from ax_rho.limits.protection import batch_limits
 from integration_tests.helpers import by_arm, new_client, people, run
 
@@ -87,9 +88,8 @@ def test_a_cut_is_the_tangent_of_the_bound():
 
 def test_a_steady_series_is_pooled_and_a_moving_one_is_followed():
     values = np.array([[1.0, 0, 0], [3, 0, 5], [2, 0, 10], [2, 20, 15]])
-    mean, most = forecast(
-        values, np.ones((4, 3)), np.array([1e-6, 0.3, 0.3]), np.full(3, 3.0), 0.1, 0.01
-    )
+    prior = DriftPrior(np.array([1e-8, 0.003, 0.003]), np.full(3, 3.0), *np.full((2, 3), 0.002))
+    mean, most = forecast(values, np.ones((4, 3)), prior, 0.1)
     assert (mean[0], most[0]) == pytest.approx((2, 2 + stats.norm.isf(0.1) / 2), abs=0.02)
     assert mean[1] > 19 and 17 < mean[2] < 20 < most[2]
 
@@ -99,8 +99,21 @@ def test_forecasts_are_passed_no_more_often_than_their_risk():
     step = 0.5 * rng.lognormal(size=2000)
     truth = (step * (rng.normal(size=2000) + rng.normal(size=(5, 2000)))).cumsum(0)
     seen = truth[:4] + rng.normal(size=(4, 2000))
-    _, most = forecast(seen, np.ones_like(seen), *np.full((2, 2000), 0.5), 0.05)
-    assert 0.035 < (truth[4] > most).mean() < 0.065
+    prior = DriftPrior(*np.full((4, 2000), [[0.5], [0.5], [0.2], [0.001]]))
+    _, most = forecast(seen, np.ones_like(seen), prior, 0.05)
+    assert 0.02 < (truth[4] > most).mean() < 0.06
+
+
+@pytest.mark.parametrize("wanders", [False, True])
+@pytest.mark.parametrize("n_batches", [2, 3, 6])
+def test_levels_that_agree_by_chance_do_not_prove_the_level_still(wanders, n_batches):
+    rng = np.random.default_rng(n_batches)
+    shocks = rng.uniform(0.1, 0.6, 2000) * rng.normal(size=(n_batches + 1, 2000))
+    truth = shocks.cumsum(0) if wanders else shocks
+    seen = rng.normal(truth[:-1], 0.05)
+    prior = np.full((4, 2000), [[0.05], [2 * LEVEL_WILD_SHARE], [LEVEL_WANDERS], [LEVEL_WOBBLES]])
+    _, most = forecast(seen, np.full_like(seen, 0.05**2), DriftPrior(*prior), 0.01)
+    assert (truth[-1] > most).mean() < 0.02
 
 
 def test_the_first_batch_is_a_pilot():
