@@ -92,9 +92,14 @@ def test_two_batches_that_agree_leave_room_for_a_bad_third(third):
 
 
 def test_a_safe_arm_is_taken_up_while_the_level_is_in_doubt():
+    def z(rows, rng):  # B looks the safer in the pilot, as it may by luck.
+        lucky = (rows["arm"] == "B") * (rows["trial_index"] == 0)
+        return 8 + 4 * (rows.groupby("arm").cumcount() % 2) + 0.15 * lucky
+
     client = new_client(top_two_strategy(coin=1), "AB", constraints=["z >= 9.5"], status_quo="A")
-    rows = run(client, 4, 2000, y=by_arm(B=0.5), z=lambda rows, rng: rng.normal(10, 2, len(rows)))
-    assert rows["arm"][-2000:].eq("B").mean() > 0.8
+    rows = run(client, 4, 2000, y=by_arm(B=0.5), z=z)
+    shares = rows["arm"].eq("B").groupby(rows["trial_index"]).mean()
+    assert shares[1] <= 0.401 and shares[3] > 0.8
     assert client.get_best_parameterization()[0] == {"arm": "B"}
 
 

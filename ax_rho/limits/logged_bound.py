@@ -37,9 +37,6 @@ ADVICE_WARINESS = 0.25
 # A drifting level threatens every arm alike. It is given at most this share of the safest arm's
 # room, or no arm could ever be taken up; a batch that it could break is not called protected.
 MOST_LEVEL_DRIFT = 0.8
-# In such a batch the arms may raise the bound by the rest of the room. Beside a level's margin of
-# this many rooms, that is also the most at which their own error stays within the room.
-WIDEST_LEVEL_DRIFT = (1 / (1 - MOST_LEVEL_DRIFT) - (1 - MOST_LEVEL_DRIFT)) / 2
 # An arm with fewer units than this is taken to be at least as noisy as the rest.
 FEW_UNITS = 30.0
 VAST = 1e8
@@ -191,20 +188,11 @@ def logged_bound(
     a recommendation. None if the log has nothing on any arm, or on a relative bound's status quo.
     """
     found, rule = _Measured(exposure.estimates, risk), exposure.rule
-    n_rules, untested = len(found.mean), ~found.tested[rule]
+    untested = ~found.tested[rule]
     has_control = control is not None and bool(found.tested[-2:].all())
     if untested.all() or (multiple and not has_control):
         return None
-    # An arm's excess is its effect on those whom it would move, and then the overall level's.
-    effects, level = sign * torch.eye(n_rules).double(), torch.zeros(n_rules).double()
-    side_of = torch.eye(n_rules).double()
-    if has_control:
-        effects[:, -2] -= sign
-        effects[-1], level[-1], side_of[-2:, -2:] = 0, sign * (1 - multiple), 1
-        effects[~found.tested] = 0
-    else:
-        worst = int((sign * found.mean).where(found.tested, -math.inf).argmax())
-        effects[~found.tested] = effects[worst].clone()
+    effects, level, side_of = _weights(found, sign, multiple, has_control=has_control)
     terms = effects + level
     pooled = terms @ found.mean - bound
 
@@ -216,30 +204,72 @@ def logged_bound(
     shift, drift, (needed, planned) = _drift(
         found, effects, level, sign, drift_risk, advice=advice, absolute=not multiple
     )
-    room = max(0.0, -float((pooled + shift)[rule][~untested].min()))
-    most = MOST_LEVEL_DRIFT * room
-    level_drift = min(planned, most if needed <= most else WIDEST_LEVEL_DRIFT * room)
-    expected = pooled + shift - max(0.0, level_drift - most)
+    below, above = (
+        _error(terms, ends, side_of, correlation) for ends in (found.margins, found.margins.flip(0))
+    )
+    rooms = -(pooled + shift)[rule].masked_fill(untested, math.inf)
+    # An arm that looks safer than the status quo by luck must not push the plan off it.
+    room = (rooms - above[rule]).max().maximum(rooms[control]) if has_control else rooms.max()
+    level_drift, forgiven, fits = _level_within(needed, planned, float(room), float(rooms.max()))
 
     change, variance = (values[-1] for values in found.by_batch)
-    margin = torch.where(terms @ side_of > 0, found.margins[0], found.margins[1]) * terms
-    least = pooled - ((margin @ correlation) * margin).sum(-1).clamp_min(0).sqrt()
     latest = pooled + terms @ change - found.sigmas * (terms.square() @ variance).sqrt()
     return LoggedBound(
         name=name,
-        expected=expected[rule],
+        expected=(pooled + shift - forgiven)[rule],
         terms=terms[rule],
         margins=found.margins,
         side_of=side_of,
         correlation=correlation,
         drift=drift[rule],
         level_drift=level_drift,
-        allows_for_drift=needed <= most,
-        least=least.maximum(latest)[rule],
+        allows_for_drift=fits,
+        least=(pooled - below).maximum(latest)[rule],
         untested=untested,
         pooled=torch.bincount(rule)[rule] > 1,
         seen=exposure.seen,
     )
+
+
+def _weights(
+    found: _Measured, sign: float, multiple: float, *, has_control: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An arm's excess is its effect on those whom it would move, and then the overall level's.
+    These are the weights of both on the estimates, and `LoggedBound.side_of`."""
+    n_rules = len(found.mean)
+    effects, level = sign * torch.eye(n_rules).double(), torch.zeros(n_rules).double()
+    side_of = torch.eye(n_rules).double()
+    if has_control:
+        effects[:, -2] -= sign
+        effects[-1], level[-1], side_of[-2:, -2:] = 0, sign * (1 - multiple), 1
+        effects[~found.tested] = 0
+    else:
+        worst = int((sign * found.mean).where(found.tested, -math.inf).argmax())
+        effects[~found.tested] = effects[worst].clone()
+    return effects, level, side_of
+
+
+def _error(terms: Tensor, ends: Tensor, side_of: Tensor, correlation: Tensor) -> Tensor:
+    """The margin of each row of `terms`, whose positive weights take the first of the `ends`."""
+    margin = torch.where(terms @ side_of > 0, ends[0], ends[1]) * terms
+    return ((margin @ correlation) * margin).sum(-1).clamp_min(0).sqrt()
+
+
+def _level_within(
+    needed: float, planned: float, room: float, widest_room: float
+) -> tuple[float, float, bool]:
+    """The level's margin, the part of it that is forgiven, and whether the `needed` one fits.
+
+    If it does not, the arms may raise the bound by what the level's share leaves of the room. A
+    wide margin hides their own error, so it is cut to where an error of a whole room would just
+    show: `hypot(widest_room, margin) - margin = widest_room - most`.
+    """
+    most = MOST_LEVEL_DRIFT * max(0.0, room)
+    if needed <= most or not most:
+        return min(planned, most), 0.0, needed <= most
+    left = widest_room - most
+    margin = min(planned, (widest_room**2 - left**2) / (2 * left))
+    return margin, margin - most, False
 
 
 def _drift(
