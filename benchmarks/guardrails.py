@@ -16,6 +16,7 @@ from benchmarks.reporting import Bench, show
 from integration_tests.helpers import by_arm, new_client, run
 
 STRATEGIES = [rho_strategy, top_two_strategy, real_strategy]
+LEVEL_BATCHES = 6
 
 
 def one_run(kind: str, guardrail: str, index: int) -> dict[str, float]:
@@ -67,33 +68,42 @@ def breaches(bench: Bench) -> None:
     show("The best arm breaks the bound. The first batch after a change is left out", rows)
 
 
-def level_run(seed: int, drift: float) -> tuple[int, int]:
+def level_run(seed: int, drift: float, wanders: bool) -> tuple[int, int, int]:
     """The bound is 9 and the noise 2. A averages 10 and B 8, and each batch has its own level."""
-    level = np.random.default_rng(seed).normal(10, drift, 4)
-    strategy = STRATEGIES[seed % 3](batches=4)
+    shocks = np.random.default_rng([seed, 1]).normal(0, drift, LEVEL_BATCHES)
+    level = 10 + (shocks.cumsum() if wanders else shocks)
+    strategy = STRATEGIES[seed % 3](batches=LEVEL_BATCHES)
     client = new_client(strategy, "AB", constraints=["z >= 9"], status_quo="A", seed=seed)
 
     def mean(rows: pd.DataFrame) -> pd.Series:
         return level[rows["trial_index"]] - 2 * (rows["arm"] == "B")
 
     rows = run(
-        client, 4, 2000, seed, y=by_arm(B=0.1), z=lambda rows, rng: rng.normal(mean(rows), 2)
+        client,
+        LEVEL_BATCHES,
+        2000,
+        seed,
+        y=by_arm(B=0.1),
+        z=lambda rows, rng: rng.normal(mean(rows), 2),
     )
     protected = (client.get_plans()["unprotected_share"] == 0).to_numpy()
-    return protected.sum(), (mean(rows).groupby(rows["trial_index"]).mean()[protected] < 9).sum()
+    broken = protected & (mean(rows).groupby(rows["trial_index"]).mean() < 9)
+    return protected.sum(), broken.sum(), (broken & (level < 9)).sum()
 
 
 def drifting_level(bench: Bench) -> None:
     rows = {}
-    for drift in (0.0, 0.2, 0.4):
-        jobs = (delayed(level_run)(seed, drift) for seed in range(bench.count(500)))
-        runs = pd.DataFrame(Parallel(bench.args.workers)(jobs), columns=["protected", "broken"])
+    for drift, wanders in (0, False), (0.2, False), (0.4, False), (0.15, True), (0.3, True):
+        jobs = (delayed(level_run)(seed, drift, wanders) for seed in range(bench.count(500)))
+        columns = ["protected", "broken", "unavoidable"]
+        runs = pd.DataFrame(Parallel(bench.args.workers)(jobs), columns=columns)
         cells = {
             "runs": str(len(runs)),
             "protected batches": str(runs["protected"].sum()),
             "broken, %": percent(runs["broken"], runs["protected"]),
+            "of those, broken by the status quo too": str(runs["unavoidable"].sum()),
         }
-        rows[f"the level's sd is {drift}"] = pd.Series(cells)
+        rows[f"the level {'wanders' if wanders else 'wobbles'} by {drift}"] = pd.Series(cells)
     show("An absolute bound", rows)
 
 

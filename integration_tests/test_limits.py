@@ -184,7 +184,7 @@ def test_baselines_that_ax_would_misread_are_refused(strategy, constraint, statu
 
 
 def test_a_budget_that_shrinks_the_pilot_does_not_prolong_it(strategy):
-    limits = ["cost <= 0.01", "z >= -1"]
+    limits = ["cost <= 0.01", "z >= -3"]
     client = new_client(strategy(arms=ARMS), constraints=limits, status_quo="A")
     run(client, 2, 2000, y=GAINS, z=by_arm())
     first, second = client.get_plans()["unprotected_share"]

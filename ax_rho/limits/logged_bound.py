@@ -155,6 +155,14 @@ class _Measured:
         least = self.sigmas * ratio(self.noise, units).sqrt() * (units < FEW_UNITS)
         return torch.stack([self.mean - low, high - self.mean]).nan_to_num().maximum(least)
 
+    def correlation(self, *, has_control: bool) -> Tensor:
+        covariance = self.estimates.covariance.nan_to_num()
+        sd = covariance.diagonal().clamp_min(0).sqrt()
+        correlation = ratio(covariance, sd.outer(sd)).fill_diagonal_(1)
+        if has_control and not sd[-1] > 0:  # With no variance to show it, they are still one arm.
+            correlation[-2:, -2:] = 1
+        return correlation
+
     @cached_property
     def by_batch(self) -> tuple[Tensor, Tensor]:
         """Each batch's estimate less the pooled one, and its variance, (n_batches, n_rules)."""
@@ -196,11 +204,7 @@ def logged_bound(
     terms = effects + level
     pooled = terms @ found.mean - bound
 
-    covariance = exposure.estimates.covariance.nan_to_num()
-    sd = covariance.diagonal().clamp_min(0).sqrt()
-    correlation = ratio(covariance, sd.outer(sd)).fill_diagonal_(1)
-    if has_control and not sd[-1] > 0:  # With no variance to show it, they are still one arm.
-        correlation[-2:, -2:] = 1
+    correlation = found.correlation(has_control=has_control)
     shift, drift, (needed, planned) = _drift(
         found, effects, level, sign, drift_risk, advice=advice, absolute=not multiple
     )
@@ -210,7 +214,9 @@ def logged_bound(
     rooms = -(pooled + shift)[rule].masked_fill(untested, math.inf)
     # An arm that looks safer than the status quo by luck must not push the plan off it.
     room = (rooms - above[rule]).max().maximum(rooms[control]) if has_control else rooms.max()
-    level_drift, forgiven, fits = _level_within(needed, planned, float(room), float(rooms.max()))
+    level_drift, forgiven, fits = _level_within(
+        needed, planned, float(room), float(rooms.max()), advice=advice
+    )
 
     change, variance = (values[-1] for values in found.by_batch)
     latest = pooled + terms @ change - found.sigmas * (terms.square() @ variance).sqrt()
@@ -256,16 +262,16 @@ def _error(terms: Tensor, ends: Tensor, side_of: Tensor, correlation: Tensor) ->
 
 
 def _level_within(
-    needed: float, planned: float, room: float, widest_room: float
+    needed: float, planned: float, room: float, widest_room: float, *, advice: bool
 ) -> tuple[float, float, bool]:
     """The level's margin, the part of it that is forgiven, and whether the `needed` one fits.
 
-    If it does not, the arms may raise the bound by what the level's share leaves of the room. A
+    If it does not, a batch's arms may raise the bound by what the level's share leaves of the room. A
     wide margin hides their own error, so it is cut to where an error of a whole room would just
     show: `hypot(widest_room, margin) - margin = widest_room - most`.
     """
     most = MOST_LEVEL_DRIFT * max(0.0, room)
-    if needed <= most or not most:
+    if needed <= most or advice or not most:
         return min(planned, most), 0.0, needed <= most
     left = widest_room - most
     margin = min(planned, (widest_room**2 - left**2) / (2 * left))
