@@ -53,8 +53,9 @@ def forecast(
     sizes = [prior.typical_step, *[prior.wild_step] * (2 + len(late))]
     step_variance = np.concatenate([(np.exp(LOG_STEPS)[:, None] * size) ** 2 for size in sizes])
     wobble = step_variance * np.isinf(start)
-    chances = [prior.wobbles, prior.wanders, *[np.full(values.shape[1], WILD_LATER)] * len(late)]
-    log_prior = np.log([1 - sum(chances), *chances])
+    later = np.full((len(late), values.shape[1]), WILD_LATER)
+    chances = np.vstack([prior.wobbles, prior.wanders, later])
+    log_prior = np.log(np.vstack([1 - chances.sum(0), chances]))
     log_weight = (log_prior[:, None] - LOG_STEPS[:, None] ** 2 / 2).reshape(wobble.shape)
 
     # The state is the truth and its trend, with their variances and covariance.

@@ -266,7 +266,7 @@ def _level_within(
 ) -> tuple[float, float, bool]:
     """The level's margin, the part of it that is forgiven, and whether the `needed` one fits.
 
-    If it does not, a batch's arms may raise the bound by what the level's share leaves of the room. A
+    If it does not, a batch's arms may raise the bound by the rest of the room. A very
     wide margin hides their own error, so it is cut to where an error of a whole room would just
     show: `hypot(widest_room, margin) - margin = widest_room - most`.
     """
