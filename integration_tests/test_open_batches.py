@@ -112,3 +112,14 @@ def test_arms_added_or_retired_in_mid_batch(strategy):
     assert set(client.add_units(units[100:])["arm"]) == {"A", "C"}
     client.attach_outcomes(client.get_assignments().assign(y=np.sin(np.arange(600))))
     assert "D" in set(client.get_next_batch(people(1))["arm"])
+
+
+def test_a_first_open_batch_takes_a_guardrail_beside_costs_that_vary_by_unit(strategy):
+    arms = pd.DataFrame({"arm": list("ABC"), "cost": [0, 1, 1]})
+    options = {"arms": arms, "unit_costs": {"cost": "age"}}
+    limits = ["cost <= 5", "r >= 0.9 * baseline"]
+    client = new_client(strategy(**options), constraints=limits, status_quo="A")
+    units = people(0, 600)
+    client.get_next_batch(units[:100], expected_units=600)
+    client.add_units(units[100:])
+    assert 1 < (units["age"] * (client.get_assignments()["arm"] != "A")).mean() <= 5

@@ -248,7 +248,7 @@ def _from_arm_means(snapshot: Snapshot, target: Target) -> Exposure | None:
     label, arm = (np.tile(table[name].to_numpy("int64"), 2) for name in ("label", "arm"))
     outcome, count = _as_two_points(*(table[n].to_numpy(float) for n in ("mean", "sem", "n")))
     if learned != target:
-        people, _ = target_population(snapshot, None)
+        people, _ = target_population(snapshot, None, costs=False)
         outcome = outcome + people.mean(people.values(target)).cpu().numpy()[arm]
     n_arms = len(snapshot.arms)
     totals = partial(torch.bincount, minlength=n_arms)

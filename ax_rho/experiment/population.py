@@ -165,9 +165,12 @@ def later_units(
 
 
 def target_population(
-    snapshot: Snapshot, planned: People | None, past: Enrolled | None = None
+    snapshot: Snapshot, planned: People | None, past: Enrolled | None = None, *, costs: bool = True
 ) -> tuple[People, Tensor]:
-    """The stated target, or everyone in the run, past and `planned`; and its mean design row."""
+    """The stated target, or everyone in the run, past and `planned`; and its mean design row.
+
+    A caller that needs no `costs` gets an answer even before any unit has shown what it costs.
+    """
     if (target := stated_target(snapshot)) is not None:
         return target.resampled(PLANNING_TARGETS), target.mean(target.design)
     total = (past.total if past else _enrolled_sum(snapshot)).to(snapshot.settings.device)
@@ -178,12 +181,14 @@ def target_population(
     earlier = past.sample if past else enrolled(snapshot)
     populations = [people for people in (planned, earlier) if people is not None]
     if not populations:
-        return average_unit(snapshot, 1.0), enrolled_context(snapshot).to(total)
+        return average_unit(snapshot, 1.0, costs=costs), enrolled_context(snapshot).to(total)
     return replace(stack(populations), groups={}).resampled(PLANNING_TARGETS), total / total[0]
 
 
-def average_unit(snapshot: Snapshot, n_units: float) -> People:
+def average_unit(snapshot: Snapshot, n_units: float, *, costs: bool = True) -> People:
     """One row for a batch whose units are not shown."""
     design = enrolled_context(snapshot)[None]
-    people = PeopleReader.of(snapshot).read(pd.DataFrame(index=[0]), design)
+    reader = PeopleReader.of(snapshot)
+    reader = reader if costs else replace(reader, arm_values={}, unit_values={})
+    people = reader.read(pd.DataFrame(index=[0]), design)
     return replace(people, size=people.size * n_units)

@@ -276,7 +276,7 @@ def shown_safe(snapshot: Snapshot, candidates: Tensor) -> Tensor:
     """
     if all(constraint.known for constraint in snapshot.goals.constraints):
         return candidates
-    people, _ = target_population(snapshot, None)
+    people, _ = target_population(snapshot, None, costs=False)
     guardrails, complete = guardrails_for(snapshot, people, mean_context(snapshot))
     logged = logged_bounds(snapshot, guardrails, advice=True) if complete else None
     safe = candidates & (logged is not None)

@@ -97,7 +97,7 @@ def check_policy(snapshot: Snapshot, policy: PricedPolicy, trial_index: int) -> 
         # Without outcomes, the batch's own units would only make every call a new problem.
         others = [batch for batch in snapshot.batches if batch.index != trial_index]
         snapshot = replace(snapshot, batches=others)
-    people, mean_row = target_population(snapshot, None)
+    people, mean_row = target_population(snapshot, None, costs=False)
     guardrails, complete = guardrails_for(snapshot, people, mean_row)
 
     def compute() -> Checked:

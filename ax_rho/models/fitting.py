@@ -90,7 +90,7 @@ def target_context(snapshot: Snapshot, fitted: LinearBelief) -> Tensor:
     mean_row = mean_context(snapshot).to(snapshot.settings.device)
     if fitted.basis is None:
         return mean_row
-    people = stated_target(snapshot) or target_population(snapshot, None)[0]
+    people = stated_target(snapshot) or target_population(snapshot, None, costs=False)[0]
     return fitted.context(mean_row, people.design, people.size)
 
 
