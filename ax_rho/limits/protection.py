@@ -146,8 +146,18 @@ class _Batch:
             kept = float(batch.limits(settings.control_share).even[control])
             if kept < (staying or 0):
                 raise
-            pilot = batch.limits(kept + (1 - kept) / 100)  # A budget affords only a part of it.
+            pilot = batch.affordable_pilot(1 - kept)
         return replace(pilot, unprotected_share=exposed_share(pilot.even, control))
+
+    def affordable_pilot(self, exposed: float) -> BatchLimits:
+        """A pilot of up to the share that a budget affords when it may pick the cheap units.
+
+        A pilot exposes all units alike, so it may have to be smaller.
+        """
+        for part in (0.99, 0.9, 0.7, 0.4):
+            with suppress(InfeasibleLimits):
+                return self.limits(1 - part * exposed)
+        return self.limits(1 - exposed / 10)
 
 
 def pilot_control_share(snapshot: Snapshot) -> float | None:
