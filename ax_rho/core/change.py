@@ -24,6 +24,9 @@ SHARED_CHANCES = (0.1, 0.2, 0.7)
 MOST_ARMS = 16  # Those with most units are judged, and set the rate for the others.
 # Change is left out while a whole run's worth is under this share of every arm's own variance.
 NEGLIGIBLE = 0.6
+# Early in a run little has had time to change, and a false alarm lets one batch's luck pick the
+# winner. So change needs this Bayes factor at first, and a tenth of it every so many batches.
+FIRST_BAYES_FACTOR, BATCHES_PER_TENTH = 100.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def _by_hypothesis(terms: Tensor, arm_axis: int) -> Tensor:
 
 
 def _expected_sizes(
-    score: Tensor, precision: Tensor, span: Tensor
+    score: Tensor, precision: Tensor, span: Tensor, least_factor: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Posterior mean sizes of the arms' steps and wobbles.
 
@@ -95,6 +98,7 @@ def _expected_sizes(
         score: Precision times mean residual, (..., n_arms, n_periods).
         precision: Of those means.
         span: Batches in each period, (n_periods,).
+        least_factor: With a smaller Bayes factor for change against none, the sizes are 0.
 
     Returns:
         Both sizes by arm (..., 2, n_arms) and for any other arm (..., 2, 1); a shared step's.
@@ -120,10 +124,15 @@ def _expected_sizes(
     weight = evidence.flatten(-2).softmax(-1).view_as(evidence)
     by_group = weight.sum(-1)[..., 1:].split([2 * count for count in counts], -1)
     every, alone = (sizes @ part.unflatten(-1, (2, len(sizes), -1)) for part in by_group)
-    return every + alone, every, (weight.sum(-2) * walks).sum(-1)
+    for_change = weight[..., 1:, :].sum((-2, -1)) / (1 - prior[0])
+    shown = for_change >= least_factor * weight[..., 0, :].sum(-1) / prior[0]
+    shown = shown[..., None, None]
+    return shown * (every + alone), shown * every, (weight.sum(-2) * walks).sum(-1)
 
 
-def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[Tensor, Tensor]:
+def _learned_sizes(
+    data: Statistics, fitted: Posterior, span: Tensor, cautious: bool
+) -> tuple[Tensor, Tensor]:
     """The arms' sizes (..., 2, n_arms) and a shared step's, from a static fit's residuals."""
     variance = outcome_variance(data)[..., None, None]
     design, total = data.batch_design[..., -len(span) :], data.batch_outcome[..., -len(span) :]
@@ -136,7 +145,12 @@ def _learned_sizes(data: Statistics, fitted: Posterior, span: Tensor) -> tuple[T
     score, precision = total * variance.sqrt() / noise, units * variance / noise
     judged = units.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS]
     score, precision = (part.take_along_dim(judged[..., None], -2) for part in (score, precision))
-    own, others, shared = _expected_sizes(score, precision, span)
+    needed = (
+        0.0
+        if cautious
+        else FIRST_BAYES_FACTOR / 10 ** min(float(span.sum()) / BATCHES_PER_TENTH, 30)
+    )
+    own, others, shared = _expected_sizes(score, precision, span, needed)
     others = others.expand(*own.shape[:-1], units.shape[-2])
     return others.scatter(-1, judged.unsqueeze(-2).expand_as(own), own), shared
 
@@ -252,7 +266,7 @@ def fit_changing(
     unchanged = ChangingFit(static, static, torch.zeros_like(data.square))
     if len(span) < 2 or data.weight.shape[-1] < 2:
         return unchanged
-    own, shared = _learned_sizes(data, static, span)
+    own, shared = _learned_sizes(data, static, span, cautious)
     # An arm's change matters beside its error against the others, which their units limit too.
     information = data.weight / static.noise_variance
     information = information * (1 - information / information.sum(-1, keepdim=True))

@@ -63,7 +63,7 @@ class Causes:
         for arm, column in snapshot.settings.eligible.items():
             governed = (snapshot.arms.select(arm) & snapshot.arms.live).to(people.allowed)
             barred[f"eligible: {as_text(arm)} only where {column}"] = governed & ~people.allowed
-        return cls(barred, f"control_share = {stated or 0:g}")
+        return cls(barred, f"control_share = {stated:g}" if stated else "the status quo's share")
 
     def with_barred(self, barred: Mapping[str, Tensor]) -> "Causes":
         return replace(self, barred={**self.barred, **barred})
