@@ -52,7 +52,8 @@ class Summary:
             return replace(seen, by_arm=by_arm)
         origin = float(amounts.mean())
         square = (apart := amounts - origin) ** 2
-        powers = 0.0, float(square.sum()), float(square @ apart), float(square @ square)
+        # Not `@`: NumPy's BLAS threads would then spin on the cores that torch needs.
+        powers = 0.0, float(square.sum()), float((square * apart).sum()), float((square**2).sum())
         return cls(seen.least, seen.most, by_arm, len(amounts), _ends(amounts), origin, powers)
 
     def about(self, origin: float) -> list[float]:
