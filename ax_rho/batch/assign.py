@@ -329,7 +329,7 @@ def draw_part(
     """
     people = PeopleReader.of(snapshot).read(units.frame) if people is None else people
     draw = Draw.of(snapshot, units, people, *place)
-    rows, returning = draw.rows.limited_to(policy.allowed(draw.rows)), None
+    rows, returning = only_where_possible(draw.rows, policy.offered), None
     if snapshot.settings.sticky:
         safe = rows if checked is None else only_where_possible(rows, checked.in_doubt)
         bucket = (place[1], n_buckets) if n_buckets else (0, 1)

@@ -32,6 +32,7 @@ from ax_rho.limits.shares import (
     THIS_BATCH,
     Prices,
     feasible_set,
+    only_where_possible,
     share_limits,
 )
 from ax_rho.models.base import LinearBelief
@@ -276,8 +277,7 @@ def plan_batch(
     """
     floor = None
     if weights is not None:
-        floor, allowed = 0.0, people.allowed & (weights > 0).to(people.allowed)
-        people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), people.allowed))
+        floor, people = 0.0, only_where_possible(people, weights > 0)
     planning = Planning.of(
         snapshot, people, order, batches_left, n_units=n_units, floor=floor, rounded=rounded
     )

@@ -50,11 +50,8 @@ class BatchPolicy:
         floor, _ = self.reserve.split(torch.ones_like(self.offered))
         return Rounded.overwriting(probabilities, floor[0], self.bits)
 
-    def allowed(self, people: People) -> Tensor:
-        return only_where_possible(people, self.offered).allowed
-
     def scores(self, people: People, unpriced: Collection[str] = ()) -> Tensor:
-        """Priced log weights (n_rows, n_arms), for a people limited to `allowed`.
+        """Priced log weights (n_rows, n_arms), for people limited to the `offered` arms.
 
         The budgets named in `unpriced` are left for the caller to price afresh.
         """
@@ -66,7 +63,7 @@ class BatchPolicy:
 
     def applied(self, people: People) -> Tensor:
         """The people's probabilities, (n_rows, n_arms)."""
-        people = people.limited_to(self.allowed(people))
+        people = only_where_possible(people, self.offered)
         return feasible_set(people, self.reserve).project(self.scores(people))
 
     def probabilities(self, units: pd.DataFrame) -> pd.DataFrame:

@@ -41,10 +41,6 @@ def registered(name: str, **stored_fields: str) -> Callable[[Class], Class]:
     return register
 
 
-def is_registered(cls: type) -> bool:
-    return cls in _STORED_AS
-
-
 def _compressed(view: memoryview) -> Any:
     """Long data in frames made by several threads, which zstd reads as one."""
     if len(view) <= _FRAME_BYTES:
