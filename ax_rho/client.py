@@ -48,7 +48,7 @@ from ax_rho.batch.recommend import best_arms_table, best_parameterization, recom
 from ax_rho.batch.retries import retried
 from ax_rho.errors import InputError
 from ax_rho.estimation.layouts import PoolsOption
-from ax_rho.estimation.logged import holding_rows
+from ax_rho.estimation.logged import holding
 from ax_rho.experiment.batches import Batch, batches_of
 from ax_rho.experiment.goals import Goals
 from ax_rho.experiment.settings import ArmSelector
@@ -1072,8 +1072,8 @@ class BatchClient(Client):
         Example:
             >>> cards = client.compute_analyses(display=False)
         """
-        chosen = default_analyses(self.experiment) if analyses is None else analyses
-        with holding_rows(self._snapshot()) if batches_of(self.experiment) else nullcontext():
+        with holding(self._snapshot()) if batches_of(self.experiment) else nullcontext():
+            chosen = default_analyses(self.experiment) if analyses is None else analyses
             return super().compute_analyses(chosen, display)
 
     def write_report(

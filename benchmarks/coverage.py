@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.core.inference.intervals import holm, interval, lift, p_value
-from ax_rho.core.inference.scores import Logged, score_arms, score_rules
+from ax_rho.core.inference.scores import Logged, score_arms, score_choices
 from ax_rho.core.inference.winner import correct_for_selection, pick_winner
 from benchmarks.coverage_runs import SCENARIOS, STRATEGIES, Scenario, simulate
 
@@ -56,11 +56,9 @@ def personalising_declared(log: list[Logged]) -> Tensor:
 
     def pieces() -> Iterator:
         for batch, logged in enumerate(log[1:]):
-            n_arms = logged.probabilities.shape[-1]
             personal = logged.prediction.argmax(-1)
             single = logged.prediction.mean(-2, keepdim=True).argmax(-1).expand_as(personal)
-            rules = torch.nn.functional.one_hot(torch.stack([personal, single], -1), n_arms)
-            yield None, batch, score_rules(logged, rules.double())
+            yield None, batch, score_choices(logged, torch.stack([personal, single], -1))
 
     values = estimate(pieces, differences_from(1, 2)[:1], paced_by=2)[None]
     return (interval(values)[0][:, 2] > 0).double()

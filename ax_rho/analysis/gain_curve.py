@@ -57,26 +57,28 @@ class _Spending:
     cost: str | None
 
     def prices(self, people: People) -> Tensor:
-        """What each arm costs over the reference, (n_units, n_arms). Savings are not respent."""
+        """What each arm costs over the reference, (n_units or 1, n_arms). No saving is spent."""
         n_arms = people.allowed.shape[-1]
         if self.cost is None:
-            return (torch.arange(n_arms) != self.reference).double().expand(len(people), -1)
+            return (torch.arange(n_arms) != self.reference).double()[None]
         known = people.known[self.cost].cpu()
-        return (known - known[..., self.reference, None]).clamp(min=0).expand(len(people), -1)
+        return torch.atleast_2d(known - known[..., self.reference, None]).clamp(min=0)
 
     def upgrades(self, fit: Fit, people: People, means: Tensor, given: Tensor) -> list[Upgrades]:
         """By each unit's own predicted `means`, and by the arms' overall means."""
-        allowed = (people.allowed.cpu() & given).clone()
+        allowed = torch.atleast_2d(people.allowed.cpu() & given).clone()
         allowed[:, self.reference] = True
         prices, only_gains = self.prices(people), self.cost is not None
         return [
-            Upgrades.of(values.where(allowed, -math.inf), prices, only_gains=only_gains)
+            Upgrades.of(values.where(allowed, -math.inf), prices, only_gains=only_gains).for_each(
+                len(people)
+            )
             for values in (means, fit.arm_means.cpu())
         ]
 
     def band_edges(self, fit: Fit, sample: People) -> list[Tensor]:
         means = fit.fitted.predict(sample.design).cpu()
-        found = self.upgrades(fit, sample, means, torch.ones_like(means, dtype=torch.bool))
+        found = self.upgrades(fit, sample, means, torch.tensor(True))
         return [upgrades.edges(N_BANDS) for upgrades in found]
 
 
@@ -107,9 +109,10 @@ def gain_curve(
 
     @partial(replayed, snapshot)
     def pieces() -> Iterator[tuple[int, LoggedUnits, Tensor, list[tuple[Upgrades, Tensor]]]]:
-        for step, fit, block in _scorable(snapshot, spending.reference):
+        for step, fit, block in _scorable(snapshot, spending.reference, len(budgets)):
             means = fit.fitted.predict(block.design).cpu()
-            found = spending.upgrades(fit, block.people, means, block.probabilities > 0)
+            given = block.probabilities.amin() > 0 or block.probabilities > 0
+            found = spending.upgrades(fit, block.people, means, given)
             yield (
                 step,
                 block,
@@ -132,7 +135,7 @@ def gain_curve(
 
     def read() -> Iterator[tuple[None, int, Scores]]:
         for step, block, means, ways in pieces():
-            shares = [(u, taken[step][way][bands]) for way, (u, bands) in enumerate(ways)]
+            shares = [(u, bands, t) for t, (u, bands) in zip(taken[step], ways, strict=True)]
             logged = block.logged(target, means * sign)
             yield None, step, score_spending(logged, spending.reference, shares)
 
@@ -163,7 +166,9 @@ def _budgets(
     return torch.tensor(np.unique(budgets))
 
 
-def _scorable(snapshot: Snapshot, reference: int) -> Iterator[tuple[int, Fit, LoggedUnits]]:
+def _scorable(
+    snapshot: Snapshot, reference: int, n_points: int
+) -> Iterator[tuple[int, Fit, LoggedUnits]]:
     """The units that have an outcome and could have got the reference, with what came before."""
     steps, fits, target = (
         steps_of(snapshot),
@@ -171,9 +176,8 @@ def _scorable(snapshot: Snapshot, reference: int) -> Iterator[tuple[int, Fit, Lo
         objective_as_stated(snapshot)[1],
     )
     taught = {step.trial_index for step, fit in zip(steps, fits, strict=True) if fit}
-    for whole in read_blocks(
-        snapshot, [target], [b for b in snapshot.batches if b.index in taught]
-    ):
+    batches = [batch for batch in snapshot.batches if batch.index in taught]
+    for whole in read_blocks(snapshot, [target], batches, width=2 * n_points):
         counted = (whole.probabilities[:, reference] > 0) & ~whole.outcomes[target].isnan()
         kept = whole if counted.all() else whole.take(counted.nonzero()[:, 0].numpy())
         for step, block in split(kept, steps):

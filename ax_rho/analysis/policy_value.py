@@ -16,7 +16,7 @@ from ax_rho.batch.recommend import choose_by_value
 from ax_rho.core.inference.cells import ROUNDING
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.scores import Scores, score_rules
+from ax_rho.core.inference.scores import Scores, score_choices
 from ax_rho.core.inference.tree import Tree
 from ax_rho.errors import InputError
 from ax_rho.estimation.holdout import fits_before, split, steps_of
@@ -66,9 +66,10 @@ class _Learned:
     def choices(self, block: LoggedUnits, names: list[str]) -> dict[str, Tensor]:
         people = block.people
         # A batch says nothing of arms that it could not give.
-        given = (block.probabilities > 0).to(people.allowed)
-        allowed = people.allowed & given
-        people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
+        if not block.probabilities.amin() > 0:
+            given = (block.probabilities > 0).to(people.allowed)
+            allowed = people.allowed & given
+            people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
         values = {
             "policy": self.fitted.predict,
             "blind": lambda design: self.arm_means.expand(len(design), -1),
@@ -102,7 +103,7 @@ def policy_value(
     sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
     learned = _learn(snapshot, sample, tree_depth)
     model = None if rule is None else WorkingModel(snapshot, target)
-    control, n_arms = snapshot.arms.status_quo, len(snapshot.arms)
+    control = snapshot.arms.status_quo
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
     smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)
 
@@ -125,12 +126,12 @@ def policy_value(
                     continue
                 if control is not None:
                     arms["control"] = torch.full_like(block.arm, control)
-                rules = block.design.new_zeros(len(block.arm), len(names), n_arms)
                 for name, arm in arms.items():
-                    rules[:, names.index(name)].scatter_(1, arm.cpu()[:, None], 1.0)
                     least = block.probabilities.gather(1, arm.cpu()[:, None]).min()
                     smallest[names.index(name)].clamp_(max=least)
-                scores = score_rules(logged, rules)
+                undefined = torch.full_like(block.arm, -1)
+                choices = torch.stack([arms.get(name, undefined).cpu() for name in names], 1)
+                scores = score_choices(logged, choices)
                 n_units += len(block.arm)
                 n_unsupported += int(scores.expected_square[:, POLICY].isinf().sum())
                 yield None, position, scores

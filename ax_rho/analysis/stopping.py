@@ -17,7 +17,8 @@ from ax_rho.analysis.winner import chances_of, recommendable, winner_of
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch import recommend
-from ax_rho.core.inference.regret import DRAWS, chance_and_regret
+from ax_rho.core.inference.regret import DRAWS, expected_regret
+from ax_rho.core.linalg import block_elements
 from ax_rho.errors import InputError
 from ax_rho.estimation.arm_means import checked_means
 from ax_rho.experiment.observations import batch_rows, learned_part
@@ -92,7 +93,7 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     if snapshot.settings.goal == "best_arm":
         checked = checked_means(snapshot, snapshot.goals.objective)
         means = checked.mean.to(means).where(means.isfinite(), means)
-        regret = float(chance_and_regret(means[0].cpu(), checked.covariance)[1])
+        regret = float(expected_regret(means[0].cpu(), checked.covariance))
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
     batches_left = _batches_left(snapshot)
     gain = _remaining_gain(snapshot, fitted, decision, batches_left)
@@ -122,11 +123,15 @@ def _worth_of_learning(fitted: LinearBelief, decision: Decision, share: float) -
     """What the decision gains once this share of today's uncertainty is resolved."""
     weight, means = _weights_and_means(fitted, decision)
     n_draws = max(LEAST_DRAWS, DRAWS // len(means))
-    gains = [
-        chance_and_regret(mean, share * fitted.posterior.covariance(target), n_draws)[1]
-        for mean, target in zip(means, decision.targets, strict=True)
-    ]
-    return float(weight @ torch.stack(gains))
+    # `@` copies the loadings for each target.
+    width = max(means.shape[-1] * max(n_draws, means.shape[-1]), fitted.posterior.shared.numel())
+
+    def gains(mean: Tensor, targets: Tensor) -> Tensor:
+        return expected_regret(mean, share * fitted.posterior.covariance(targets), n_draws)
+
+    size = max(1, block_elements(means.device) // width)
+    blocks = map(gains, means.split(size), decision.targets.split(size))
+    return float(weight @ torch.cat(list(blocks)))
 
 
 def chance_history(snapshot: Snapshot) -> pd.DataFrame:

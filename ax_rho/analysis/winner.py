@@ -14,7 +14,7 @@ from ax_rho.analysis.wording import arm_labels, format_chance, notes
 from ax_rho.batch.recommend import ranked_arms
 from ax_rho.core.inference.estimator import Estimates
 from ax_rho.core.inference.intervals import holm
-from ax_rho.core.inference.regret import chance_and_regret
+from ax_rho.core.inference.regret import chance_best
 from ax_rho.core.inference.winner import correct_for_selection, pick_winner
 from ax_rho.errors import InputError
 from ax_rho.estimation.arm_means import checked_means
@@ -58,7 +58,7 @@ def recommendable(snapshot: Snapshot) -> Tensor:
 def chances_of(snapshot: Snapshot, candidates: Tensor, before: int | None = None) -> np.ndarray:
     """Each arm's probability of being the best of `candidates`, from trials `before` an index."""
     means = checked_means(snapshot, snapshot.goals.objective, before)
-    return chance_and_regret(means.mean.where(candidates, -torch.inf), means.covariance)[0].numpy()
+    return chance_best(means.mean.where(candidates, -torch.inf), means.covariance).numpy()
 
 
 def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = None) -> Winner:

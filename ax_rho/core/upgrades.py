@@ -30,11 +30,11 @@ class Upgrades:
 
     @classmethod
     def of(cls, values: Tensor, prices: Tensor, *, only_gains: bool) -> "Upgrades":
-        """From `values` and `prices` (n_units, n_arms); a barred arm's value is -inf."""
-        values, prices = torch.broadcast_tensors(values, prices)
-        arms = [values.where(prices == 0, -math.inf).argmax(1, keepdim=True)]
+        """From `values` and `prices` (n_units or 1, n_arms); a barred arm's value is -inf."""
+        arms = [values.where(prices == 0, -math.inf).max(1, keepdim=True).indices]
         worths: list[Tensor] = []
         dearest = prices.amax(1, keepdim=True)
+        values, prices = torch.broadcast_tensors(values, prices)
         while True:
             extra = prices - prices.gather(1, arms[-1])
             slopes = ((values - values.gather(1, arms[-1])) / extra).where(extra > 0, -math.inf)
@@ -47,6 +47,10 @@ class Upgrades:
         path = torch.cat(arms, 1)
         return cls(path, torch.cat(worths, 1).cummin(1).values, prices.gather(1, path).diff())
 
+    def for_each(self, n_units: int) -> "Upgrades":
+        """The same with a row for each unit, where one row stood for them all."""
+        return Upgrades(*(part.expand(n_units, -1) for part in (self.arms, self.worth, self.cost)))
+
     def edges(self, n_bands: int) -> Tensor:
         """Fewer than `n_bands` cuts that part these upgrades about evenly by their worth."""
         # Single precision, and cuts between values, so that rounding parts no two that are equal.
@@ -57,7 +61,7 @@ class Upgrades:
 
     def bands(self, edges: Tensor) -> Tensor:
         """(n_units, n_upgrades) each upgrade's band, from 0 for the best."""
-        return len(edges) - torch.bucketize(self.worth, edges)
+        return len(edges) - torch.bucketize(self.worth.contiguous(), edges)
 
     def totals(self, bands: Tensor, n_bands: int, reference: int) -> Tensor:
         """(n_bands, 2) what each band costs, and how many units it takes off the reference."""
@@ -73,25 +77,24 @@ def shares_within(costs: Tensor, budgets: Tensor) -> Tensor:
 
 
 def score_spending(
-    logged: Logged, reference: int, ways: Sequence[tuple[Upgrades, Tensor]]
+    logged: Logged, reference: int, ways: Sequence[tuple[Upgrades, Tensor, Tensor]]
 ) -> Scores:
     """Score the rule "everyone gets the reference", and then each way's rule at each budget.
 
-    A way is some upgrades, and the chance (n_units, n_upgrades, n_budgets) that each is bought.
+    A way is some upgrades, their bands, and the share (n_bands, n_budgets) bought of each band.
     Scores are linear in a rule's probabilities, so a rule's is the first arm's plus that share of
     each upgrade's change. For `expected_square` this is an upper bound, which a tie falls below.
     """
-    by_arm = score_arms(logged)
-
-    def of_rules(table: Tensor) -> Tensor:
-        columns = [table[:, reference, None]]
-        for upgrades, bought in ways:
-            path = table.gather(1, upgrades.arms)
-            columns.append(path[:, :1].expand_as(bought[:, 0]))
-            for step, change in enumerate(path.diff().split(1, 1)):
-                columns[-1] = columns[-1].addcmul(bought[:, step], change)
-        return torch.cat(columns, 1)
-
-    tables = by_arm.weight, by_arm.expected_square, by_arm.prediction
-    weight, expected_square, prediction = map(of_rules, tables)
+    by_arm, n_budgets = score_arms(logged), ways[0][2].shape[1]
+    tables = by_arm.spread(by_arm.weight), by_arm.expected_square, by_arm.prediction
+    # With units along the last axis, every step is vectorised.
+    rules = logged.outcome.new_empty(3, 1 + len(ways) * n_budgets, len(logged.arm))
+    rules[:, 0] = torch.stack([table[:, reference] for table in tables])
+    for (upgrades, bands, shares), out in zip(ways, rules[:, 1:].split(n_budgets, 1), strict=True):
+        path = torch.stack([table.T.gather(0, upgrades.arms.T) for table in tables])
+        so_far, by_budget = path[:, :1], shares.T.contiguous()
+        for band, change in zip(bands.T, path.diff(dim=1).split(1, 1), strict=True):
+            bought = by_budget.gather(1, band.expand(n_budgets, -1))
+            so_far = torch.addcmul(so_far, bought, change, out=out)
+    weight, expected_square, prediction = rules.mT
     return Scores(logged, weight, expected_square, prediction)

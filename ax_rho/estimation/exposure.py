@@ -143,7 +143,7 @@ class _Rules:
     ) -> Scores:
         """Scores for units with these chances under the plan and these weights, by arm."""
         by_arm, is_open = score_arms(logged), logged.probabilities > 0
-        weight, square = by_arm.weight, by_arm.expected_square.where(is_open, 0.0)
+        weight, square = by_arm.spread(by_arm.weight), by_arm.expected_square.where(is_open, 0.0)
         wanted = torch.ones_like(weight) if chance is None else chance + TRACE
         column = self.of_arm
         if (control := self.control) is not None:

@@ -50,10 +50,12 @@ def steps_of(snapshot: Snapshot) -> list[Step]:
 def split(block: LoggedUnits, steps: list[Step]) -> Iterator[tuple[int, LoggedUnits]]:
     """The block's rows in each step, with that step's position."""
     for position, step in enumerate(steps):
-        if step.trial_index == block.trial_index:
-            rows = np.flatnonzero(step.parts_of(block.snapshot, block.keys) == step.part)
-            if len(rows):
-                yield position, block if step.n_parts == 1 else block.take(rows)
+        if step.trial_index != block.trial_index or len(block.keys) == 0:
+            continue
+        if step.n_parts == 1:
+            yield position, block
+        elif len(rows := np.flatnonzero(step.parts_of(block.snapshot, block.keys) == step.part)):
+            yield position, block.take(rows)
 
 
 def known_before(snapshot: Snapshot, step: Step) -> Snapshot:

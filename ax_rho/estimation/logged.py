@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import groupby, islice
+from functools import cache, cached_property, partial
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ax_rho.cache import Cache, Value
 from ax_rho.core.inference.scores import Logged
 from ax_rho.core.linalg import BLOCK_ELEMENTS, pad_to
 from ax_rho.experiment import workers
-from ax_rho.experiment.batches import HELD_ROWS, Batch, BatchPart
+from ax_rho.experiment.batches import HELD_FITS, HELD_ROWS, Batch, BatchPart
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.id_index import id_index, repeats
 from ax_rho.experiment.observations import learned_part, outcome_of, usable
@@ -81,12 +81,15 @@ def read_blocks(
     snapshot: Snapshot,
     targets: Sequence[Target],
     batches: Sequence[Batch] | None = None,
+    *,
+    width: int = 1,
 ) -> Iterator[LoggedUnits]:
-    """The rows of `batches`, by default all that count."""
+    """The rows of `batches`, by default all that count, for work on `width` numbers a row."""
     related = related_keys(snapshot)
     for batch in snapshot.batches if batches is None else batches:
         for is_small, parts in groupby(batch.parts, lambda part: len(part) < SMALL_PART):
-            blocks = (b for p in parts for b in _part_blocks(snapshot, targets, batch, p, related))
+            read = partial(_part_blocks, snapshot, targets, batch, related=related, width=width)
+            blocks = chain.from_iterable(map(read, parts))
             yield from _joined(blocks) if is_small else blocks
 
 
@@ -97,13 +100,15 @@ def _is_small(snapshot: Snapshot) -> bool:
 
 
 @contextmanager
-def holding_rows(snapshot: Snapshot) -> Iterator[None]:
-    """Keep all rows decoded meanwhile, if they are few enough, for work that reads them often."""
+def holding(snapshot: Snapshot) -> Iterator[None]:
+    """For work that goes over the run many times: keep every fit, and the rows if they are few."""
+    snapshot.cache.put(HELD_FITS, None, [])
     snapshot.cache.put(HELD_ROWS, None, Cache() if _is_small(snapshot) else None)
     try:
         yield
     finally:
         snapshot.cache.put(HELD_ROWS, None, None)
+        snapshot.cache.put(HELD_FITS, None, None)
 
 
 def replayed(
@@ -149,10 +154,15 @@ def map_blocks(
 
 
 def _part_blocks(
-    snapshot: Snapshot, targets: Sequence[Target], batch: Batch, part: BatchPart, related: pd.Index
+    snapshot: Snapshot,
+    targets: Sequence[Target],
+    batch: Batch,
+    part: BatchPart,
+    related: pd.Index,
+    width: int = 1,
 ) -> Iterator[LoggedUnits]:
     n_arms = len(snapshot.arms)
-    size = max(1024, BLOCK_ELEMENTS // n_arms)
+    size = max(1024, BLOCK_ELEMENTS // max(n_arms, width))
     in_use = torch.tensor([name not in batch.abandoned_arms for name in snapshot.arms.names])
     units, counted = part.units, usable(snapshot, batch, part)
     keys = cluster_keys(snapshot, part)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.inference.estimator import Estimates, estimate_in_parts
-from ax_rho.core.inference.scores import Logged, Scores, score_arms
+from ax_rho.core.inference.scores import Scores, score_arms
 from ax_rho.errors import InputError
 from ax_rho.estimation.logged import LoggedUnits, map_blocks
 from ax_rho.estimation.measures import Group, Measure
@@ -178,7 +178,7 @@ def _estimate(
                         raise InputError(f"by={list(by)} gives over {MAX_GROUPS} groups.")
                     for name, measure in measures.items():
                         if (logged := measure.logged(rows, group)) is not None:
-                            yield (name, group), rows.trial_index, _score(logged, pools.arms)
+                            yield (name, group), rows.trial_index, score_arms(logged, pools.arms)
 
         def each_part(total: Callable) -> list:
             return map_blocks(snapshot, targets, lambda blocks: total(scored(blocks)))
@@ -190,15 +190,6 @@ def _estimate(
 
     ready = {name: m.prepared(means_of, pools.members, pools.means) for name, m in measures.items()}
     return {key: ready[key[0]].finished(key[1], found) for key, found in run(ready).items()}
-
-
-def _score(logged: Logged, arms: Tensor) -> Scores:
-    scores = score_arms(logged)
-    if len(arms) == logged.probabilities.shape[-1]:
-        return scores
-    parts = scores.weight, scores.expected_square, scores.prediction
-    weight, expected_square, prediction = (part[:, arms] for part in parts)
-    return Scores(logged, weight, expected_square, prediction, disjoint=True)
 
 
 def _split(block: LoggedUnits, by: Sequence[str]) -> Iterator[tuple[Group, LoggedUnits]]:

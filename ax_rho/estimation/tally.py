@@ -56,30 +56,35 @@ def _tally(snapshot: Snapshot) -> Tally:
 def _count(block: LoggedUnits) -> Tally:
     probabilities = block.probabilities
     n_units, n_arms = probabilities.shape
-    given = torch.nn.functional.one_hot(block.arm, n_arms).to(probabilities)
-    missing = probabilities.new_zeros(len(block.outcomes), n_units)
-    for row, outcome in zip(missing, block.outcomes.values(), strict=True):
-        row += outcome.isnan()
-    # Units on an arm abandoned in this batch have no outcome to miss.
-    missing *= (given * probabilities).sum(1) > 0
-    reported = torch.zeros(n_units, dtype=torch.bool)
-    for outcome in block.outcomes.values():
-        reported |= ~outcome.isnan()
-    open_to = probabilities > 0
-    kept = probabilities[reported]
-    own, stands_for = probabilities, open_to
-    if block.propensity is not None:  # A unit then stands for those like it who got other arms.
-        own = block.propensity[:, None]
-        stands_for = open_to * given / own
+    drawn_from = probabilities.gather(1, block.arm[:, None])[:, 0]
+    lacking = [outcome.isnan() for outcome in block.outcomes.values()]
+    reported = torch.zeros_like(drawn_from)
+    missing = probabilities.new_zeros(len(lacking), n_arms)
+
+    def by_arm(values: Tensor) -> Tensor:
+        return torch.bincount(block.arm, values.to(probabilities), n_arms)
+
+    for row, unknown in zip(missing, lacking, strict=True):
+        # Units on an arm abandoned in this batch have no outcome to miss.
+        row += by_arm(unknown & (drawn_from > 0))
+        reported.masked_fill_(~unknown, 1)
+    open_to, least = probabilities.sign(), TINY_SHARE / n_arms
+    if block.propensity is None:
+        inverses = probabilities.reciprocal().nan_to_num_(posinf=0.0)
+        inverse, tiny = inverses.sum(0), inverses.gt_(1 / least).sum(0)
+    else:  # A unit then stands for those like it who got other arms.
+        stands_for = ratio(drawn_from.sign(), block.propensity)
+        inverse = by_arm(ratio(stands_for, block.propensity))
+        tiny = by_arm(stands_for * (block.propensity < least))
     return Tally(
-        assigned=given.sum(0),
+        assigned=by_arm(torch.ones_like(reported)),
         planned=probabilities.sum(0),
-        reported=given[reported].sum(0),
-        planned_reported=(kept / kept.sum(1, keepdim=True)).sum(0),
-        missing=missing @ given,
-        open_to=open_to.sum(0).to(given),
-        tiny=(stands_for * (own < TINY_SHARE / n_arms)).sum(0).to(given),
-        inverse=ratio(stands_for, own).sum(0),
+        reported=by_arm(reported),
+        planned_reported=ratio(reported, probabilities.sum(1)) @ probabilities,
+        missing=missing,
+        open_to=open_to.sum(0),
+        tiny=tiny,
+        inverse=inverse,
         design=torch.stack([block.design.sum(0), block.design.square().sum(0)]),
-        companions=given.new_tensor(n_units),
+        companions=probabilities.new_tensor(n_units),
     )

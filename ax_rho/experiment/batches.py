@@ -73,7 +73,8 @@ _TABLES: Final = ("units", "arms", "probabilities", "outcomes")
 _DISCARDED = (TrialStatus.FAILED, TrialStatus.ABANDONED, TrialStatus.STALE)
 
 
-HELD_ROWS = "held rows"  # the cache's slot for `holding_rows`
+# The cache's slots for what `holding` keeps.
+HELD_ROWS, HELD_FITS = "held rows", "held fits"
 
 
 def new_token() -> str:
@@ -220,6 +221,10 @@ class BatchPart:
         """(n_units, n_arms at the time); later arms had probability 0."""
         if self.propensity_only:
             return torch.tensor(self.stored["shares"], dtype=torch.float64).expand(len(self), -1)
+        held = self.cache.peek(HELD_ROWS, None) or Cache()
+        return held.get(("probabilities", self.slot), self.token, self._stored_probabilities)
+
+    def _stored_probabilities(self) -> Tensor:
         table = _tensor(self.stored["probabilities"])
         if "base" in self.stored:
             return Rounded(codec.unpack_tensor(self.stored["base"]), table).table()

@@ -12,7 +12,7 @@ from ax_rho.core.model import Structure
 from ax_rho.core.statistics import summarise
 from ax_rho.errors import InputError
 from ax_rho.experiment import workers
-from ax_rho.experiment.batches import BatchPart
+from ax_rho.experiment.batches import HELD_FITS, BatchPart
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import (
     batch_rows,
@@ -129,11 +129,17 @@ def _fit(
     # The warm start is part of the key, so that a reloaded experiment gives the same answer.
     warm = [b.index for b in snapshot.batches if b.stored["memory"]] if seen.memory else None
     key = seen.versions, warm, warm and before, seen.weight, seen.encoding, _structure_key(snapshot)
-    fitted = seen.cache.get(
-        ("belief", cautious),
-        key,
-        lambda: model_of(snapshot).fit(seen, snapshot.generator("belief")),
-    )
+    held, name = snapshot.cache.peek(HELD_FITS, None), (learned, cautious, key)
+
+    def fit() -> Belief:
+        found = next((belief for other, belief in held or () if other == name), None)
+        if found is None:
+            found = model_of(snapshot).fit(seen, snapshot.generator("belief"))
+            if held is not None:
+                held.append((name, found))
+        return found
+
+    fitted = seen.cache.get(("belief", cautious), key, fit)
     if linear and not isinstance(fitted, LinearBelief):
         exact, generator = fitted, snapshot.generator("summary")
         fitted = seen.cache.get(

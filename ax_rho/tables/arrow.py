@@ -203,7 +203,7 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
     """The inverse of `to_arrow`."""
     notes = {f.name: f.metadata[_NOTE] for f in table.schema if _NOTE in (f.metadata or ())}
     if not notes:
-        return table.to_pandas()
+        return table.to_pandas(use_threads=False)  # Its threads would wait on those of torch.
     names = table.column_names
     columns = {name: _decoded(table[name], json.loads(notes.get(name, "{}"))) for name in names}
     return pd.DataFrame(columns, copy=False)

@@ -1,4 +1,5 @@
 import html
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from ax_rho.analysis.cards import DecisionCard, EffectsCard
 from ax_rho.analysis.tests.test_cards import cards_of
 from ax_rho.cache import cache_of
 from ax_rho.estimation import logged, pools
-from ax_rho.experiment.batches import HELD_ROWS
+from ax_rho.experiment.batches import HELD_FITS, HELD_ROWS
 from ax_rho.report.formats import Scale, lift, plain, total
 from integration_tests.helpers import by_arm, choice, new_client, outcomes_for, people, run
 
@@ -66,9 +67,11 @@ def test_the_cards_of_one_report_estimate_the_effects_once(clear_win, monkeypatc
     pd.testing.assert_frame_equal(shared, cards_of(clear_win, [EffectsCard()])["Effects on y"].df)
 
 
-def test_holding_rows_changes_no_card_and_lets_them_go(clear_win, monkeypatch):
+def test_holding_rows_and_fits_changes_no_card_and_lets_them_go(clear_win, monkeypatch):
     held = cards_of(clear_win)
     assert cache_of(clear_win.experiment).peek(HELD_ROWS, None) is None
+    assert cache_of(clear_win.experiment).peek(HELD_FITS, None) is None
+    monkeypatch.setattr("ax_rho.client.holding", nullcontext)
     monkeypatch.setattr(logged, "MOST_HELD", 0)
     for title, card in cards_of(clear_win).items():
         pd.testing.assert_frame_equal(card.df, held[title].df)

@@ -17,7 +17,7 @@ from ax_rho import (
     top_two_strategy,
     uniform_strategy,
 )
-from ax_rho.core.inference.scores import Logged, score_rules
+from ax_rho.core.inference.scores import Logged
 from ax_rho.core.upgrades import Upgrades, score_spending, shares_within
 from integration_tests.helpers import new_client, outcomes_for, people, run
 
@@ -181,9 +181,9 @@ def test_upgrades_solve_the_linear_programme_and_score_as_its_rule():
     upgrades = Upgrades.of(values, prices, only_gains=True)
     bands = upgrades.bands(upgrades.edges(256))
     budgets = torch.tensor([1.0, 4.0, 30.0]).double()
-    bought = shares_within(upgrades.totals(bands, 256, 0)[:, 0], budgets)[bands]
+    shares = shares_within(upgrades.totals(bands, 256, 0)[:, 0], budgets)
     path = torch.nn.functional.one_hot(upgrades.arms, n_arms).double()
-    rules = path[:, :1] + torch.einsum("nuk,nua->nka", bought, path.diff(dim=1))
+    rules = path[:, :1] + torch.einsum("nuk,nua->nka", shares[bands], path.diff(dim=1))
     one_each = np.kron(np.eye(n), np.ones(n_arms))
     for budget, rule in zip(budgets, rules.unbind(1), strict=True):
         gains, costs = values.numpy().ravel(), prices.numpy().reshape(1, -1)
@@ -192,6 +192,7 @@ def test_upgrades_solve_the_linear_programme_and_score_as_its_rule():
 
     arm = torch.randint(n_arms, (n,), generator=generator)
     logged = Logged(arm, values.softmax(1), values[:, 0], values)
-    ours, dense = score_spending(logged, 0, [(upgrades, bought)]), score_rules(logged, rules)
-    torch.testing.assert_close(ours.weight[:, 1:], dense.weight)
-    torch.testing.assert_close(ours.prediction[:, 1:], dense.prediction)
+    ours, given = score_spending(logged, 0, [(upgrades, bands, shares)]), (torch.arange(n), arm)
+    weight = rules.transpose(1, 2)[given] / logged.probabilities[given][:, None]
+    torch.testing.assert_close(ours.weight[:, 1:], weight)
+    torch.testing.assert_close(ours.prediction[:, 1:], (rules * values[:, None]).sum(-1))

@@ -49,18 +49,20 @@ class InfluenceTotals:
         cluster, count = scores.logged.cluster, scores.logged.count
         if cluster is not None:
             grouped = cluster >= 0
-            values = torch.stack([error[..., grouped, :], share[..., grouped, :]]) @ coefficients
-            self._add_to_clusters(cluster[grouped], values)
-            error, share = error[..., ~grouped, :], share[..., ~grouped, :]
+            values = torch.stack([t[..., grouped, :] for t in (error, scores.spread(share))])
+            self._add_to_clusters(cluster[grouped], values @ coefficients)
+            error, share = error[..., ~grouped, :], share * ~grouped.unsqueeze(-1)
         counted = error if count is None else error * count.unsqueeze(-1)
         covariance = coefficients.mT @ (counted.mT @ error) @ coefficients
         by_rule = coefficients @ self._targets.mT
-        if scores.disjoint:  # A unit's part is then its share times its own rule's row.
+        if scores.rule is not None:  # A unit's part is then its share times its own rule's row.
             square = share.square_()
-            counted = square if count is None else square * count.unsqueeze(-1)
-            parts = _parts(by_rule, counted.sum(-2), (counted * square).sum(-2))
+            parts = _parts(by_rule, scores.total(square), scores.total(square.square()))
         else:
-            parts = _parts(share @ by_rule, count, count)
+            if share.dim() == 2 and count is None:  # Most units match no rule, and have no part.
+                matched = share.amax(1).nonzero().T
+                share = share.T.gather(1, matched.expand(share.shape[1], -1)).T
+            parts = _parts((by_rule.mT @ share.mT).mT, count, count)
         self._sums = [sum(self._sums, InfluenceSums(covariance, parts, residuals))]
 
     def total(self) -> InfluenceSums:
@@ -87,29 +89,27 @@ def _parts(part: Tensor, second: Tensor | None = None, fourth: Tensor | None = N
     def total(values: Tensor, weight: Tensor | None) -> Tensor:
         return values.sum(-2) if weight is None else (weight.unsqueeze(-2) @ values).squeeze(-2)
 
-    square = part.square()
-    sums = [total(square, second), total(square.copysign(part), second)]
-    return torch.stack([*sums, total(square.square_(), fourth)], -2)
+    signed = part.abs().mul_(part)
+    with_sign, square = total(signed, second), signed.abs_()
+    return torch.stack([total(square, second), with_sign, total(square.square_(), fourth)], -2)
 
 
 def _unit_errors(cells: Cells, batch: int, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    """Each unit's error in each of its batch's cells, its share in them, and residuals' totals."""
-    fit, row = cells.fit, slice(batch, batch + 1)
-    known = scores.known.unsqueeze(-1)
+    """Each unit's error in each of its batch's cells, its share like `weight`, and residuals."""
+    fit, row, beside = cells.fit, slice(batch, batch + 1), scores.beside_weight
     used = (fit.weight[..., row, :] > 0).to(scores.weight)
-    share = scores.weight * ratio(used, cells.sums.weight[..., row, :])
+    share = scores.weight * beside(ratio(used, cells.sums.weight[..., row, :]))
     prediction = cells.prediction[..., row, :]
     # Arms are drawn in nearly fixed numbers, so a residual's mean adds no variance: remove it.
-    residual = scores.residual.unsqueeze(-1) + (prediction - fit.fitted[..., row, :])
+    residual = scores.residual + beside(prediction - fit.fitted[..., row, :])
     residual *= share.sign()
-    leverage = (share * fit.leverage[..., row, :]).clamp_(max=MAX_LEVERAGE)
+    kept = torch.addcmul(share.new_ones(()), share, beside(fit.leverage[..., row, :]), value=-1)
     overfit = torch.as_tensor(scores.logged.overfit).to(share)[..., None, None]
-    error = leverage.neg_().add_(1).rsqrt_().mul_(share).mul_(residual).mul_(overfit)
+    own = kept.clamp_(min=1 - MAX_LEVERAGE).rsqrt_().mul_(share).mul_(residual).mul_(overfit)
     # Other units could have enrolled: their mean prediction would have differed.
-    error.addcmul_(scores.prediction - prediction, ratio(known, cells.sums.units[..., row, :]))
+    per_unit = scores.count.sign() * ratio(used.new_ones(()), cells.sums.units[..., row, :])
+    error = scores.spread(own, onto=(scores.prediction - prediction).mul_(per_unit))
 
     square = residual.square()
-    if scores.logged.count is not None:
-        square *= scores.logged.count.unsqueeze(-1)
-    moments = [square.sum(-2), (square * residual).sum(-2)]
+    moments = [scores.total(square), scores.total(square.mul_(residual))]
     return error, share, torch.stack(moments, -1)

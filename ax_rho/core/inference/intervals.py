@@ -16,6 +16,8 @@ MIXTURE_SCALE = 2.0
 # units needs only a one-sided critical value, which is about this share of a two-sided one.
 EVEN_CRITICAL = 0.84
 BISECTIONS = 40
+# A search for fewer numbers than this halves its range four times in a step, by trying 15 points.
+FEW_NUMBERS = 256
 
 
 def interval(
@@ -54,7 +56,7 @@ def lift(
 
     def is_above(lifts: Tensor) -> Tensor:
         low, high = ends(lifts)
-        return torch.stack([low[0], high[1]]) > 0
+        return torch.stack([low[:, 0], high[:, 1]], 1) > 0
 
     value = (estimates.value / base.abs()).where(base != 0, torch.nan)
     # Searching by angle reaches any lift; the estimate parts the two ends.
@@ -92,12 +94,16 @@ def holm(p_values: Tensor) -> Tensor:
 
 
 def _bisect(is_above: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
-    """The number, with its arctangent between `low` and `high`, at which `is_above` turns false."""
-    for _ in range(BISECTIONS):
-        middle = (low + high) / 2
-        above = is_above(middle.tan())
-        low, high = middle.where(above, low), high.where(above, middle)
-    return ((low + high) / 2).tan()
+    """The number, with its arctangent between `low` and `high`, at which `is_above` turns false.
+
+    `is_above` takes several tries along a first axis.
+    """
+    halvings, width = 4 if low.numel() < FEW_NUMBERS else 1, high - low
+    steps = torch.arange(1, 2**halvings).to(low).view(-1, *[1] * low.dim())
+    for _ in range(BISECTIONS // halvings):
+        width = width / 2**halvings
+        low = low + width * is_above((low + steps * width).tan()).cumprod(0).sum(0)
+    return (low + width / 2).tan()
 
 
 def _critical(estimates: Estimates, level: float, always_valid: bool) -> Tensor:

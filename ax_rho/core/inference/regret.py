@@ -10,18 +10,27 @@ DRAWS = 8192
 JITTER = 1e-9
 
 
-def chance_and_regret(
-    mean: Tensor, covariance: Tensor, n_draws: int = DRAWS
-) -> tuple[Tensor, Tensor]:
-    """Each arm's probability of being best, and the expected regret of taking the best mean.
+def chance_best(mean: Tensor, covariance: Tensor) -> Tensor:
+    """Each arm's probability of being best, (..., n_arms).
 
     Args:
         mean: (..., n_arms); minus infinity bars an arm.
         covariance: (..., n_arms, n_arms).
-        n_draws: they are antithetic and always the same, so a repeated question gets one answer.
+    """
+    winner = _gaps(mean, covariance, DRAWS).max(-2).indices
+    wins = torch.zeros_like(mean).scatter_add_(-1, winner, mean.new_ones(winner.shape))
+    return wins / wins.sum(-1, keepdim=True)
 
-    Returns:
-        Probabilities (..., n_arms) and regret (...,).
+
+def expected_regret(mean: Tensor, covariance: Tensor, n_draws: int = DRAWS) -> Tensor:
+    """What taking the arm with the best mean is expected to lose, (...,). See `chance_best`."""
+    return _gaps(mean, covariance, n_draws).amax(-2).mean(-1).clamp(min=0)
+
+
+def _gaps(mean: Tensor, covariance: Tensor, n_draws: int) -> Tensor:
+    """Draws (..., n_arms, n_draws) of the arms' values, less the best mean.
+
+    They are antithetic and always the same, so a repeated question gets one answer.
     """
     # What all arms share cannot change the winner, and would swamp the jitter.
     centring = identity_like(covariance) - 1 / mean.shape[-1]
@@ -30,7 +39,4 @@ def chance_and_regret(
     root = torch.linalg.cholesky(contrasts + (jitter + 1e-300) * identity_like(covariance))
     normal = normal_draws(n_draws // 2, mean.shape[-1], torch.Generator().manual_seed(0))
     moves = root @ normal.to(root)
-    gaps = mean - mean.amax(-1, keepdim=True)
-    best, winner = (gaps.unsqueeze(-1) + torch.cat([moves, -moves], -1)).max(-2)
-    wins = torch.zeros_like(mean).scatter_add_(-1, winner, torch.ones_like(best))
-    return wins / wins.sum(-1, keepdim=True), best.mean(-1).clamp(min=0)
+    return torch.cat([moves, -moves], -1).add_((mean - mean.amax(-1, keepdim=True)).unsqueeze(-1))

@@ -28,13 +28,17 @@ class Tree:
 
     def rewards(self, features: Tensor) -> Tensor:
         """(n_units, n_arms) the rewards of each unit's leaf. The best arm allowed is its choice."""
-        if self.below is None or self.above is None:
-            return self.reward.expand(len(features), -1)
-        below = features[:, self.column] <= self.threshold
-        rewards = self.reward.new_empty(len(features), len(self.reward))
-        rewards[below] = self.below.rewards(features[below])
-        rewards[~below] = self.above.rewards(features[~below])
-        return rewards
+        leaves: list[Tensor] = []
+
+        def leaf_of(node: Tree) -> Tensor:
+            if node.below is None or node.above is None:
+                leaves.append(node.reward)
+                return torch.tensor(len(leaves) - 1, device=features.device)
+            below = features[:, node.column] <= node.threshold
+            return torch.where(below, leaf_of(node.below), leaf_of(node.above))
+
+        leaf = leaf_of(self).expand(len(features))
+        return torch.stack(leaves).index_select(0, leaf)
 
 
 def fit_tree(features: Tensor, rewards: Tensor, depth: int) -> Tree:

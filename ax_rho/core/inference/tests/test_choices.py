@@ -6,7 +6,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.regret import chance_and_regret
+from ax_rho.core.inference.regret import chance_best, expected_regret
 from ax_rho.core.inference.tests.logs import coverage, drawn_batch, estimate_arms, normal, tensor
 from ax_rho.core.inference.tree import fit_tree
 from ax_rho.core.inference.winner import correct_for_selection, pick_winner
@@ -43,7 +43,8 @@ def test_a_clear_winner_needs_no_correction(rng):
 
 def test_chance_and_regret_match_the_closed_form_for_two_arms():
     covariance = tensor([[2, 0.5, 0], [0.5, 1, 0], [0, 0, 9]]) + 1e6
-    chance, regret = chance_and_regret(tensor([1, 0, -torch.inf]), covariance)
+    mean = tensor([1, 0, -torch.inf])
+    chance, regret = chance_best(mean, covariance), expected_regret(mean, covariance)
     sd = 2**0.5
     first = stats.norm.cdf(1 / sd)
     assert_close(chance, tensor([first, 1 - first, 0]), atol=0.005, rtol=0)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from ax_rho.core.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.core.inference.estimator import differences_from, estimate
 from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.scores import Logged, score_arms, score_rules
+from ax_rho.core.inference.scores import Logged, score_arms, score_choices
 from ax_rho.core.inference.tests.logs import coverage, drawn_batch, estimate_arms, normal, tensor
 from ax_rho.core.inference.two_way import fit_two_way
 
@@ -207,8 +207,8 @@ def test_the_always_valid_form_holds_at_every_look(rng):
 def test_a_rule_that_picks_one_arm_is_that_arm(rng):
     log = [drawn_batch(rng, s, normal(rng, 200, 2)) for s in ([0.5, 0.5], [0.2, 0.8])]
     log = [replace(batch, prediction=normal(rng, 200, 2)) for batch in log]
-    rules = torch.eye(2).double().expand(200, 2, 2)
-    pieces = [(None, t, score_rules(batch, rules)) for t, batch in enumerate(log)]
+    rules = torch.arange(2).expand(200, 2)
+    pieces = [(None, t, score_choices(batch, rules)) for t, batch in enumerate(log)]
     as_rules = estimate(lambda: pieces, differences_from(0, 2))[None]
     assert_close(interval(as_rules), interval(estimate_arms(log)))
 
@@ -221,8 +221,8 @@ def test_a_personalised_rule_is_valued_with_the_stated_coverage(rng, paced_by):
         shares = side * favoured + (1 - side) * (1 - favoured)
         logged = drawn_batch(rng, shares, side + normal(rng, 1000, 200, 2))
         logged = replace(logged, prediction=0.8 * side)
-        rules = torch.stack([side, tensor([1, 0]).expand_as(side)], -2)
-        pieces.append((None, batch, score_rules(logged, rules)))
+        rules = torch.stack([side.argmax(-1), 0 * logged.arm], -1)
+        pieces.append((None, batch, score_choices(logged, rules)))
     result = estimate(lambda: pieces, differences_from(1, 2)[:1], paced_by=paced_by)[None]
     held = coverage(interval(result), tensor([1, 0.5, 0.5]))
     assert_close(held, tensor([0.95] * 3), atol=0.02, rtol=0)
