@@ -13,9 +13,12 @@ LEAST_SQUARED_DISTANCE = 1e-12
 
 def matern(points: Tensor, landmarks: Tensor) -> Tensor:
     """The Matérn 3/2 kernel `(1 + d) exp(-d)` at distance d, (..., n_points, n_landmarks)."""
-    squares = (points @ (-2 * landmarks.T)).add_((landmarks * landmarks).sum(-1))
-    squares = squares.add_((points * points).sum(-1, keepdim=True))
-    distance = squares.clamp_min_(LEAST_SQUARED_DISTANCE).sqrt_()
+    # Squared lengths ride along as columns, so one product gives the squared distances.
+    own, theirs = (part.square().sum(-1, keepdim=True) for part in (points, landmarks))
+    left = torch.cat([points, own, torch.ones_like(own)], -1)
+    right = torch.cat([-2 * landmarks, torch.ones_like(theirs), theirs], -1)
+    squares = (left @ right.T).clamp_min_(LEAST_SQUARED_DISTANCE)
+    distance = squares.mul_(squares.rsqrt())  # Torch's `sqrt` takes twice as long.
     decay = distance.neg().exp_()
     return torch.addcmul(decay, decay, distance)
 
@@ -54,7 +57,11 @@ class Curves:
             for part in (self.centre, self.metric, self.landmarks, self.mixing, self.offset)
         )
         points = (design[..., : len(centre)] - centre) @ metric
-        return matern(points, landmarks) @ mixing - offset
+
+        def columns(some: Tensor) -> Tensor:
+            return (matern(some, landmarks) @ mixing).sub_(offset)
+
+        return by_row_blocks(columns, len(landmarks), points)
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,8 @@ class Residuals:
             distance = (length + length[:, None]).addmm_(points, points.T, alpha=-2).numpy()
             distance[distance < 1e-4 * float(length.mean())] = float("inf")  # Copies are not near.
             gaps = rows - rows[distance.argmin(1)]
-            values, vectors = torch.linalg.eigh(gaps.T @ gaps)
+            # In float32, the many rows of zeros that categories leave can make `eigh` return NaN.
+            values, vectors = (part.float() for part in torch.linalg.eigh((gaps.T @ gaps).double()))
             values = values.clamp_min(0) / values.mean().clamp_min(1e-12) + LEAST_LOCAL_VARIANCE
             points = rows @ (vectors * values.rsqrt())
         return values, vectors

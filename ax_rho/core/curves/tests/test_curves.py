@@ -147,3 +147,13 @@ def test_a_sample_does_not_depend_on_how_rows_were_split():
     sample = sample_of(GAINS["band"], size=200)
     parts = [sample.take(rows).lowest(50) for rows in torch.randperm(200).split([120, 10, 70])]
     assert torch.equal(merged(parts, 50).design, sample.design[:50])
+
+
+def test_many_categories_are_screened_without_error():
+    """Neighbours then agree in most columns, which leaves their covariance mostly zeros."""
+    for seed in range(40):
+        generator, size = seeded(seed), 1000
+        labels = [torch.randint(count, (size,), generator=generator) for count in (30, 3)]
+        x = torch.cat([normal(generator, size, 8), *map(torch.nn.functional.one_hot, labels)], 1)
+        sample = Sample.of(with_constant(x), torch.arange(size) % 2, normal(generator, size))
+        assert all(signs.p_value > 1e-5 for signs in screen(linear_residuals(sample)))
