@@ -99,7 +99,7 @@ def _second_batch(name: str, n_units: int, n_arms: int, n_features: int) -> pd.S
 def largest(bench: Bench) -> None:
     """Each case has a process of its own, whose peak memory includes Python, torch and Ax."""
     rows = {}
-    for case in (("RHO", 4000, 200, 314), ("RHO", 20_000, 20_000, 0)):
+    for case in [("RHO", 4000, 200, 314), *((name, 20_000, 20_000, 5) for name in STRATEGIES)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             label = "{}: {:,} units, {:,} arms, {} features".format(*case)
             rows[label] = pool.submit(_second_batch, *case).result()

@@ -12,7 +12,7 @@ from benchmarks.rho_studies import default_beside_linear
 UNIFORM_MULTIPLES = (0.5, 1, 1.5, 2.5, 5)
 
 
-def against_built_ins(bench, title, scenario, ours=214, theirs=32, gp=8):
+def against_built_ins(bench, title, scenario, ours=1024, theirs=64, gp=8):
     problem = scenario()
     strategies = {
         "rho": rho_strategy(batches=problem.batches),
@@ -63,7 +63,7 @@ def file(bench, name):
 
 def hillstrom(bench):
     scenario = partial(datasets.hillstrom, file(bench, "hillstrom.csv.gz"))
-    against_built_ins(bench, "Hillstrom", scenario, ours=320, theirs=48, gp=12)
+    against_built_ins(bench, "Hillstrom", scenario, gp=12)
 
 
 def pennsylvania(bench):
@@ -77,7 +77,7 @@ def phone_calls(bench):
 
 
 def asos(bench):
-    against_built_ins(bench, "ASOS", partial(datasets.asos, file(bench, "asos.csv.gz")), theirs=64)
+    against_built_ins(bench, "ASOS", partial(datasets.asos, file(bench, "asos.csv.gz")))
 
 
 def upworthy(bench):
@@ -88,7 +88,7 @@ def upworthy(bench):
 
 def jester(bench):
     scenario = partial(datasets.jester, file(bench, "jester.csv.gz"))
-    against_built_ins(bench, "Jester", scenario, ours=64, theirs=11, gp=3)
+    against_built_ins(bench, "Jester", scenario, ours=256, theirs=24, gp=6)
 
 
 def jester_earnings(bench):

@@ -23,7 +23,7 @@ MOST_PRECISE_SCORES = 100_000
 TAIL_MASS = 2e-3
 # Above these shares of contrast variance from shared terms, arms are too tied for quadrature.
 TIED_SHARE, TIED_SHARE_ONE_CONTEXT = 0.3, 0.03
-DRAWS, DRAWS_ONE_CONTEXT = 256, 4096
+DRAWS, ROUGH_DRAWS, DRAWS_ONE_CONTEXT = 256, 32, 4096
 BARRED = -1e100
 # With over twice this many columns, each arm's variance comes from this many mixtures of them.
 SKETCH_COLUMNS = 48
@@ -160,7 +160,21 @@ class TopTwoPolicy:
         assert self.roots is not None
         return torch.linalg.vector_norm(design.unsqueeze(-3) @ self.roots, dim=-1).square_().mT
 
-    def log_best(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        n_draws, n_arms = self.draws.shape[-3:-1]
+
+        def compute(rows: Tensor, mask: Tensor | None, wins: Tensor | None) -> Tensor:
+            log_best = self._by_stand_ins(rows, mask)
+            if wins is not None:
+                drawn = torch.logaddexp(wins.to(log_best).log_(), log_best) - math.log(n_draws + 1)
+                tied = self.tied
+                log_best = drawn if tied is None else drawn.where(tied[..., None, None], log_best)
+            return top_two(log_best, self.coin).to(rows)
+
+        wins = self._wins(design, allowed) if n_draws else None
+        return by_row_blocks(compute, grid_width(n_arms, self.rough), design, allowed, wins)
+
+    def _by_stand_ins(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         """Log probability that each allowed arm is the unit's best, (..., n_units, n_arms)."""
         mean = design @ self.mean.mT
         variance = self.variance(design)
@@ -168,30 +182,35 @@ class TopTwoPolicy:
         sd = variance.clamp_min_(1e-12 * variance.amax(-1, keepdim=True)).add_(1e-60).sqrt_()
         barred = None if allowed is None else (~allowed).to(mean).mul_(BARRED)
         log_best = log_chance_best(mean if barred is None else mean + barred, sd, rough=self.rough)
-        if barred is not None:
-            log_best = (log_best + barred).clamp_min_(-1e30).to(log_best)
-        if (n_draws := self.draws.shape[-3]) == 0:
-            return log_best
-        wins = by_row_blocks(self._wins, self.draws.shape[-3:-1].numel() // 2, design, barred)
-        drawn = torch.logaddexp(wins.to(log_best).log_(), log_best) - math.log(n_draws + 1)
-        return drawn if self.tied is None else drawn.where(self.tied[..., None, None], log_best)
+        return log_best if barred is None else (log_best + barred).clamp_min_(-1e30).to(log_best)
 
-    def _wins(self, design: Tensor, barred: Tensor | None) -> Tensor:
+    def _wins(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         """How many of the joint draws each arm wins, (..., n_units, n_arms)."""
-        by_arm = self.draws.transpose(-3, -2)
-        drawn = (design @ by_arm.flatten(-3, -2).mT).unflatten(-1, by_arm.shape[-3:-1])
-        if barred is not None:
-            drawn += barred[..., None]
-        won = drawn.ge_(drawn.amax(-2, keepdim=True))
-        return (won @ won.sum(-2).reciprocal_()[..., None]).squeeze(-1)  # Ties share a draw.
+        draws = self.draws
+        if self.rough and design.shape[-2] > 1:
+            design, draws = _in_single_precision(design, draws)
+        by_arm = draws.transpose(-3, -2)
+        stacked = by_arm.flatten(-3, -2).mT.contiguous()
 
-    def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
-        return by_row_blocks(
-            lambda rows, mask: top_two(self.log_best(rows, mask), self.coin).to(rows),
-            grid_width(self.mean.shape[-2], self.rough),
-            design,
-            allowed,
-        )
+        def count(rows: Tensor, mask: Tensor | None) -> Tensor:
+            drawn = (rows @ stacked).unflatten(-1, by_arm.shape[-3:-1])
+            if mask is not None:
+                drawn += mask.to(drawn).log_()[..., None]
+            won = drawn.ge_(drawn.amax(-2, keepdim=True))
+            return won.div_(won.sum(-2, keepdim=True)).sum(-1)  # Ties share a draw.
+
+        return by_row_blocks(count, stacked.shape[-1] // 2, design, allowed)
+
+
+def _in_single_precision(design: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows and draws with the same winners, less the common parts that would cost them digits."""
+    centre = design.mean(-2, keepdim=True)
+    centre[..., 0] = 0
+    spread = (design := design - centre).abs().amax(-2, keepdim=True).clamp_min(1e-300)
+    draws = draws - draws.mean(-2, keepdim=True)
+    draws[..., 0] += (draws * centre.unsqueeze(-2)).sum(-1)
+    draws *= spread.unsqueeze(-2)
+    return (design / spread).float(), (draws / draws.abs().amax().clamp_min(1e-300)).float()
 
 
 def grid_width(n_arms: int, rough: bool) -> int:
@@ -251,7 +270,8 @@ def top_two_policy(
     share = (tied_size / (tied_size + own_size).clamp_min(1e-300)).mean(-1)
 
     n_arms, n_columns = posterior.mean.shape[-2:]
-    limit, n_draws = (TIED_SHARE, DRAWS)
+    rough = n_units * n_arms > MOST_PRECISE_SCORES
+    limit, n_draws = TIED_SHARE, ROUGH_DRAWS if rough else DRAWS
     if n_columns == 1:
         limit, n_draws = (TIED_SHARE_ONE_CONTEXT, DRAWS_ONE_CONTEXT)
     is_tied = (share > limit) & (n_arms > 2)
@@ -259,7 +279,7 @@ def top_two_policy(
     if is_tied.any():
         draws = _joint_draws(posterior, n_draws, generator)
     only = is_tied if is_tied.dim() else None
-    roots, rough = torch.cat([posterior.own, tied], -1), n_units * n_arms > MOST_PRECISE_SCORES
+    roots = torch.cat([posterior.own, tied], -1)
     if context is None:
         return TopTwoPolicy(posterior.mean, roots @ roots.mT, draws, coin, rough, None, only)
     roots = _sketch(roots, context, generator) if roots.shape[-1] > SKETCH_COLUMNS else roots

@@ -13,7 +13,6 @@ from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
-from ax_rho.allocators.memory import SURELY_FITS, require_memory
 from ax_rho.batch.plan import Planned, plan_batch, whole_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.sticky import Returning, earlier_parts
@@ -25,7 +24,7 @@ from ax_rho.experiment.population import profiles
 from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
 from ax_rho.limits.budgets import Room
-from ax_rho.limits.draw import draw
+from ax_rho.limits.draw import draw, draw_in_blocks
 from ax_rho.limits.parts import Checked, check_policy, fit_part
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.limits.shares import only_where_possible
@@ -33,7 +32,8 @@ from ax_rho.limits.strata import strata_of
 from ax_rho.tables import codec
 from ax_rho.tables.frames import select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
-from ax_rho.tables.rounding import Rounded, bits_for
+from ax_rho.tables.memory import require_memory
+from ax_rho.tables.rounding import Rounded, of_arms
 
 NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
@@ -137,9 +137,11 @@ class Draw:
         parts = earlier_parts(snapshot, trial_index, bucket)
         return Returning.of(snapshot, parts, allowed, self.keys, units.keys, self.member)
 
-    def arms(self, probabilities: Tensor, balanced: list[Tensor]) -> Tensor:
+    def arms(self, probabilities: Tensor | Rounded, balanced: list[Tensor]) -> Tensor:
         """An arm for each row."""
         generator = torch.Generator().manual_seed(self.salt)
+        if isinstance(probabilities, Rounded):
+            return draw_in_blocks(probabilities, self.order(0), generator)
         table = probabilities.expand(len(self.rows), -1)
         return draw(table, self.order(0), generator, balanced, self.rows.stratum)
 
@@ -147,24 +149,24 @@ class Draw:
         self,
         frame: pd.DataFrame,
         policy: BatchPolicy,
-        probabilities: Tensor,
+        probabilities: Tensor | Rounded,
         balanced: list[Tensor],
         returning: Returning | None = None,
     ) -> StoredPart:
         """Draw the arms and store them. A large table of `probabilities` is first rounded."""
-        alike = all((t == probabilities[:1]).all() for t in (probabilities[:9], probabilities))
-        probabilities = probabilities[:1] if alike else probabilities
-        kept = returning if returning is not None and returning.any_kept else None
-        rounded = None if alike or kept else policy.round_in_place(probabilities)
+        logged = probabilities
+        if isinstance(probabilities, Tensor):
+            alike = all((t == probabilities[:1]).all() for t in (probabilities[:9], probabilities))
+            logged = probabilities = probabilities[:1] if alike else probabilities
+            if returning is not None and returning.any_kept:
+                logged = returning.logged(probabilities)
+            elif not alike:
+                logged = policy.round_in_place(probabilities) or probabilities
         arm = self.arms(probabilities, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
         usage |= {} if returning is None else returning.counts(self.rows.size)
-        logged: Tensor | Rounded = rounded or probabilities
-        if kept is not None:
-            logged, alike = kept.logged(probabilities), False
-        if self.member is not None and not alike:
-            logged = logged[self.member]
-        arm = arm if self.member is None else arm[self.member]
+        if self.member is not None:
+            arm, logged = arm[self.member], logged if len(logged) == 1 else logged[self.member]
         return BatchPart.pack(storable(frame), arm, logged, usage, self.folder)
 
 
@@ -194,8 +196,8 @@ def assign_batch(
 ) -> Assignment:
     """Plan and draw a batch. The snapshot's encoding must cover the units."""
     people = PeopleReader.of(snapshot).read(units.frame)
-    if len(people) * len(snapshot.arms) > SURELY_FITS and not people.alike:
-        require_memory(len(people), len(snapshot.arms))
+    if not people.alike:  # Before the limits are worked out, which may take such a table too.
+        require_memory(len(people), len(snapshot.arms), in_blocks=True)
     index = snapshot.next_index if trial_index is None else trial_index
     draw, n_units = Draw.of(snapshot, units, people, index, 0), len(units.frame)
     rows, order, kept = draw.rows, draw.order(PLANNING_ORDER), None
@@ -213,10 +215,7 @@ def assign_batch(
         rounded=as_planned,
         kept=kept,
     )
-    n_numbers = (units.expected_units or n_units) * len(snapshot.arms)
-    limited = planned.policy.budgets or snapshot.settings.shares or snapshot.goals.constraints
-    policy = replace(planned.policy, bits=bits_for(n_numbers, limited=bool(limited)))
-    planned = replace(planned, policy=policy)
+    policy = planned.policy
     if as_planned:
         part = draw.pack(units.frame, policy, planned.probabilities, planned.balanced)
     elif units.outline is not None:  # A sample of a Dask table, whose draw is not used.
@@ -276,8 +275,8 @@ def adopt(snapshot: Snapshot, trial: BaseTrial, assignment: Assignment) -> Batch
     cache.put("design", (part.token, encoding), assignment.design)
     cache.put(("keys", part.slot), part.token, assignment.units.keys.copy())
     if assignment.as_planned and snapshot.settings.cluster is None:
-        table = assignment.planned.probabilities.cpu().expand(len(part), -1)
-        cache.put("propensity", part.token, table.gather(1, part.arm[:, None])[:, 0])
+        propensity = of_arms(assignment.planned.probabilities, part.arm)
+        cache.put("propensity", part.token, propensity.cpu())
     profiles(replace(snapshot, encoding=encoding), [part])
     return batch
 
@@ -328,6 +327,7 @@ def draw_part(
         n_buckets: Of a Dask table.
     """
     people = PeopleReader.of(snapshot).read(units.frame) if people is None else people
+    require_memory(len(people), len(snapshot.arms))
     draw = Draw.of(snapshot, units, people, *place)
     rows, returning = only_where_possible(draw.rows, policy.offered), None
     if snapshot.settings.sticky:

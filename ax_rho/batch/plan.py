@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ax_rho.allocators.base import NextBatch, Plan, PlanningSample, default_floor
 from ax_rho.allocators.rho import PROJECTION_TOLERANCE
+from ax_rho.batch.in_blocks import goes_in_blocks, in_blocks
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
 from ax_rho.batch.recommend import decision_to_improve
 from ax_rho.core.statistics import gram_by_arm
@@ -46,12 +47,14 @@ from ax_rho.models.fitting import (
     pending_gram,
     structure_of,
 )
+from ax_rho.tables.memory import require_memory
+from ax_rho.tables.rounding import Rounded, bits_for
 
 
 @dataclass(frozen=True)
 class Planned:
     policy: BatchPolicy
-    probabilities: Tensor  # (n_rows, n_arms), or one row if the units are all alike
+    probabilities: Tensor | Rounded  # (n_rows, n_arms), or one row if the units are all alike
     balanced: list[Tensor]  # values on which the draw must be balanced
     shares: Tensor  # (n_arms,)
     report: dict[str, Any]  # JSON values for the generator run
@@ -283,6 +286,7 @@ def plan_batch(
     )
     planning = planning if kept is None else replace(planning, kept=kept)
     floor, budgets, terms = planning.floor, planning.budgets, planning.terms
+    require_memory(len(terms.rows), len(snapshot.arms), in_blocks=goes_in_blocks(terms))
     if weights is None:
         plan = planning.allocate(planning.next_batch())
     else:
@@ -290,7 +294,7 @@ def plan_batch(
     if planning.coming is not None and any(budget.paced for budget in terms.hard.budgets):
         budgets = _paced(budgets, plan, planning.horizon, planning.feasible)
         terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-    planned = _applied(snapshot, plan, terms, budgets)
+    planned = _applied(snapshot, plan, terms, budgets, planning.n_units)
 
     if most_arms is not None and int((planned.shares > 0).sum()) > most_arms:
         priority = planned.shares.cpu().clone()
@@ -301,15 +305,22 @@ def plan_batch(
         used[torch.multinomial(priority, most_arms, generator=generator)] = True
         people = people.limited_to(people.allowed & used.to(people.allowed))
         terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-        planned = _applied(snapshot, plan, terms, budgets)
+        planned = _applied(snapshot, plan, terms, budgets, planning.n_units)
     return planned
 
 
-def _applied(snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget]) -> Planned:
-    terms, feasible, probabilities = within_limits(
-        snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)
-    )
+def _applied(
+    snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget], n_units: float
+) -> Planned:
+    probabilities: Tensor | Rounded | None = None
+    if goes_in_blocks(terms):
+        feasible = terms.feasible()
+    else:
+        terms, feasible, probabilities = within_limits(
+            snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)
+        )
     rows = terms.rows
+    limited = bool(budgets or snapshot.settings.shares or snapshot.goals.constraints)
     policy = BatchPolicy(
         arm_names=(),
         arm_parameters=(),
@@ -320,10 +331,14 @@ def _applied(snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[B
         prices=Prices.of(feasible, list(rows.groups), [budget.name for budget in budgets]),
         budgets=tuple(budgets),
         offered=torch.atleast_2d(rows.allowed).any(0),
+        bits=bits_for(max(n_units, len(rows)) * len(snapshot.arms), limited=limited),
     )
     report = plan.diagnostics | {
         "floor": float(terms.reserve.floor.sum()),
         "unprotected_share": terms.unprotected_share,
     }
-    shares = rows.mean(probabilities)
+    if isinstance(probabilities, Tensor):
+        shares = rows.mean(probabilities)
+    else:
+        probabilities, shares = in_blocks(policy, rows)
     return Planned(policy, probabilities, terms.hard.balanced, shares, report, plan.memory)

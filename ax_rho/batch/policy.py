@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import pandas as pd
@@ -43,12 +43,20 @@ class BatchPolicy:
     offered: Tensor  # (n_arms,): the arms in use in this batch
     bits: int = 64  # that each probability is rounded to
 
+    def rounded(
+        self, read: Callable[[], Iterable[Tensor]], n_units: int, device: torch.device
+    ) -> Rounded:
+        """The short form in which some blocks of probabilities are logged."""
+        floor, _ = self.reserve.split(torch.ones_like(self.offered))
+        return Rounded.of(read, n_units, floor[0].to(device), self.bits)
+
     def round_in_place(self, probabilities: Tensor) -> Rounded | None:
         """Round (n_units, n_arms) as they are logged, and return their short form, if any."""
         if self.bits == 64 or len(probabilities) == 0:
             return None
-        floor, _ = self.reserve.split(torch.ones_like(self.offered))
-        return Rounded.overwriting(probabilities, floor[0], self.bits)
+        rounded = self.rounded(lambda: [probabilities], len(probabilities), probabilities.device)
+        rounded.table(out=probabilities)
+        return rounded
 
     def scores(self, people: People, unpriced: Collection[str] = ()) -> Tensor:
         """Priced log weights (n_rows, n_arms), for people limited to the `offered` arms.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from ax_rho.allocators.lookahead import Decision
 from ax_rho.batch.best_within import BestWithin, greedy
+from ax_rho.core.linalg import block_rows
+from ax_rho.core.statistics import BLOCK_ROWS
 from ax_rho.estimation.arm_means import arm_means
 from ax_rho.experiment.goals import target_of
 from ax_rho.experiment.people import People, PeopleReader, in_clusters
@@ -138,12 +141,8 @@ def recommendations(
     """`choose` for a checked table of people. `wider` is from `with_new_labels`."""
     people = PeopleReader.of(snapshot).read(frame)
     design, sign = people.design, snapshot.goals.reporting_sign
-    arm = (
-        _choose_for_table(snapshot, fitted, people, frame, logged)
-        if len(frame)
-        else design[:, 0].long()
-    )
-    mean, variance = (values.cpu().numpy() for values in under_arm(fitted, design, arm))
+    arm, means, variances = _choices(snapshot, fitted, people, frame, logged)
+    mean, variance = means.cpu().numpy(), variances.cpu().numpy()
     columns = design if wider is None else wider[0].design(frame).to(design)
     if wider is not None and (new := columns[:, design.shape[1] :].any(1)).any():
         variance[new.cpu().numpy()] = under_arm(wider[1], columns[new], arm[new])[1].cpu().numpy()
@@ -151,6 +150,35 @@ def recommendations(
     if UNIT_ID in frame:
         table.insert(0, UNIT_ID, frame[UNIT_ID].array)
     return table.assign(mean=sign * mean, sem=abs(sign) * variance**0.5)
+
+
+def _choices(
+    snapshot: Snapshot,
+    fitted: Belief,
+    people: People,
+    frame: pd.DataFrame,
+    logged: Sequence[LoggedBound] | None,
+) -> tuple[Tensor, ...]:
+    """Each person's arm, and their mean and its variance under it."""
+
+    def choices(fitted: Belief, people: People) -> tuple[Tensor, ...]:
+        arm = people.size.long()
+        if len(people):
+            arm = _choose_for_table(snapshot, fitted, people, frame, logged)
+        return arm, *under_arm(fitted, people.design, arm)
+
+    one_by_one = _is_one_by_one(snapshot) and snapshot.settings.cluster not in frame
+    if not (one_by_one and len(people) and isinstance(fitted, LinearBelief) and fitted.basis):
+        return choices(fitted, people)
+    # A basis is dear, so it is worked out once for both the choice and its error.
+    in_basis, blocks = replace(fitted, basis=None), people.blocks(BLOCK_ROWS)
+    found = (choices(in_basis, replace(p, design=fitted.columns(p.design))) for p in blocks)
+    return tuple(map(torch.cat, zip(*found, strict=True)))
+
+
+def _is_one_by_one(snapshot: Snapshot) -> bool:
+    """Whether a person's recommendation depends on nobody else."""
+    return snapshot.settings.goal == "policy" and not snapshot.goals.constraints
 
 
 def _choose_for_table(
@@ -187,6 +215,9 @@ def choose(
     logged: Sequence[LoggedBound] | None = None,
 ) -> Tensor:
     """The recommended arm (n_rows,) for each of `people`, under the strategy's goal."""
+    if _is_one_by_one(snapshot):  # The values of all people need not be held at once.
+        blocks = people.blocks(block_rows(people.size.device, len(snapshot.arms)))
+        return torch.cat([greedy(fitted.predict(some.design), some) for some in blocks])
     if snapshot.settings.goal == "policy":
         return choose_by_value(
             snapshot, fitted.predict(people.design), people, order, fitted.predict, logged

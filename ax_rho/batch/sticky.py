@@ -137,7 +137,7 @@ def earlier_parts(snapshot: Snapshot, before: int, bucket: tuple[int, int]) -> I
 
 
 def _drawn_from(part: BatchPart, rows: Tensor) -> Tensor:
-    probabilities = part.probabilities()[rows]
+    probabilities = part.probability_reader()(rows)
     if not part.propensity_only:
         return probabilities
     # The log gave one probability, and the other arms share the rest as they shared the batch.

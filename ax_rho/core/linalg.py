@@ -22,6 +22,11 @@ def block_elements(device: torch.device) -> int:
     return BLOCK_ELEMENTS if device.type == "cpu" else ACCELERATOR_BLOCK_ELEMENTS
 
 
+def block_rows(device: torch.device, width: int) -> int:
+    """How many rows to take at a time through several steps, which each have a cost to start."""
+    return max(128, 2 * block_elements(device) // width)
+
+
 def by_row_blocks(
     compute: Callable[..., Tensor], width: int, *tables: Tensor | None, out: Tensor | None = None
 ) -> Tensor:

@@ -17,7 +17,7 @@ from ax_rho.core.inference.cells import NORMAL_UNITS
 from ax_rho.core.inference.estimator import Estimates, estimate, estimate_in_parts
 from ax_rho.core.inference.scores import Logged, Scores, score_arms
 from ax_rho.errors import InputError
-from ax_rho.estimation.logged import LoggedUnits, map_blocks, read_blocks, related_keys
+from ax_rho.estimation.logged import LoggedUnits, map_blocks, read_blocks, related_keys, replayed
 from ax_rho.experiment.batches import Batch
 from ax_rho.experiment.goals import Target
 from ax_rho.experiment.observations import (
@@ -106,10 +106,14 @@ def estimate_exposure(
     batches = [batch for batch in snapshot.batches if batch.index in fits]
     if float(counts.sum()) * (len(counts) + snapshot.encoding.width) <= SMALL_LOG:
         return rules.estimated(list(scored(_whole_batches(snapshot, target, batches))), seen)
-    found: dict[None, Estimates] = estimate_in_parts(
-        lambda total: map_blocks(snapshot, [target], lambda b: total(scored(b)), batches),
-        rules.no_contrasts,
-    )
+    read = replayed(snapshot, lambda: scored(read_blocks(snapshot, [target], batches)))
+
+    def each_part(total: Callable) -> list:
+        if any(batch.partitioned for batch in batches):
+            return map_blocks(snapshot, [target], lambda blocks: total(scored(blocks)), batches)
+        return [total(read())]
+
+    found: dict[None, Estimates] = estimate_in_parts(each_part, rules.no_contrasts)
     return Exposure(found[None], rules.of_arm, seen)
 
 

@@ -166,7 +166,7 @@ def _part_blocks(
     in_use = torch.tensor([name not in batch.abandoned_arms for name in snapshot.arms.names])
     units, counted = part.units, usable(snapshot, batch, part)
     keys = cluster_keys(snapshot, part)
-    probabilities = pad_to(part.probabilities(), n_arms)
+    read_probabilities = part.probability_reader()
     outcomes = (outcome_of(part, learned_part(snapshot, target)) for target in targets)
     whole = LoggedUnits(
         snapshot=snapshot,
@@ -175,7 +175,7 @@ def _part_blocks(
         keys=keys,
         design=part.design(snapshot.encoding),
         arm=part.arm,
-        probabilities=probabilities * in_use if batch.abandoned_arms else probabilities,
+        probabilities=torch.empty(len(part), 0),
         cluster=torch.from_numpy(related.get_indexer(keys)),
         outcomes={
             target: torch.from_numpy(np.where(counted, outcome, np.nan))
@@ -184,7 +184,10 @@ def _part_blocks(
         propensity=part.propensity() if part.propensity_only else None,
     )
     for start in range(0, len(part), size):
-        yield whole.take(slice(start, start + size))
+        rows = slice(start, start + size)
+        table = pad_to(read_probabilities(rows), n_arms)
+        table = table * in_use if batch.abandoned_arms else table
+        yield replace(whole.take(rows), probabilities=table)
 
 
 def cluster_keys(snapshot: Snapshot, part: BatchPart) -> np.ndarray:

@@ -6,7 +6,7 @@ import secrets
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress, count, repeat
 from typing import Any, Final, NotRequired, TypedDict
 
@@ -25,7 +25,7 @@ from ax_rho.tables import codec, parquet
 from ax_rho.tables.derived import Derived, values_of
 from ax_rho.tables.encoding import Encoding
 from ax_rho.tables.ids import UNIT_ID, keys_of
-from ax_rho.tables.rounding import Rounded
+from ax_rho.tables.rounding import Rounded, of_arms
 
 KEY = "ax_rho"
 FORMAT = 2  # Of experiments, batches and exported policies alike.
@@ -101,6 +101,10 @@ def _tensor(blob: codec.Blob) -> Tensor:
         values = np.array(parquet.read(blob), order="C")
         return torch.from_numpy(values.reshape(blob.get("shape", values.shape)))
     return codec.unpack_tensor(blob)
+
+
+def _rows_of(logged: Tensor | Rounded, rows: Tensor | slice = slice(None)) -> Tensor:
+    return logged[rows].table() if isinstance(logged, Rounded) else logged[rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,15 +223,21 @@ class BatchPart:
 
     def probabilities(self) -> Tensor:
         """(n_units, n_arms at the time); later arms had probability 0."""
+        return self.probability_reader()(slice(None))
+
+    def probability_reader(self) -> Callable[[Tensor | slice], Tensor]:
+        """A function that gives some rows of `probabilities`, which may be too large to hold."""
+        if (held := self.cache.peek(HELD_ROWS, None)) is None:
+            return partial(_rows_of, self._logged())
+        whole = held.get(("logged", self.slot), self.token, lambda: _rows_of(self._logged()))
+        return whole.__getitem__
+
+    def _logged(self) -> Tensor | Rounded:
         if self.propensity_only:
             return torch.tensor(self.stored["shares"], dtype=torch.float64).expand(len(self), -1)
-        held = self.cache.peek(HELD_ROWS, None) or Cache()
-        return held.get(("probabilities", self.slot), self.token, self._stored_probabilities)
-
-    def _stored_probabilities(self) -> Tensor:
         table = _tensor(self.stored["probabilities"])
         if "base" in self.stored:
-            return Rounded(codec.unpack_tensor(self.stored["base"]), table).table()
+            return Rounded(codec.unpack_tensor(self.stored["base"]), table)
         return table.expand(len(self), -1)
 
     @property
@@ -240,7 +250,7 @@ class BatchPart:
         if self.propensity_only:
             return _tensor(self.stored["probabilities"]).flatten()
         known = self.cache.peek("propensity", self.token)
-        return self.probabilities().gather(1, self.arm[:, None])[:, 0] if known is None else known
+        return of_arms(self._logged(), self.arm) if known is None else known
 
     @property
     def attached(self) -> pd.DataFrame:

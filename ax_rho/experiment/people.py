@@ -1,6 +1,6 @@
 """A table of people as tensors: their design, the arms they may get, and what those cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,7 +56,7 @@ class People:
     def limited_to(self, allowed: Tensor) -> "People":
         return replace(self, allowed=allowed)
 
-    def take(self, rows: Tensor, total: float | None = None) -> "People":
+    def take(self, rows: Tensor | slice, total: float | None = None) -> "People":
         """Some rows, scaled to stand for `total` units if that is given."""
         size = self.size[rows]
         return People(
@@ -66,6 +66,10 @@ class People:
             known={name: v if v.dim() == 1 else v[rows] for name, v in self.known.items()},
             groups={group: members[rows] for group, members in self.groups.items()},
         )
+
+    def blocks(self, size: int) -> Iterator["People"]:
+        """The rows in turn, `size` at a time."""
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
     def resampled(self, most: int) -> "People":
         """At most `most` distinct rows with the same distribution, by systematic sampling."""

@@ -1,6 +1,7 @@
 """Draws of arms that keep every unit's probabilities exactly."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ax_rho.core.linalg import by_row_blocks
 from ax_rho.errors import InputError
+from ax_rho.tables.rounding import Rounded, column_minima
 
 # More hard limits than this, all on arms alone, are kept by rounding each arm's count.
 FEW_LIMITS = 2
@@ -18,13 +20,14 @@ MOST_ROUNDED = 50_000_000  # units times arms: rounding counts holds several suc
 SETTLED = 1e-13
 
 
-def pick(probabilities: Tensor, uniform: Tensor) -> Tensor:
+def pick(probabilities: Tensor, uniform: Tensor, common: Tensor | None = None) -> Tensor:
     """The arm (..., n_units) that each unit's `uniform` selects.
 
     What all units have in common, such as the floor, comes first on everyone's scale, so that
-    stratified uniforms give each arm at least that share of the batch.
+    stratified uniforms give each arm at least that share of the batch. It is given as `common`
+    (n_arms,) where these are only some of the units.
     """
-    common = probabilities.amin(-2, keepdim=True)
+    common = (column_minima(probabilities) if common is None else common).unsqueeze(-2)
     edges = common.cumsum(-1)
 
     def compute(rows: Tensor, point: Tensor) -> Tensor:
@@ -73,8 +76,7 @@ def draw(
     if line is not None:
         return _systematic(probabilities[0], line, order, generator, stratum)
     if not hard and stratum is None:
-        arms[order] = torch.arange(len(order), device=order.device)
-        return pick(probabilities, stratified_uniform(arms, generator))
+        return pick(probabilities, stratified_uniform(_ranks(order), generator))
     if stratum is None and not _by_counts(hard):
         arms[order] = _round_by_tree(probabilities, order, hard, generator)
         return arms
@@ -84,6 +86,10 @@ def draw(
             f"strata, or with over {FEW_LIMITS} budgets and capacities: the limit on their product "
             f"is {MOST_ROUNDED:,}. Use smaller batches, or a Dask table."
         )
+    if stratum is None:
+        values, kind = torch.stack(list(hard)).cpu().unique(dim=1, return_inverse=True)
+        if values.shape[1] < len(kind):
+            return _by_kind(probabilities, order, generator, values.shape[1], kind.to(order.device))
     stratum = torch.zeros_like(order) if stratum is None else stratum
     order = _like_beside_like(order, hard, stratum)
     by_unit = any(values.dim() == 2 for values in hard)
@@ -91,6 +97,27 @@ def draw(
     drawn = _round_counts(probabilities[order].cpu(), stratum[order].cpu(), values, generator)
     arms[order] = drawn.to(order.device)
     return arms
+
+
+def _by_kind(
+    probabilities: Tensor, order: Tensor, generator: torch.Generator, n_kinds: int, kind: Tensor
+) -> Tensor:
+    """Rounding counts is dear, so arms that no limit tells apart are first drawn as one `kind`."""
+    totals = probabilities.new_zeros(len(order), n_kinds).index_add_(1, kind, probabilities)
+    rank = _ranks(order)
+    drawn = _round_counts(totals[order].cpu(), 0 * order.cpu(), [], generator).to(order)[rank]
+    return pick(probabilities * (kind == drawn[:, None]), stratified_uniform(rank, generator))
+
+
+def draw_in_blocks(probabilities: Rounded, order: Tensor, generator: torch.Generator) -> Tensor:
+    """`draw` without limits or strata, which needs only a few rows at a time."""
+    uniform = stratified_uniform(_ranks(order), generator)
+    common = reduce(torch.minimum, (column_minima(rows) for (rows,) in probabilities.blocks()))
+    return torch.cat([pick(rows, point, common) for rows, point in probabilities.blocks(uniform)])
+
+
+def _ranks(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 def rounding_slack(hard: Sequence[Tensor], stratum: Tensor | None = None) -> list[float]:
@@ -146,8 +173,7 @@ def _systematic(
     size = torch.bincount(stratum)
     if len(size) > 1:
         order = order[stratum[order].argsort(stable=True)]
-    rank = torch.empty_like(order)
-    rank[order] = torch.arange(len(order), device=order.device)
+    rank = _ranks(order)
     shift = torch.rand(len(size), generator=generator, dtype=torch.float64).to(order.device)
     edges = shares[line].cumsum(0)
     point = (rank.double() / size[stratum] + shift[stratum]).frac() * edges[-1]

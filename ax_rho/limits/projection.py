@@ -33,8 +33,6 @@ DEAREST, DEAREST_YIELDING = 1e6, 30.0
 
 # Exponentials of scores serve until prices have moved this far; then some might have underflowed.
 WIDEST_EXPONENT = 200.0
-# Scores of more numbers than this were made for one projection, which may then overwrite them.
-HUGE = 1 << 24
 
 # From prices to the mean over units of log(sum(exp(priced scores))), and what that allocation uses.
 Dual = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -295,14 +293,6 @@ class FeasibleSet:
         if probabilities is None:
             raise InfeasibleLimits(self.explain(self) if self.explain else listed(self.unmet))
         return probabilities
-
-    def project_once(self, scores: Tensor) -> Tensor:
-        """`project` for scores that are not needed again, without a second table if it can."""
-        if self.limits or self.guardrails or scores.numel() < HUGE or not scores.is_contiguous():
-            return self.project(scores)
-        if self.open_arms is not None:
-            scores.masked_fill_(~self.open_arms, -math.inf)
-        return self._fill(_softmax_in_place(scores))
 
     def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
         """Nearly the allocation with the largest mean of `values`, and the scale put on them."""

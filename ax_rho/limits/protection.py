@@ -261,7 +261,7 @@ def within_limits(
     scores = score(terms.rows)
     if terms.pilot is None:
         feasible = terms.feasible()
-        return terms, feasible, feasible.project_once(scores)
+        return terms, feasible, feasible.project(scores)
 
     latest: list[Any] = []
 

@@ -5,6 +5,7 @@ rest = 1 - sum(base). An arm that the unit may not get has w = -1, and no part i
 Both sums are exact in float64, so the result is the same on any device and in any release.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -29,44 +30,69 @@ class Rounded:
     weights: Tensor  # (n_units, n_arms)
 
     @classmethod
-    def overwriting(cls, probabilities: Tensor, floor: Tensor, bits: int) -> "Rounded":
-        """Round (n_units, n_arms) in place, as a second table may not fit in memory.
+    def of(
+        cls, read: Callable[[], Iterable[Tensor]], n_units: int, floor: Tensor, bits: int
+    ) -> "Rounded":
+        """Round the blocks of rows that `read` yields, which need not fit in memory together.
 
         A positive probability stays positive, and at or above `floor` (n_arms,) if all were.
         """
         dtype, total, least = _FORMS[bits]
-        base = (floor.to(probabilities) * _GRID).floor() / _GRID
+        base = (floor * _GRID).floor() / _GRID
+        weights = floor.new_empty(n_units, len(floor), dtype=dtype)
+        least_by_arm, lowest, start = least * (base == 0).to(base), torch.ones_like(base), 0
+        for rows in (rows for block in read() for rows in block.split(_block_rows(block))):
+            short, start = weights[start : start + len(rows)], start + len(rows)
+            excess = (rows - base).clamp_min_(0)
+            excess *= total / excess.sum(-1, keepdim=True).clamp_min_(1e-300)
+            excess.clamp_min_(least_by_arm)
+            short.copy_(excess if dtype.is_floating_point else excess.round_())
+            if not rows.amin() > 0:
+                short.masked_fill_(rows == 0, -1)
+                rows = rows.where(rows > 0, 1.0)
+            lowest = lowest.minimum(column_minima(rows))
+        if (kept := lowest >= base - 1e-12).all():
+            return cls(base, weights)
+        del weights, short
+        return cls.of(read, n_units, floor * kept, bits)
 
-        def lowest(rows: Tensor) -> Tensor:
-            found = rows.amin(0)
-            return found if found.all() else rows.where(rows > 0, 1.0).amin(0)
+    def __len__(self) -> int:
+        return len(self.weights)
 
-        blocks = probabilities.split(_block_rows(probabilities))
-        base = base * (torch.stack([*map(lowest, blocks)]).amin(0) >= base - 1e-12)
-        least_by_arm = least * (base == 0).to(base)
-        weights = torch.empty_like(
-            probabilities, dtype=dtype, memory_format=torch.contiguous_format
-        )
-        with torch.inference_mode():
-            for rows, short in zip(blocks, weights.split(len(blocks[0])), strict=True):
-                excess = (rows - base).clamp_min_(0)
-                excess *= total / excess.sum(-1, keepdim=True).clamp_min_(1e-300)
-                excess.clamp_min_(least_by_arm)
-                short.copy_(excess if dtype.is_floating_point else excess.round_())
-                if not rows.amin() > 0:
-                    short.masked_fill_(rows == 0, -1)
-                _decode(base, short, rows)
-        return cls(base.cpu(), weights.cpu())
+    def __getitem__(self, rows: Tensor | slice) -> "Rounded":
+        return Rounded(self.base, self.weights[rows])
 
-    def __getitem__(self, rows: Tensor) -> "Rounded":
-        return Rounded(self.base, self.weights[rows.cpu()])
-
-    def table(self) -> Tensor:
-        table = torch.empty(self.weights.shape, dtype=torch.float64)
+    def table(self, out: Tensor | None = None) -> Tensor:
+        """The probabilities, (n_units, n_arms); in `out` if that is given."""
+        table = self.base.new_empty(self.weights.shape) if out is None else out
         size = _block_rows(table)
         for weights, rows in zip(self.weights.split(size), table.split(size), strict=True):
             _decode(self.base, weights, rows)
         return table
+
+    def blocks(self, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """A few rows of `table` at a time, each with the same rows of the tensors `beside` it."""
+        size = 2 * _block_rows(self.weights)
+        for start in range(0, len(self), size):
+            rows = slice(start, start + size)
+            yield self[rows].table(), *(tensor[rows] for tensor in beside)
+
+
+def of_arms(probabilities: Tensor | Rounded, arm: Tensor) -> Tensor:
+    """Each unit's probability of its own `arm`, (n_units,). One row may stand for all units."""
+    if isinstance(probabilities, Rounded):
+        return torch.cat([of_arms(*block) for block in probabilities.blocks(arm)])
+    return probabilities.expand(len(arm), -1).gather(1, arm[:, None].to(probabilities.device))[:, 0]
+
+
+def column_minima(table: Tensor) -> Tensor:
+    """`amin(-2)`. Torch's is slow on short rows, so they are first joined into longer ones."""
+    n_rows, width = table.shape[-2:]
+    if table.dim() > 2 or n_rows < 1024 or width >= 64 or not table.is_contiguous():
+        return table.amin(-2)
+    whole = n_rows // 64 * 64
+    joined = table[:whole].view(-1, 64 * width).amin(0)
+    return torch.cat([joined.view(64, width), table[whole:]]).amin(0)
 
 
 def _block_rows(table: Tensor) -> int:

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from ax_rho import InputError, top_two_strategy
-from ax_rho.allocators import memory, rho
+from ax_rho.allocators import rho
 from ax_rho.allocators.base import with_floor
 from ax_rho.allocators.few_columns import in_few_columns
 from ax_rho.allocators.lookahead import Decision, Lookahead
-from ax_rho.allocators.top_two import log_chance_best, top_two_policy
+from ax_rho.allocators.top_two import TopTwoPolicy, log_chance_best, top_two_policy
 from ax_rho.core.linalg import quadratic_form, weighted_gram
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.tests.reference import F64, normal, random_design, random_posterior, seeded
+from ax_rho.tables import memory
 from integration_tests.helpers import new_client, people
 
 N_ARMS, N_FEATURES = 6, 69
@@ -130,8 +131,19 @@ def test_quadratic_forms_by_pairs_of_columns_match_the_definition():
 
 
 def test_a_batch_that_cannot_fit_in_memory_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr(memory, "_memory_limit", lambda: 1e8)
+    monkeypatch.setattr(memory, "_memory_limit", lambda: 6e7)
     client = new_client(top_two_strategy(features=["age"]), [f"a{index}" for index in range(600)])
     with pytest.raises(InputError, match="20,000 units with 600 arms need over"):
         client.get_next_batch(people(0, 20_000))
     assert not client.experiment.trials
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e7])
+def test_joint_draws_in_single_precision_win_as_in_double(offset):
+    design, draws = normal(seeded(0), 300, 4) + offset, normal(seeded(1), 32, 9, 4)
+    draws[..., 0] -= offset * draws[..., 1:].sum(-1)  # Large terms, of which little is left.
+    design[:, 0], allowed = 1, torch.rand(300, 9, generator=seeded(2)) < 0.7
+    policy = TopTwoPolicy(draws.mean(0), None, draws, 0.5, rough=True)
+    values = (draws @ design.T).where(allowed.T, -torch.inf)
+    wins = torch.nn.functional.one_hot(values.argmax(1), 9).sum(0)
+    assert (policy._wins(design, allowed) != wins).sum() <= 2

@@ -13,6 +13,7 @@ HARD = {
     "two budgets": [COST, COST.flip(0)],
     "cluster sizes": [(1 + torch.arange(12)[:, None] % 5) * COST],
     "unit costs and capacity": [normal(seeded(9), 12, 5).abs(), torch.eye(5, dtype=F64)[1]],
+    "three capacities": list(torch.eye(5, dtype=F64)[1:4]),
     "many capacities": list(torch.eye(5, dtype=F64)),
 }
 hard_limits = pytest.mark.parametrize("hard", HARD.values(), ids=HARD)
@@ -35,7 +36,7 @@ def within_chance(arms, probabilities):
     return ((one_hot(arms, 5).double().mean(0) - probabilities).abs() <= 4 * error).all()
 
 
-@pytest.mark.parametrize("name", ["none", "budget", "unit costs and capacity"])
+@pytest.mark.parametrize("name", ["none", "budget", "unit costs and capacity", "three capacities"])
 @alike_or_not
 def test_draws_keep_each_units_probabilities(name, alike):
     probabilities, generator = chances(10, 12, alike), seeded(11)

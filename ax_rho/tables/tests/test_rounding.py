@@ -21,10 +21,10 @@ def table(floor, n_units=3000):
 def test_rounding_keeps_zeros_positives_floors_and_sums(bits, relative, absolute, share):
     floor = torch.full((70,), share / 70, dtype=torch.float64)
     exact = table(floor)
-    drawn_from = exact.clone()
-    rounded = Rounded.overwriting(drawn_from, floor, bits)
+    rounded = Rounded.of(lambda: exact.split(700), len(exact), floor, bits)
+    drawn_from = rounded.table()
     assert rounded.weights.element_size() == bits // 8
-    assert torch.equal(rounded.table(), drawn_from)
+    assert torch.equal(torch.cat([rows for (rows,) in rounded.blocks()]), drawn_from)
     assert torch.equal(rounded[torch.tensor([7])].table(), drawn_from[7:8])
     assert torch.equal(drawn_from > 0, exact > 0)
     assert (drawn_from - floor)[exact > 0].min() > -1e-15
@@ -34,7 +34,7 @@ def test_rounding_keeps_zeros_positives_floors_and_sums(bits, relative, absolute
 
 def test_a_floor_that_was_given_up_is_not_put_back():
     exact = table(torch.zeros(5, dtype=torch.float64))
-    rounded = Rounded.overwriting(exact.clone(), torch.full((5,), 0.1), 32)
+    rounded = Rounded.of(lambda: [exact], len(exact), torch.full((5,), 0.1).double(), 32)
     torch.testing.assert_close(rounded.table(), exact, rtol=0, atol=1e-8)
 
 

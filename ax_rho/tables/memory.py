@@ -6,8 +6,9 @@ import sys
 
 from ax_rho.errors import InputError
 
-BYTES_PER_PROBABILITY = 16  # It and its score are held at once, as doubles.
-SURELY_FITS = 10_000_000  # units times arms
+# For each probability: its short form and that form's text; or else the doubles that limits need.
+BYTES_IN_BLOCKS, BYTES_AT_ONCE = 6, 24
+SURELY_FITS = 50_000_000  # bytes
 
 
 def _memory_limit() -> float:
@@ -20,10 +21,10 @@ def _memory_limit() -> float:
     return min([installed, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
 
 
-def require_memory(n_units: int, n_arms: int) -> None:
+def require_memory(n_units: int, n_arms: int, *, in_blocks: bool = False) -> None:
     """Refuse units who each need their own probabilities, if there is no room for those."""
-    needed, limit = BYTES_PER_PROBABILITY * n_units * n_arms, _memory_limit()
-    if needed > limit:
+    needed = (BYTES_IN_BLOCKS if in_blocks else BYTES_AT_ONCE) * n_units * n_arms
+    if needed > SURELY_FITS and needed > (limit := _memory_limit()):
         raise InputError(
             f"{n_units:,} units with {n_arms:,} arms need over {needed / 1e9:.1f} GB, and this "
             f"process may use {limit / 1e9:.1f} GB. Pass a part of them with `expected_units`, and "
