@@ -1,7 +1,10 @@
 """How much longer `compare` takes under a limit than without one, in processor time."""
 
 import time
+import timeit
+from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from ax_rho import Share, rho_strategy, top_two_strategy
@@ -19,18 +22,18 @@ PROBLEMS = {
 
 
 def processor_seconds(problem, strategy, replications):
-    start = time.process_time()
-    compare(problem, {"timed": strategy}, replications, workers=1, progress=False)
-    return time.process_time() - start
+    """The least of three runs, as any one of them may hold a garbage collection."""
+    run = partial(compare, problem, {"timed": strategy}, replications, workers=1, progress=False)
+    return min(timeit.repeat(run, timer=time.process_time, number=1, repeat=3))
 
 
 def limited(problem):
     yield "a least share", problem, {"shares": [Share(least=0.05)]}
     yield "a control share", problem.with_status_quo("arm_0"), {"control_share": 0.2}
     yield "a capacity", problem, {"capacity": {"arm_5": problem.batch_sizes[0] // 8}}
-    if not problem.features:
-        prices = pd.DataFrame({"arm": problem.arms, "cost": COSTS})
-        yield "a budget", problem.with_limits(Limit("cost", COSTS, "<=", 2.5)), {"arms": prices}
+    costs = np.resize(COSTS, len(problem.arms)).tolist()
+    prices = pd.DataFrame({"arm": problem.arms, "cost": costs})
+    yield "a budget", problem.with_limits(Limit("cost", costs, "<=", 2.5)), {"arms": prices}
 
 
 def main():

@@ -32,6 +32,7 @@ from ax_rho.limits.guardrails import (
 from ax_rho.limits.logged_bound import LoggedBound
 from ax_rho.limits.projection import InfeasibleLimits, MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
+from ax_rho.limits.stacked import StackedLimits
 from ax_rho.models.base import Belief, LinearBelief, under_arm
 from ax_rho.models.fitting import belief, has_evidence
 from ax_rho.tables.encoding import Encoding
@@ -311,7 +312,7 @@ def decision_to_improve(
 def _prices(
     snapshot: Snapshot, fitted: LinearBelief, people: People, guardrails: list[Guardrail]
 ) -> Tensor | None:
-    """The Lagrange charges (n_rows, n_arms) at which the final policy would meet the limits."""
+    """The Lagrange charges (..., n_rows, n_arms) at which the final policy meets the limits."""
     budgets = constraint_budgets(snapshot, people)
     if not budgets and not guardrails:
         return None
@@ -325,8 +326,11 @@ def _prices(
     noise = torch.randn(len(rows), len(snapshot.arms), generator=snapshot.generator("prices"))
     sd = fitted.unshared_sd(rows.design)
     values = fitted.predict(rows.design) + sd * noise.to(sd)
-    scale = PRICE_SHARPNESS / (float(values.std(-1).mean()) or 1.0)
+    spread = values.std(-1, keepdim=True).mean(-2, keepdim=True)
+    scale = PRICE_SHARPNESS / spread.where(spread > 0, 1.0)
     feasible = feasible_set(rows, Floor.none(len(snapshot.arms)), limits)
+    if values.dim() > 2:
+        feasible = StackedLimits(feasible, len(values))
     if feasible.try_project(values * scale, tolerance=1e-4) is None:
         return None
-    return feasible.charges()[: len(people)] / (scale * (feasible.temper or 1))
+    return feasible.charges()[..., : len(people), :] / (scale * (feasible.temper or 1))

@@ -11,6 +11,7 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from itertools import repeat
 from typing import cast
 
 import numpy as np
@@ -185,8 +186,8 @@ class SideBySide:
     ) -> dict[int, PlanningSample]:
         """What `planning` would give each of these replications to plan on."""
         snapshot, terms = planning.snapshot, planning.terms
-        if not snapshot.features and not snapshot.goals.constraints:
-            return dict.fromkeys(runs, planning.sample(beliefs[runs[0]], None))
+        if not snapshot.features:
+            return _without_features(planning, {run: beliefs[run] for run in runs})
         samples = {}
         for run in runs:
             rows = replace(terms.rows, design=draws[run].rows.design[: len(terms.rows)])
@@ -225,6 +226,22 @@ class SideBySide:
             context = belief.context(mean_row, people.design, people.size)
         means = belief.posterior.mean @ context
         return means.where(affordable_arms(view, people), -torch.inf).argmax()
+
+
+def _without_features(
+    planning: Planning, beliefs: dict[int, LinearBelief]
+) -> dict[int, PlanningSample]:
+    """The replications' samples, which differ only in the prices that limits put on the arms."""
+    runs, samples = list(beliefs), {}
+    if not planning.snapshot.goals.constraints:
+        return dict.fromkeys(runs, planning.sample(beliefs[runs[0]], None))
+    for part in groups(belief.posterior.shared.shape for belief in beliefs.values()):
+        sample = planning.sample(stacked_beliefs([beliefs[runs[at]] for at in part]), None)
+        offset = sample.decision.offset
+        offsets = offset.unbind() if offset is not None and offset.dim() > 2 else repeat(offset)
+        for at, own in zip(part, offsets, strict=False):
+            samples[runs[at]] = replace(sample, decision=replace(sample.decision, offset=own))
+    return samples
 
 
 def _planned(

@@ -158,6 +158,8 @@ def _in_a_line(shares: Tensor, hard: Sequence[Tensor], stratum: Tensor | None) -
     if stratum is not None or any(values.dim() == 2 for values in hard):
         return None
     line = hard[0].argsort(stable=True)
+    if len(hard) == 1:  # The changes then sum to its range.
+        return line
     fits = (
         float(values[line].diff().abs().sum()) <= slack * (1 + 1e-9)
         for values, slack in zip(hard, rounding_slack(hard), strict=True)
@@ -253,6 +255,8 @@ def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) 
     def uniform(shape: torch.Size) -> Tensor:
         return torch.rand(shape, generator=generator, dtype=chance.dtype).to(chance.device)
 
+    if len(effect) == 1:
+        return _coins_in_a_line(chance, effect[0], generator)
     chance, size = chance.clone(), len(effect) + 1
     undecided = ((chance > 0) & (chance < 1)).nonzero()[:, 0]
     while len(undecided) >= size:
@@ -276,6 +280,18 @@ def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) 
         chance[block] = torch.where(settled, now.round(), now)
         undecided = torch.cat([undecided[whole:], block[~settled]])
     return uniform(chance.shape) < chance
+
+
+def _coins_in_a_line(chance: Tensor, effect: Tensor, generator: torch.Generator) -> Tensor:
+    """`_balanced_coins` for one limit: evenly spaced points on the chances, largest effect first.
+
+    The count up to each coin is off by under one, so the total is by under the largest effect.
+    """
+    line, turned = effect.abs().argsort(descending=True, stable=True), effect < 0
+    whole = 1 << PROBABILITY_BITS  # In whole numbers, a chance of 0 or 1 is kept exactly.
+    ticks = (torch.where(turned, 1 - chance, chance) * whole).round().long()[line]
+    ends = ticks.cumsum(0) + int(torch.randint(whole, (), generator=generator))
+    return torch.empty_like(turned).scatter_(0, line, ends % whole < ticks) ^ turned
 
 
 def _round_counts(

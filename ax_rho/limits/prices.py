@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ax_rho.core.linalg import row_softmax
 
-MAX_STEPS = 24
+MAX_STEPS = 48  # Very sharp scores take a dozen to bracket the prices, and as many to find them.
 # No price moves further than this at first: the curvature holds only nearby.
 FIRST_REACH = 3.0
 FLATTEST = 1e-9  # curvature

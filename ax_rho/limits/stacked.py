@@ -35,9 +35,9 @@ class StackedLimits(FeasibleSet):
         part.last = self.last and (self.last[0][rows], self.last[1][rows])
         return part
 
-    def project(self, scores: Tensor, tolerance: float = 1e-9) -> Tensor:
+    def try_project(self, scores: Tensor, tolerance: float = 1e-9) -> Tensor | None:
         if not self.limits:
-            return super().project(scores, tolerance)
+            return super().try_project(scores, tolerance)
         if self.open_arms is not None:
             scores = scores.masked_fill(~self.open_arms, -math.inf)
         if len(self.limits) * scores.numel() <= MOST_NUMBERS:
@@ -50,7 +50,10 @@ class StackedLimits(FeasibleSet):
         for run, own in enumerate(scores):
             single = copy.copy(self._single)
             single.prices, single.last = self.prices[run], None
-            projected.append(single.project(own, tolerance))
+            if (alone := single.try_project(own, tolerance)) is None:
+                self.explain, self.unmet = None, single.unmet
+                return None
+            projected.append(alone)
             self.prices[run] = single.prices
         return torch.stack(projected)
 

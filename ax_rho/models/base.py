@@ -257,8 +257,8 @@ class LinearBelief:
     def unshared_sd(self, design: Tensor) -> Tensor:
         """The part of each arm's uncertainty that can reorder the arms, (n_people, n_arms)."""
         own, shared = self.posterior.own, self.posterior.shared
-        root = own if own.shape[-1] else shared - shared.mean(0)
-        return (self.columns(design) @ root).square().sum(-1).sqrt().T
+        root = own if own.shape[-1] else shared - shared.mean(-3, keepdim=True)
+        return (self.columns(design) @ root).square().sum(-1).sqrt().mT
 
     def context(self, mean_row: Tensor, design: Tensor, size: Tensor) -> Tensor:
         """A population's mean in the basis, from its mean design row and a weighted sample."""

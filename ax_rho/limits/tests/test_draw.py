@@ -10,6 +10,7 @@ COST = torch.tensor([0.0, 1.0, 5.0, 2.0, 0.5], dtype=F64)
 HARD = {
     "none": [],
     "budget": [COST],
+    "unit costs": [normal(seeded(8), 12, 5)],
     "two budgets": [COST, COST.flip(0)],
     "cluster sizes": [(1 + torch.arange(12)[:, None] % 5) * COST],
     "unit costs and capacity": [normal(seeded(9), 12, 5).abs(), torch.eye(5, dtype=F64)[1]],
@@ -36,7 +37,9 @@ def within_chance(arms, probabilities):
     return ((one_hot(arms, 5).double().mean(0) - probabilities).abs() <= 4 * error).all()
 
 
-@pytest.mark.parametrize("name", ["none", "budget", "unit costs and capacity", "three capacities"])
+@pytest.mark.parametrize(
+    "name", ["none", "budget", "unit costs", "unit costs and capacity", "three capacities"]
+)
 @alike_or_not
 def test_draws_keep_each_units_probabilities(name, alike):
     probabilities, generator = chances(10, 12, alike), seeded(11)
