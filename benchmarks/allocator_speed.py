@@ -6,6 +6,7 @@
 """
 
 import multiprocessing
+import resource
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
@@ -23,6 +24,7 @@ from benchmarks.timing import seconds
 
 STRATEGIES = {"RHO": rho_strategy, "Top-Two": top_two_strategy, "REAL": real_strategy}
 FIRST_BATCH = 20_000
+CAP = 6 * 10**9  # bytes that a process of `largest` may allocate
 
 
 def started(name: str, n_arms: int, n_features: int, n_units: int, **options) -> BatchClient:
@@ -63,12 +65,14 @@ def many_arms(bench: Bench) -> None:
 def rho_rounds(bench: Bench) -> None:
     rows = {}
     for n_units, n_arms, n_features in ((120_000, 12, 17), (700, 8, 14)):
-        client = started("RHO", n_arms, n_features, n_units)
-        bandit, ours, theirs = started_peer(n_arms, n_features, n_units), [], []
-        for part in range(6):
-            people = workload.units(part, n_units, n_features)
-            ours.append(sum(our_round(client, people)))
-            theirs.append(mabwiser_round(bandit, people))
+        ours, theirs = [], []
+        for run in range(bench.count(5)):
+            client = started("RHO", n_arms, n_features, n_units)
+            bandit = started_peer(n_arms, n_features, n_units)
+            for part in range(6):
+                people = workload.units(6 * run + part, n_units, n_features)
+                ours.append(sum(our_round(client, people)))
+                theirs.append(mabwiser_round(bandit, people))
         rho, peer = statistics.median(ours), statistics.median(theirs)
         rows[f"{n_units:,} units, {n_arms} arms, {n_features} features"] = pd.Series(
             {
@@ -77,11 +81,12 @@ def rho_rounds(bench: Bench) -> None:
                 "MABWiser / RHO": f"{peer / rho:.2f}",
             }
         )
-    show("Assign, then attach: median of six rounds (targets: 2 and 0.1)", rows)
+    show("Assign, then attach: median of five runs of six rounds (targets: 2, 0.1)", rows)
 
 
 def _second_batch(name: str, n_units: int, n_arms: int, n_features: int) -> pd.Series:
     workload.quiet()
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     sizes = {"offer": min(n_arms, 200), "text": n_arms // 200}  # Ax allows 1,000 values each.
     choices = [
         ChoiceParameterConfig(k, list(range(n)), "int", False) for k, n in sizes.items() if n > 1

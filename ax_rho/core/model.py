@@ -251,11 +251,13 @@ def fit(
         reference[..., :past_batches] = 0
     if prior is None:
         standard, mean, scale, variance = _standardised(data)
-        fitted = _learn(layout, standard, variance, reference, cautious, noise_variance)
+        with torch.inference_mode():  # It trims the overhead of each of many small steps.
+            fitted = _learn(layout, standard, variance, reference, cautious, noise_variance)
         del standard
         parts = fitted.mean[..., None], fitted.own, fitted.shared
         coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
-        return replace(fitted, mean=coefficients[..., 0], own=own, shared=shared)
+        noise, batch = fitted.noise_variance.clone(), fitted.batch_variance.clone()
+        return Posterior(coefficients[..., 0], own, shared, noise, batch)
     variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
     variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
     stated = layout.prior(

@@ -40,9 +40,13 @@ class IdIndex:
         """For each key, its first entry and its number of entries."""
         order = np.argsort(keys)  # Searching in order is several times faster.
         first, count = np.empty((2, len(keys)), np.int64)
-        first[order] = np.searchsorted(self.keys, keys[order], "left")
-        count[order] = np.searchsorted(self.keys, keys[order], "right")
-        return first, count - first
+        keys = keys[order]
+        first[order] = start = np.searchsorted(self.keys, keys, "left")
+        if self.repeating or len(self.keys) == 0:
+            count[order] = np.searchsorted(self.keys, keys, "right") - start
+        else:
+            count[order] = self.keys.take(start, mode="clip") == keys
+        return first, count
 
 
 def all_parts(snapshot: Snapshot) -> list[BatchPart]:

@@ -184,11 +184,13 @@ class Encoding:
             else:
                 found = feature.read(frame[name])
             (values if feature.is_number else codes).append(found)
-        design = torch.empty(len(frame), self.width, dtype=torch.float64)
+        # NumPy asks for huge pages, which a large table fills several times as fast.
+        design, encoder = torch.from_numpy(np.empty((len(frame), self.width))), self.encoder
         step = max(1024, _BLOCK_NUMBERS // self.width)
         for start in range(0, len(frame), step):
             rows = slice(start, min(start + step, len(frame)))
-            design[rows] = self.encoder(_block(values, rows, "f8"), _block(codes, rows, "i2"))
+            block = _block(values, rows, "f8")
+            design[rows] = encoder(block, _block(codes, rows, "i2"), encoder.all_usual(block))
         if lacking := {feature.name for feature in self.features if feature.name not in frame}:
             named = enumerate(self.columns, start=1)
             design[:, [i for i, column in named if lacking & {name for name, _ in column}]] = 0
@@ -263,23 +265,33 @@ class Encoder:
         rows = [[0], *([row[factor] for factor in column] for column in encoding.columns)]
         self.factors = torch.from_numpy(np.array([*itertools.zip_longest(*rows, fillvalue=0)]))
 
-    def __call__(self, values: Tensor, codes: Tensor) -> Tensor:
+    def _is_usual(self, values: Tensor) -> Tensor:
+        return (values >= self.wild_below) & (values <= self.wild_above)
+
+    def all_usual(self, values: Tensor) -> bool:
+        """Whether none of `values` is missing or wild."""
+        return bool(self._is_usual(torch.stack([values.amin(1), values.amax(1)], 1)).all())
+
+    def __call__(self, values: Tensor, codes: Tensor, all_usual: bool = False) -> Tensor:
         """The design, (n_rows, width).
 
         Args:
             values: (len(numbers), n_rows), with NaN for a missing one.
             codes: (len(categories), n_rows): positions among the labels, or -1 for a new one.
+            all_usual: Spares the masks, which take half of the time.
         """
         factors = [torch.ones(1, values.shape[1], dtype=torch.float64)]
         if self.numbers:
-            usual = (values >= self.wild_below) & (values <= self.wild_above)
+            usual = None if all_usual else self._is_usual(values)
             tamed = torch.minimum(torch.maximum(values, self.least), self.most)
             if self.n_straight < len(self.numbers):
                 bent = signed_log((tamed[self.n_straight :] - self.centre) / self.width)
                 tamed = torch.cat([tamed[: self.n_straight], bent])
-            factors.append(torch.where(usual, (tamed - self.origin) * self.per_unit, 0.0))
+            scaled = (tamed - self.origin) * self.per_unit
+            factors.append(scaled if usual is None else torch.where(usual, scaled, 0.0))
             if self.gappy:
-                factors.append((~usual[self.gappy]).double())
+                gaps = torch.zeros_like(values[self.gappy]) if usual is None else ~usual[self.gappy]
+                factors.append(gaps.double())
             if self.costs:
                 given = ((values - self.given_origin) / self.given_scale)[self.costs]
                 factors.append(torch.where(given.isnan(), 0.0, given))
