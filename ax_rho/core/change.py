@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from ax_rho.core.linalg import identity_like, pad_to
-from ax_rho.core.model import DEFAULT_STRUCTURE, CurveTerms, Structure, fit, outcome_variance
+from ax_rho.core.model import (
+    DEFAULT_STRUCTURE,
+    CurveTerms,
+    Structure,
+    fit,
+    outcome_kurtosis,
+    outcome_variance,
+)
 from ax_rho.core.posterior import Posterior
 from ax_rho.core.statistics import Statistics, in_periods
 
@@ -139,8 +146,7 @@ def _learned_sizes(
     units = design[..., 0, :]
     total = total + data.centre[..., None, None] * units - (fitted.mean[..., None] * design).sum(-2)
     # One rare event or large order in a small cell is no sign of change.
-    fourth = (data.spread[..., 1] / data.count.sum(-1).clamp_min(1))[..., None, None]
-    excess = (fourth / variance**2 - 3).clamp_min(0)
+    excess = (outcome_kurtosis(data, variance[..., 0, 0]) - 3).clamp_min(0)[..., None, None]
     noise = fitted.noise_variance[..., None] * (1 + excess / units.clamp_min(1))
     score, precision = total * variance.sqrt() / noise, units * variance / noise
     judged = units.sum(-1).argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS]

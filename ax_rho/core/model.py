@@ -33,6 +33,8 @@ NOISE_POOLING = 20.0
 # Noise-free data would otherwise make the precision infinite.
 LEAST_NOISE_SHARE = 1e-7
 CAUTIOUS_WIDENING = 5.0
+# Of a rate p, in multiples of p (1 - p). Batches and features explain a part of it.
+RATE_VARIANCE = 0.5, 1.1
 MAX_ITERATIONS = 30
 # Iterations on curves, or on this many arms times columns cubed, are dear, so they stop sooner.
 SETTLED_LOG_CHANGE, SETTLED_IF_DEAR, DEAR = 0.1, 0.5, 10**8
@@ -313,6 +315,18 @@ def outcome_variance(data: Statistics) -> Tensor:
     return torch.where(constant, torch.where(data.centre == 0, 1.0, data.centre**2), variance)
 
 
+def outcome_kurtosis(data: Statistics, variance: Tensor) -> Tensor:
+    """The fourth moment within batches, over `variance` squared.
+
+    Sums made from means, or from condensed rows, have lost it. A rate's follows from its mean,
+    and a rate shows itself by having about the variance that its mean implies.
+    """
+    count, rate = data.count.sum(-1).clamp_min(1), data.centre.abs()
+    seen, implied = data.spread[..., 1] / count / variance**2, rate * (1 - rate)
+    is_rate = (variance > RATE_VARIANCE[0] * implied) & (variance < RATE_VARIANCE[1] * implied)
+    return torch.where(is_rate & (2 * seen < (of_rate := 1 / implied - 3)), of_rate, seen)
+
+
 def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
     """Each arm's residual variance, pulled towards the pooled one, (..., n_arms)."""
     freedom = (data.count - update.fitted_freedom).clamp_min(0)
@@ -321,8 +335,7 @@ def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
     pooled = (update.residual_square.sum(-1) + anchor * variance) / (freedom.sum(-1) + anchor)
     # Rare or heavy-tailed outcomes say less about their own variance: an arm with no success
     # yet is not a quiet one.
-    kurtosis = data.spread[..., 1] / count / variance**2
-    pull = (NOISE_POOLING * ((kurtosis - 1) / 2).clamp_min(1))[..., None]
+    pull = (NOISE_POOLING * ((outcome_kurtosis(data, variance) - 1) / 2).clamp_min(1))[..., None]
     noise = (update.residual_square + pull * pooled[..., None]) / (freedom + pull)
     return noise.maximum(LEAST_NOISE_SHARE * variance[..., None])
 

@@ -132,3 +132,20 @@ def test_a_prior_without_batch_effects_stays_exact_in_a_long_run():
         data.gram + torch.eye(2), data.moment + data.centre * data.gram[..., 0]
     )
     torch.testing.assert_close(found.mean, expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_two_clicks_in_a_small_cell_are_no_change_even_when_only_means_are_given(sign):
+    clicks = [[9, 11, 1, 2], [31, 30, 0, 0], [27, 38, 0, 0], [30, 29, 0, 0], [37, 26, 2, 0]]
+    units = [[400] * 4, [1256, 1404, 31, 70], *[[1900, 1900, 20, 20]] * 3]
+    by_unit, by_mean = [], []
+    for hits, count in zip(torch.tensor(clicks), torch.tensor(units), strict=True):
+        arm, rate, one = torch.repeat_interleave(count), hits / count.double(), torch.ones(1, 1)
+        clicked = torch.cat([torch.arange(n) < k for n, k in zip(count, hits, strict=True)])
+        by_unit.append(summarise(one.double().expand(len(arm), 1), arm, sign * clicked.double(), 4))
+        within = rate * (1 - rate) * count / (count - 1)
+        rows = one.double().expand(4, 1), torch.arange(4), sign * rate
+        by_mean.append(summarise(*rows, 4, count.double(), within))
+    exact, found = (fit_changing(combine(parts)).now.mean for parts in (by_unit, by_mean))
+    assert (sign * found).argmax() < 2
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)
