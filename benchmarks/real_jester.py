@@ -17,7 +17,7 @@ from ax_rho.comparison.problems.reward_matrix import RewardMatrix
 from benchmarks.real_baselines import play
 from benchmarks.real_client import ClientPlayer
 
-EARNING_SEEDS, POLICY_SEEDS = 20, 6
+EARNING_SEEDS, POLICY_SEEDS = 40, 20
 TRAINING_RATERS = 5000
 
 

@@ -32,7 +32,7 @@ from ax_rho.limits.strata import strata_of
 from ax_rho.tables import codec
 from ax_rho.tables.frames import select, storable
 from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
-from ax_rho.tables.memory import require_memory
+from ax_rho.tables.memory import explaining_lack_of_memory, require_memory
 from ax_rho.tables.rounding import Rounded, of_arms
 
 NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.
@@ -185,6 +185,7 @@ class Assignment:
         return self.stored["pieces"][0]["token"]
 
 
+@explaining_lack_of_memory()
 def assign_batch(
     snapshot: Snapshot,
     units: UnitTable,
@@ -303,6 +304,7 @@ def stored_policy(snapshot: Snapshot, batch: Batch) -> BatchPolicy:
     return replace(policy, arm_names=arms.names[:n_arms], arm_parameters=arms.parameters[:n_arms])
 
 
+@explaining_lack_of_memory()
 def draw_part(
     snapshot: Snapshot,
     policy: BatchPolicy,

@@ -314,7 +314,7 @@ def _applied(
 ) -> Planned:
     probabilities: Tensor | Rounded | None = None
     if goes_in_blocks(terms):
-        feasible = terms.feasible()
+        feasible = feasible_set(terms.rows.take(slice(1)), terms.reserve)  # Nothing has a price.
     else:
         terms, feasible, probabilities = within_limits(
             snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)

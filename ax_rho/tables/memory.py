@@ -1,14 +1,22 @@
-"""A quick refusal for a batch whose probabilities cannot fit in this process's memory."""
+"""A clear refusal for a batch whose probabilities cannot fit in this process's memory."""
 
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from ax_rho.errors import InputError
 
 # For each probability: its short form and that form's text; or else the doubles that limits need.
-BYTES_IN_BLOCKS, BYTES_AT_ONCE = 6, 24
+BYTES_IN_BLOCKS, BYTES_AT_ONCE = 6, 26
 SURELY_FITS = 50_000_000  # bytes
+ADVICE = (
+    "Pass a part of the units with `expected_units`, and the rest to `add_units`; or pass a Dask "
+    "table."
+)
 
 
 def _memory_limit() -> float:
@@ -27,6 +35,18 @@ def require_memory(n_units: int, n_arms: int, *, in_blocks: bool = False) -> Non
     if needed > SURELY_FITS and needed > (limit := _memory_limit()):
         raise InputError(
             f"{n_units:,} units with {n_arms:,} arms need over {needed / 1e9:.1f} GB, and this "
-            f"process may use {limit / 1e9:.1f} GB. Pass a part of them with `expected_units`, and "
-            "the rest to `add_units`; or pass a Dask table."
+            f"process may use {limit / 1e9:.1f} GB. {ADVICE}"
         )
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """For a batch that passes `require_memory`, but not with all else that is in memory."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Torch has no class of its own for this on the processor.
+        is_torchs = isinstance(error, torch.cuda.OutOfMemoryError) or "CPUAllocator" in str(error)
+        if not (is_torchs or isinstance(error, MemoryError)):
+            raise
+        raise InputError(f"Memory ran out for this many units and arms. {ADVICE}") from error

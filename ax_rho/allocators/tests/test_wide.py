@@ -147,3 +147,11 @@ def test_joint_draws_in_single_precision_win_as_in_double(offset):
     values = (draws @ design.T).where(allowed.T, -torch.inf)
     wins = torch.nn.functional.one_hot(values.argmax(1), 9).sum(0)
     assert (policy._wins(design, allowed) != wins).sum() <= 2
+
+
+def test_memory_that_runs_out_all_the_same_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr("ax_rho.batch.assign.draw", lambda *_: torch.empty(2**60, dtype=torch.int8))
+    client = new_client(top_two_strategy(features=["age"]))
+    with pytest.raises(InputError, match="Memory ran out"):
+        client.get_next_batch(people(0, 100))
+    assert not client.experiment.trials
