@@ -19,11 +19,8 @@ class ClientPlayer(Player):
         self.arms, self.features = pd.Index(problem.arms), problem.features
         self.ids = np.arange(-1, 0)
 
-    def ids_of(self, features: np.ndarray) -> np.ndarray:
-        return self.ids[-1] + 1 + np.arange(len(features))
-
     def choose(self, features: np.ndarray) -> np.ndarray:
-        self.ids = self.ids_of(features)
+        self.ids = self.ids[-1] + 1 + np.arange(len(features))
         units = pd.DataFrame(features, columns=self.features).assign(unit_id=self.ids)
         self.batch = self.client.get_next_batch(units)
         return self.arms.get_indexer(self.batch[PARAMETER])

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import PARAMETER
+from ax_rho.comparison.problems.base import OUTCOME, PARAMETER
 from ax_rho.comparison.problems.datasets import jester
 from ax_rho.comparison.problems.reward_matrix import RewardMatrix
 from benchmarks.real_baselines import play
@@ -19,14 +19,6 @@ from benchmarks.real_client import ClientPlayer
 
 EARNING_SEEDS, POLICY_SEEDS = 40, 20
 TRAINING_RATERS = 5000
-
-
-class RaterPlayer(ClientPlayer):
-    """A rater who is drawn again keeps their id, so that their ratings do not count twice."""
-
-    def ids_of(self, features: np.ndarray) -> np.ndarray:
-        ids = pd.util.hash_pandas_object(pd.DataFrame(features), index=False) // 2**12
-        return (ids + ids.groupby(ids).cumcount().astype("uint64")).to_numpy("int64")
 
 
 def mean_rating(problem: RewardMatrix, seed: int) -> float:
@@ -38,17 +30,13 @@ def mean_rating(problem: RewardMatrix, seed: int) -> float:
 def held_out_ratings(table: pd.DataFrame, whole: RewardMatrix, seed: int) -> dict[str, float]:
     shuffled = table.sample(frac=1, random_state=seed)
     training, others = shuffled[:TRAINING_RATERS], shuffled[TRAINING_RATERS:]
-    problem = RewardMatrix(
-        training,
-        arms=whole.arms,
-        features=whole.features,
-        batches=20,
-        batch_size=5000,
-        reuse_rows=True,
-    )
-    player = RaterPlayer(problem, seed)
-    play(problem, player, seed)
-    advice = player.arms.get_indexer(player.client.recommend(others[whole.features])[PARAMETER])
+    player = ClientPlayer(whole, seed)
+    client, raters = player.client, training[whole.features].assign(unit_id=training.index)
+    for _ in range(whole.batches):
+        batch = client.get_next_batch(raters)
+        given = np.arange(len(batch)), player.arms.get_indexer(batch[PARAMETER])
+        client.attach_outcomes(batch.assign(**{OUTCOME: training[whole.arms].to_numpy()[given]}))
+    advice = player.arms.get_indexer(client.recommend(others[whole.features])[PARAMETER])
     ratings = others[whole.arms].to_numpy()
     policy, single = ratings[np.arange(len(others)), advice].mean(), ratings.mean(0).max()
     return {"policy": policy, "their best single joke": single, "gain": policy - single}
@@ -63,7 +51,7 @@ def main() -> None:
     print(f"20 batches of 360: mean rating {earned.mean():.3f} ± {earned.sem():.3f}")
     table = pd.read_csv(path)
     held_out = pd.DataFrame(held_out_ratings(table, problem, s) for s in range(POLICY_SEEDS))
-    print("100,000 draws from 5,000 raters, scored on the others:")
+    print("The same 5,000 raters in each of 20 batches, scored on the others:")
     print(held_out.agg(["mean", "sem", "min"]).round(3).to_markdown())
 
 

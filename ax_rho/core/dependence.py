@@ -7,8 +7,7 @@ LEAST_WEIGHT = 1e-3
 
 def residuals(arm: np.ndarray, outcome: np.ndarray) -> np.ndarray:
     """Outcomes less their arm's mean, scaled to unit variance."""
-    means = np.bincount(arm, outcome) / np.maximum(np.bincount(arm), 1)
-    residual = outcome - means[arm]
+    residual = outcome - _group_means(outcome, arm)
     return residual / (residual.std() or 1.0)
 
 
@@ -52,3 +51,25 @@ def repeat_weights(
         return n_rows / (1 + (n_rows - 1) * r)
 
     return np.maximum((worth(k + m) - worth(k)) / worth(m), LEAST_WEIGHT)
+
+
+def evened(
+    weight: np.ndarray, arm: np.ndarray, person: np.ndarray, earlier_people: np.ndarray
+) -> np.ndarray:
+    """`weight`, moved so that within an arm its mean does not depend on how often a person came.
+
+    The fit would otherwise lean towards the people who return least. Among those who came equally
+    often, one who is new to the arm still counts for more.
+    """
+    earlier = np.sort(earlier_people)
+    visits = np.searchsorted(earlier, person, "right") - np.searchsorted(earlier, person)
+    alike = np.unique(visits * (arm.max() + 1) + arm, return_inverse=True)[1]
+    wanted, mean = _group_means(weight, arm), _group_means(weight, alike)
+    # Weights that must rise close a share of their gap to 1, so that none passes it.
+    raised = 1 - (1 - weight) * (1 - wanted) / (1 - mean).clip(min=1e-300)
+    return np.where(mean < wanted, raised, weight * wanted / mean)
+
+
+def _group_means(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """For each row, the mean of its group."""
+    return (np.bincount(group, values) / np.bincount(group).clip(min=1))[group]

@@ -100,7 +100,7 @@ def _unit_rows(
         weight = dependence.cluster_weights(keys_of(part.units[cluster])[rows], arm, outcome)
     if repeats and len(arm):
         column = _returning_column(snapshot)
-        pairs, residuals, own_keys = [], [], _keys_in(part, column)[rows]
+        people, pairs, residuals, own_keys = [], [], [], _keys_in(part, column)[rows]
         for earlier in snapshot.batches:
             for other in earlier.parts if earlier.index < batch.index else ():
                 seen, other_arm, other_outcome = _observed(snapshot, earlier, other, target)
@@ -108,14 +108,14 @@ def _unit_rows(
                     # Of a partition, keep only these people: all of them may not fit in memory.
                     keys = _keys_in(other, column)[seen]
                     ours = pd.Index(keys).isin(own_keys) if other.partitioned else slice(None)
+                    people.append(keys[ours])
                     pairs.append((mix(keys, 0) + other_arm.astype("uint64"))[ours])
                     residuals.append(dependence.residuals(other_arm, other_outcome)[ours])
         if any(map(len, pairs)):
             pair = mix(own_keys, 0) + arm.astype("uint64")
             before = np.concatenate(pairs), np.concatenate(residuals)
             share = dependence.repeat_weights(pair, dependence.residuals(arm, outcome), *before)
-            # Alike within an arm, or the fit would lean towards the people who return least.
-            share = (np.bincount(arm, share) / np.bincount(arm).clip(min=1))[arm]
+            share = dependence.evened(share, arm, own_keys, np.concatenate(people))
             weight = share if weight is None else weight * share
     design = part.design(snapshot.encoding)
     return UnitRows(
