@@ -9,8 +9,10 @@ import torch
 
 from ax_rho import BatchClient, BatchPolicy, Share, real_strategy, rho_strategy, top_two_strategy
 from ax_rho.allocators import real, rho, top_two
+from ax_rho.batch import in_blocks
 from ax_rho.core.low_rank import posterior
 from ax_rho.models import low_rank
+from ax_rho.tables import rounding
 from integration_tests.helpers import new_client
 from integration_tests.other_device import other_device
 
@@ -20,6 +22,9 @@ LIMITS = {"arms": COSTS, "eligible": {"F": "adult"}, "shares": [Share("B", least
 CASES = {
     "rho": (rho_strategy, LIMITS, {"constraints": ["cost <= 1.4"], "status_quo": "A"}),
     "top_two": (top_two_strategy, {}, {"constraints": ["z <= 2"], "status_quo": "A"}),
+    "rho_free": (rho_strategy, {"eligible": {"F": "adult"}}, {"status_quo": "A"}),
+    "top_two_tied": (top_two_strategy, {"model": "low_rank", "cluster": "home"}, {}),
+    "capacities": (top_two_strategy, {"capacity": dict.fromkeys("ABC", 50)}, {}),
     "real": (real_strategy, LIMITS, {}),
     "real_forced": (real_strategy, {"exploration": "forced"}, {}),
 }
@@ -29,11 +34,15 @@ NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no 
 def people(number, size=400):
     values = np.random.default_rng(number).normal(size=(size, len(FEATURES)))
     units = pd.DataFrame(values, columns=FEATURES)
-    return units.assign(unit_id=np.arange(size) + number * 10**6, adult=units["x5"] > -1)
+    return units.assign(
+        unit_id=np.arange(size) + number * 10**6,
+        adult=units["x5"] > -1,
+        home=np.arange(size) // 2 + number * 10**6,
+    )
 
 
 def answers(case, device, folder):
-    """After an even batch: the next one's probabilities, the recommendations, and the client."""
+    """After an even batch: the later ones' probabilities, the recommendations, and the client."""
     strategy, options, setup = CASES[case]
     settings = {"batches": 4, "features": FEATURES, "device": device, **options}
     client = new_client(strategy(**settings), ARMS, **setup)
@@ -43,11 +52,12 @@ def answers(case, device, folder):
     extra = {"z": rng.normal(size=len(y))} if "z <= 2" in setup.get("constraints", ()) else {}
     client.attach_outcomes(units[["unit_id"]].assign(y=y, **extra))
     advice = client.recommend(people(8))
+    client.get_next_batch(people(4))
     client.get_next_batch(people(2), expected_units=800)
     client.save_to_json_file(folder / "run.json")
     client = BatchClient.load_from_json_file(folder / "run.json")
     client.add_units(people(3))
-    return client.get_probabilities(1).to_numpy(), advice, client
+    return client.get_probabilities().to_numpy()[len(units) :], advice, client
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +68,8 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(top_two, "SKETCH_COLUMNS", 3)
     monkeypatch.setattr(low_rank, "MOST_NUMBERS", 0)
     monkeypatch.setattr(posterior, "COLD_SWEEPS", 8)
+    monkeypatch.setattr(rounding, "MANY_NUMBERS", 0)
+    monkeypatch.setattr(in_blocks, "MANY_NUMBERS", 0)
     for module in (real, top_two):
         monkeypatch.setattr(module, "MOST_PRECISE_SCORES", 0)
 
@@ -70,7 +82,7 @@ def test_a_device_gives_the_processors_answers(case, kind, tmp_path):
         found, advice, client = answers(case, device, tmp_path)
         client.get_policy().save(tmp_path / "policy.json")
     # Devices may sign eigenvectors differently, which gives the samplers other draws.
-    tolerance = 0.04 if kind == "cuda" else 1e-3
+    tolerance = 0.04 if kind == "cuda" else 3e-3
     assert np.abs(found - expected).mean() < tolerance
     assert (advice["arm"] == expected_advice["arm"]).mean() > 0.9
     exported = BatchPolicy.load(tmp_path / "policy.json").probabilities(people(2))

@@ -184,8 +184,7 @@ class Encoding:
             else:
                 found = feature.read(frame[name])
             (values if feature.is_number else codes).append(found)
-        # NumPy asks for huge pages, which a large table fills several times as fast.
-        design, encoder = torch.from_numpy(np.empty((len(frame), self.width))), self.encoder
+        design, encoder = torch.empty(len(frame), self.width, dtype=torch.float64), self.encoder
         step = max(1024, _BLOCK_NUMBERS // self.width)
         for start in range(0, len(frame), step):
             rows = slice(start, min(start + step, len(frame)))
