@@ -39,7 +39,7 @@ def finished_experiment(n_units: int, n_arms: int, n_features: int) -> BatchClie
 
 
 def timed(n_units: int, n_arms: int, n_features: int) -> list[float]:
-    """Seconds for `write_report` and for `estimate_effects`: the faster of two calls each."""
+    """Seconds for `write_report` and for `estimate_effects`: the fastest of four calls each."""
     with tempfile.TemporaryDirectory() as folder:
         path, page = str(Path(folder) / "experiment.json"), Path(folder) / "report.html"
         finished_experiment(n_units, n_arms, n_features).save_to_json_file(path)
@@ -51,7 +51,7 @@ def timed(n_units: int, n_arms: int, n_features: int) -> list[float]:
             return time.perf_counter() - start
 
         verbs = lambda client: client.write_report(page), BatchClient.estimate_effects
-        return [min(once(verb), once(verb)) for verb in verbs]
+        return [min(once(verb) for _ in range(4)) for verb in verbs]
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
+from ax_rho.batch.best_within import greedy
 from ax_rho.batch.recommend import choose_by_value
 from ax_rho.core.inference.cells import ROUNDING
 from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
@@ -63,25 +64,27 @@ class _Learned:
     arm_means: Tensor  # (n_arms,), over all units enrolled
     tree: Tree | None
 
-    def choices(self, block: LoggedUnits, names: list[str]) -> dict[str, Tensor]:
+    def choices(self, block: LoggedUnits, means: Tensor, names: list[str]) -> dict[str, Tensor]:
+        """Each named rule's arms, given the block's predicted `means`."""
         people = block.people
         # A batch says nothing of arms that it could not give.
         if not block.probabilities.amin() > 0:
             given = (block.probabilities > 0).to(people.allowed)
             allowed = people.allowed & given
             people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
-        values = {
-            "policy": self.fitted.predict,
-            "blind": lambda design: self.arm_means.expand(len(design), -1),
-        }
+
+        def blind(design: Tensor) -> Tensor:
+            return self.arm_means.expand(len(design), -1)
+
+        rules = {"policy": (means, self.fitted.predict), "blind": (blind(means), blind)}
         arms = {
-            n: choose_by_value(self.view, values[n](people.design), people, None, values[n])
-            for n in values
-            if n in names
+            name: choose_by_value(self.view, values, people, None, value_of)
+            for name, (values, value_of) in rules.items()
+            if name in names
         }
         if self.tree is not None:
             rewards = self.tree.rewards(tree_features(block.snapshot.encoding, block.design))
-            arms["tree"] = rewards.where(people.allowed.cpu(), -torch.inf).argmax(-1)
+            arms["tree"] = greedy(rewards.to(means), people)
         return arms
 
 
@@ -113,15 +116,15 @@ def policy_value(
             for position, block in split(whole, steps):
                 past, arms = learned[position], {}
                 if past is not None:
+                    means = past.fitted.predict(block.people.design)
                     try:
-                        arms = past.choices(block, names[rule is not None :])
+                        arms = past.choices(block, means, names[rule is not None :])
                     except InfeasibleLimits:
                         past = None  # Nothing could have been recommended yet.
                 if rule is not None and model is not None:
                     arms["policy"], logged = _apply(snapshot, rule, block), model.logged(block)
                 elif past is not None:
-                    means = past.fitted.predict(block.design).cpu()
-                    logged = block.logged(target, means * snapshot.goals.reporting_sign)
+                    logged = block.logged(target, means.cpu() * snapshot.goals.reporting_sign)
                 else:
                     continue
                 if control is not None:

@@ -38,7 +38,10 @@ def confirmed_bounds(
 
 
 def greedy(values: Tensor, people: People) -> Tensor:
-    return (values if people.mask is None else values.where(people.allowed, -math.inf)).argmax(-1)
+    if people.mask is not None:
+        values = values.where(people.allowed, -math.inf)
+    distinct = values if values.stride(0) else values[:1]
+    return distinct.max(-1).indices.expand(len(values)).contiguous()
 
 
 class BestWithin:

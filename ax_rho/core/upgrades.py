@@ -61,7 +61,8 @@ class Upgrades:
 
     def bands(self, edges: Tensor) -> Tensor:
         """(n_units, n_upgrades) each upgrade's band, from 0 for the best."""
-        return len(edges) - torch.bucketize(self.worth.contiguous(), edges)
+        distinct = self.worth if self.worth.stride(0) else self.worth[:1]
+        return (len(edges) - torch.bucketize(distinct, edges)).expand_as(self.worth)
 
     def totals(self, bands: Tensor, n_bands: int, reference: int) -> Tensor:
         """(n_bands, 2) what each band costs, and how many units it takes off the reference."""

@@ -22,6 +22,8 @@ from ax_rho.tables.ids import mix, smallest
 CURVES_GROWTH, AMOUNTS_GROWTH = 2.0, 1.2
 # Early rows steer the rest of the run, and are quick to learn from.
 EARLY_GROWTH, EARLY_ROWS = 1.5, 3000
+# Once they fill the sample, more rows make it fresher but no larger.
+LATE_GROWTH = 4.0
 # A sample has at most this many rows, and fewer if it would have more than this many numbers.
 SAMPLE_ROWS, SAMPLE_ELEMENTS = 1 << 15, 1 << 21
 MOST_PARTS = 64  # A sample's parts are merged when there are more.
@@ -114,9 +116,8 @@ class Checkpoints:
         summary, before = self.latest.summary + batch, self.amounts.summary
         latest = Checkpoint(self.latest.n_batches + 1, summary)
         learned = self.curves.summary.n_rows
-        for_curves = summary.n_rows >= learned * (
-            EARLY_GROWTH if learned < EARLY_ROWS else CURVES_GROWTH
-        )
+        growth = CURVES_GROWTH if learned < SAMPLE_ROWS else LATE_GROWTH
+        for_curves = summary.n_rows >= learned * (EARLY_GROWTH if learned < EARLY_ROWS else growth)
         # A new record is not left to wait: one such order could swing the next decision.
         record = max(summary.most, -summary.least) > 2 * max(before.most, -before.least)
         for_amounts = record or summary.n_rows >= AMOUNTS_GROWTH * before.n_rows
