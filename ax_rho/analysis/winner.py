@@ -27,6 +27,7 @@ from ax_rho.limits.projection import InfeasibleLimits
 
 # Standard errors by which another arm must lead over the run for that alone to show a change.
 CLEAR_LEAD = 2.0
+UNWATCHED = " Some arms were hardly given in part of the run, so a change in them could be unseen."
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Winner:
         chances: (n_arms,) each arm's probability of being best.
         stands_out: whether the winner's reaches the level asked for.
         run_leader: the arm that led over the run; the winner, unless effects have changed.
+        caveat: a sentence on what the chance rests on, with a space before it; often empty.
         verdict: all this in words.
     """
 
@@ -44,6 +46,7 @@ class Winner:
     chances: np.ndarray
     stands_out: bool
     run_leader: int
+    caveat: str
     verdict: str
 
 
@@ -75,8 +78,10 @@ def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = N
     labels, stands_out = arm_labels(snapshot), bool(chances[arm] >= level)
     among = " of those that keep the constraints" if snapshot.goals.constraints else ""
     chance = format_chance(chances[arm])
+    unwatched = run is not None and not run.whole_run[: len(candidates)][candidates].all()
+    caveat = UNWATCHED if stands_out and unwatched else ""
     if stands_out:
-        verdict = f"{labels[arm]} is the best arm{among}, with a chance of {chance}."
+        verdict = f"{labels[arm]} is the best arm{among}, with a chance of {chance}.{caveat}"
     else:
         verdict = f"No arm stands out. {labels[arm]} leads, and its chance"
         verdict += f" of being the best{among} is {chance}."
@@ -85,7 +90,7 @@ def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = N
     elif changed:
         verdict += f" Effects have changed: {labels[run_leader]} led over the run,"
         verdict += f" and {labels[arm]} leads now."
-    return Winner(arm, chances, stands_out, run_leader, verdict)
+    return Winner(arm, chances, stands_out, run_leader, caveat, verdict)
 
 
 def objective_estimates(snapshot: Snapshot) -> Estimates:

@@ -165,7 +165,7 @@ def _standing(snapshot: Snapshot, winner: Winner) -> str:
         return "No arm is known to keep the limits if everyone gets it."
     words = f"{name} leads. The chance that it is the best{among} is {chance}."
     if winner.stands_out:
-        words = f"{name} is the best{among}, with a chance of {chance}."
+        words = f"{name} is the best{among}, with a chance of {chance}.{winner.caveat}"
     if winner.run_leader != winner.arm:
         earlier = quoted(labels[winner.run_leader])
         words += f" Effects have changed: {earlier} led over the run, and {name} leads now."
