@@ -249,11 +249,12 @@ def _first_part(
 def _stored(
     snapshot: Snapshot, planned: Planned, part: StoredPart, expected_units: int | None
 ) -> StoredBatch:
+    encoding = snapshot.encoding
     stored: StoredBatch = {
         "crc32": 0,
         "format": FORMAT,
         "arms": json.dumps(snapshot.arms.parameters),
-        "encoding": codec.dumps(snapshot.encoding),
+        "encoding": snapshot.cache.get("encoding text", encoding, lambda: codec.dumps(encoding)),
         "policy": codec.dumps(planned.policy),
         "memory": codec.dumps(planned.memory) if planned.memory else None,
         "unprotected_share": planned.report["unprotected_share"],
