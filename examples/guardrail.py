@@ -4,7 +4,7 @@ from simulated import EMAIL, customers, rng
 
 from ax_rho import BatchClient, rho_strategy
 
-VISITS, REVENUE = {"A": 0.10, "B": 0.15, "C": 0.20}, {"A": 10.0, "B": 10.2, "C": 8.0}
+VISITS, REVENUE = {"A": 0.10, "B": 0.15, "C": 0.20}, {"A": 10.0, "B": 10.8, "C": 8.0}
 
 client = BatchClient(random_seed=0)
 client.configure_experiment(parameters=[EMAIL])
