@@ -291,8 +291,11 @@ class FeasibleSet:
         """As `try_project`, but names the limits at fault and their nearest feasible bounds."""
         probabilities = self.try_project(scores, tolerance)
         if probabilities is None:
-            raise InfeasibleLimits(self.explain(self) if self.explain else listed(self.unmet))
+            raise InfeasibleLimits(self.why_it_failed())
         return probabilities
+
+    def why_it_failed(self) -> str:
+        return self.explain(self) if self.explain else listed(self.unmet)
 
     def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
         """Nearly the allocation with the largest mean of `values`, and the scale put on them."""

@@ -24,6 +24,7 @@ class StackedLimits(FeasibleSet):
         assert not single.guardrails
         vars(self).update(vars(single))
         self._single, self.prices = single, np.tile(single.prices, (n_runs, 1))
+        self._failed = single
         if single.last is not None:
             scores, shares = (each.expand(n_runs, -1, -1) for each in single.last)
             self.last = scores, shares
@@ -51,11 +52,14 @@ class StackedLimits(FeasibleSet):
             single = copy.copy(self._single)
             single.prices, single.last = self.prices[run], None
             if (alone := single.try_project(own, tolerance)) is None:
-                self.explain, self.unmet = None, single.unmet
+                self._failed = single
                 return None
             projected.append(alone)
             self.prices[run] = single.prices
         return torch.stack(projected)
+
+    def why_it_failed(self) -> str:
+        return self._failed.why_it_failed()
 
     def _all_values(self) -> Tensor:
         return torch.stack([self.values_of(limit) for limit in self.limits])

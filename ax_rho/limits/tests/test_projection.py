@@ -14,6 +14,7 @@ from ax_rho.core.tests.reference import (
 from ax_rho.limits.conflicts import explain
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
+from ax_rho.limits.stacked import StackedLimits
 from ax_rho.models.base import LinearBelief
 
 ARMS = torch.eye(3, dtype=F64)
@@ -92,13 +93,16 @@ def test_maximise_matches_a_linear_program():
     assert (found * values).sum() == pytest.approx(-peer.fun, rel=1e-3)
 
 
-def test_conflicting_limits_are_named_with_the_nearest_bound():
+@pytest.mark.parametrize("runs", [(), (2,)])
+def test_conflicting_limits_are_named_with_the_nearest_bound(runs):
     limits = [
         MeanLimit("cost <= 0.2", torch.tensor([0.0, 1.0, 3.0], dtype=F64), 0.2),
         MeanLimit("share >= 0.5", -ARMS[2], -0.5, to_stated=-1),
     ]
+    single = feasible_set(random_design(seeded(5), 9, 1), limits)
+    feasible = StackedLimits(single, *runs) if runs else single
     with pytest.raises(InfeasibleLimits) as error:
-        feasible_set(random_design(seeded(5), 9, 1), limits).project(torch.zeros(9, 3, dtype=F64))
+        feasible.project(torch.zeros(*runs, 9, 3, dtype=F64))
     assert "cost <= 0.2 is 1.5" in str(error.value)
     assert "share >= 0.5 is 0.0666" in str(error.value)
 
