@@ -82,7 +82,7 @@ def test_a_device_gives_the_processors_answers(case, kind, tmp_path):
         found, advice, client = answers(case, device, tmp_path)
         client.get_policy().save(tmp_path / "policy.json")
     # Devices may sign eigenvectors differently, which gives the samplers other draws.
-    tolerance = 0.04 if kind == "cuda" else 3e-3
+    tolerance = 0.04 if kind == "cuda" else 3e-3 if case == "rho_free" else 1e-3
     assert np.abs(found - expected).mean() < tolerance
     assert (advice["arm"] == expected_advice["arm"]).mean() > 0.9
     exported = BatchPolicy.load(tmp_path / "policy.json").probabilities(people(2))
