@@ -15,7 +15,8 @@ import pandas as pd
 from ax.api.configs import ChoiceParameterConfig
 
 from ax_rho import BatchClient
-from benchmarks.coverage_worlds import STRATEGIES, Counts, percentages
+from benchmarks.coverage_worlds import Counts, percentages
+from benchmarks.workload import STRATEGIES
 
 BATCHES, BATCH_SIZE = 4, 1500
 SHOP = pd.DataFrame(

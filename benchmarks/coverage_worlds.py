@@ -18,11 +18,10 @@ import sys
 import numpy as np
 import pandas as pd
 
-from ax_rho import real_strategy, rho_strategy, top_two_strategy
 from ax_rho.comparison import EvenSplit, replicate
 from ax_rho.comparison.problems import WrongModel
+from benchmarks.workload import STRATEGIES
 
-STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 SURE = 0.95
 Counts = dict[str, tuple[float, float]]  # each figure as a count, and what it is out of
 

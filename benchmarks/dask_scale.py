@@ -19,11 +19,10 @@ import distributed
 import numpy as np
 import pandas as pd
 
-from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
+from ax_rho import BatchClient
 from benchmarks import workload
 
 N_BATCHES, N_ARMS, N_FEATURES, ROWS_IN_A_PARTITION = 2, 10, 20, 250_000
-STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 
 
 def units(batch: int, n_units: int) -> dd.DataFrame:
@@ -51,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--units", type=int, default=20_000_000)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--strategy", choices=STRATEGIES, default="rho")
+    parser.add_argument("--strategy", choices=workload.STRATEGIES, default="rho")
     arguments = parser.parse_args()
     workload.quiet()
     size = arguments.units // N_BATCHES
@@ -71,7 +70,7 @@ def main() -> None:
             BatchClient(random_seed=0), batches=N_BATCHES, n_arms=N_ARMS, n_features=N_FEATURES
         )
         features = workload.feature_names(N_FEATURES)
-        strategy = STRATEGIES[arguments.strategy](batches=N_BATCHES, features=features)
+        strategy = workload.STRATEGIES[arguments.strategy](batches=N_BATCHES, features=features)
         client.set_generation_strategy(strategy)
         client.store_rows_in(folder)
         before = workload.memory("VmRSS")

@@ -14,13 +14,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from ax.api.configs import StorageConfig
 
-from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
+from ax_rho import BatchClient
 from benchmarks import workload
 from benchmarks.storage_scale import clocks, one_round
 
 N_ARMS, N_FEATURES = 5, 4
 AROUND = 15
-STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 
 
 def new_client(strategy: str, folder: str | None) -> BatchClient:
@@ -28,7 +27,7 @@ def new_client(strategy: str, folder: str | None) -> BatchClient:
     client = BatchClient(storage_config=storage, random_seed=0)
     workload.configure(client, batches=1000, n_arms=N_ARMS, n_features=N_FEATURES)
     features = workload.feature_names(N_FEATURES)
-    client.set_generation_strategy(STRATEGIES[strategy](batches=1000, features=features))
+    client.set_generation_strategy(workload.STRATEGIES[strategy](batches=1000, features=features))
     return client
 
 
@@ -58,7 +57,7 @@ def report(start: Callable[[], Iterator[np.ndarray]], early: int, late: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=["units", "batches"])
-    parser.add_argument("--strategy", choices=STRATEGIES, default="rho")
+    parser.add_argument("--strategy", choices=workload.STRATEGIES, default="rho")
     parser.add_argument("--calls", type=int, help="by default 800 units, or 500 batches")
     parser.add_argument("--sqlite", action="store_true", help="keep the batches in a database")
     arguments = parser.parse_args()

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from ax.api.configs import ChoiceParameterConfig
 
-from ax_rho import BatchClient, rho_strategy
+from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
 
 NAME = "campaign"
+STRATEGIES = {"rho": rho_strategy, "top_two": top_two_strategy, "real": real_strategy}
 
 
 def quiet() -> None:

@@ -312,11 +312,11 @@ def plan_batch(
 def _applied(
     snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget], n_units: float
 ) -> Planned:
-    probabilities: Tensor | Rounded | None = None
+    whole = None
     if goes_in_blocks(terms):
         feasible = feasible_set(terms.rows.take(slice(1)), terms.reserve)  # Nothing has a price.
     else:
-        terms, feasible, probabilities = within_limits(
+        terms, feasible, whole = within_limits(
             snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)
         )
     rows = terms.rows
@@ -337,8 +337,5 @@ def _applied(
         "floor": float(terms.reserve.floor.sum()),
         "unprotected_share": terms.unprotected_share,
     }
-    if isinstance(probabilities, Tensor):
-        shares = rows.mean(probabilities)
-    else:
-        probabilities, shares = in_blocks(policy, rows)
+    probabilities, shares = in_blocks(policy, rows) if whole is None else (whole, rows.mean(whole))
     return Planned(policy, probabilities, terms.hard.balanced, shares, report, plan.memory)

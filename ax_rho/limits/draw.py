@@ -71,12 +71,12 @@ def draw(
         stratum: (n_units,) from 0. Each stratum gets each arm's expected count to within one.
     """
     order = order.to(probabilities.device)
-    arms = torch.empty_like(order)
     line = _in_a_line(probabilities[0], hard, stratum) if probabilities.stride(0) == 0 else None
     if line is not None:
         return _systematic(probabilities[0], line, order, generator, stratum)
     if not hard and stratum is None:
         return pick(probabilities, stratified_uniform(_ranks(order), generator))
+    arms = torch.empty_like(order)
     if stratum is None and not _by_counts(hard):
         arms[order] = _round_by_tree(probabilities, order, hard, generator)
         return arms
