@@ -19,14 +19,17 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards import default_analyses
 from ax_rho.analysis.effects import effects_table
+from ax_rho.analysis.export.write import export_recommendation
+from ax_rho.analysis.flat_log import log_parts, trial_summary, write_log
 from ax_rho.analysis.gain_curve import GainCurve, gain_curve
-from ax_rho.analysis.log import log_parts, trial_summary, write_log
 from ax_rho.analysis.person_effects import person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
+from ax_rho.analysis.report.page import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.winner import winner_row
-from ax_rho.ax_bridge import catalogue, derived
-from ax_rho.ax_bridge.log import attach_log
+from ax_rho.ax_bridge import catalogue
+from ax_rho.ax_bridge import definitions as derived
+from ax_rho.ax_bridge.log_trials import attach_log
 from ax_rho.ax_bridge.node import arms_after, note_strategy, start_batch
 from ax_rho.ax_bridge.orchestrator import RecordingOrchestrator
 from ax_rho.ax_bridge.private import (
@@ -37,33 +40,38 @@ from ax_rho.ax_bridge.private import (
     strategy_of,
 )
 from ax_rho.ax_bridge.runner import as_delivered
+from ax_rho.ax_bridge.storage.store import (
+    Arguments,
+    Result,
+    Store,
+    Verb,
+    atomic,
+    one_call_at_a_time,
+)
 from ax_rho.batch import assign, read_back, revision
 from ax_rho.batch import outcomes as outcome_steps
 from ax_rho.batch.assign import UnitTable
 from ax_rho.batch.attach import upload
 from ax_rho.batch.open_batch import add_part
 from ax_rho.batch.outcomes import Missing
+from ax_rho.batch.partitioned import merge as partitioned_outcomes
+from ax_rho.batch.partitioned.recommendations import recommend_lazily
+from ax_rho.batch.partitioned.units import PartitionedUnits
 from ax_rho.batch.policy import BatchPolicy
-from ax_rho.batch.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.batch.retries import retried
+from ax_rho.data.batches import Batch, batches_of
+from ax_rho.data.goals import Goals
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import parquet
+from ax_rho.data.tables.derived import Capped, Ratio
+from ax_rho.data.workers import is_dask
+from ax_rho.decision.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.errors import InputError
-from ax_rho.estimation.layouts import PoolsOption
-from ax_rho.estimation.logged import holding
-from ax_rho.experiment.batches import Batch, batches_of
-from ax_rho.experiment.goals import Goals
-from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.workers import is_dask
-from ax_rho.export.write import export_recommendation
 from ax_rho.files import replacing
+from ax_rho.inference.layouts import PoolsOption
+from ax_rho.inference.logged import holding
 from ax_rho.models.as_botorch import ArmModel, arm_model
-from ax_rho.partitioned import outcomes as partitioned_outcomes
-from ax_rho.partitioned.batch import PartitionedUnits
-from ax_rho.partitioned.recommend import recommend_lazily
-from ax_rho.persistence.store import Arguments, Result, Store, Verb, atomic, one_call_at_a_time
-from ax_rho.report.page import render_report
-from ax_rho.tables import parquet
-from ax_rho.tables.derived import Capped, Ratio
 
 
 def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:

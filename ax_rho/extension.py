@@ -8,15 +8,15 @@ import botorch.models
 import torch
 from gpytorch.models import ExactGP
 
-from ax_rho.allocators.base import Allocator, NextBatch, Plan, steady_sample
-from ax_rho.core.model import fit
-from ax_rho.core.statistics import summarise
+from ax_rho.allocators.interface import Allocator, NextBatch, Plan, steady_sample
+from ax_rho.data.settings import Settings
+from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
-from ax_rho.experiment.settings import Settings
-from ax_rho.models.base import LinearBelief, OutcomeModel
+from ax_rho.models.belief import LinearBelief, OutcomeModel
 from ax_rho.models.fitting import BUILT_IN, chosen_model, is_gaussian
 from ax_rho.models.from_botorch import StockGP
-from ax_rho.tables import codec
+from ax_rho.models.hierarchical import fit
+from ax_rho.models.statistics import summarise
 
 Class = TypeVar("Class", bound=type)
 

@@ -4,55 +4,19 @@ import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.ax_bridge.history import history_table
+from ax_rho.data.population import BATCH, N_UNITS
+from ax_rho.data.settings import OPTIONS, Settings
+from ax_rho.data.tables.frames import as_pandas, first_row, is_table, numbers, select, storable
 from ax_rho.errors import InputError
-from ax_rho.experiment.population import BATCH, N_UNITS
-from ax_rho.experiment.settings import Options, Settings
 from ax_rho.extension import storable_model
-from ax_rho.tables.frames import as_pandas, first_row, is_table, numbers, select, storable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-MEANINGS = {
-    "features": "The unit columns that the model may use.",
-    "model": 'The outcome model: a built-in one by name, such as "linear" or "low_rank"; an exact '
-    "GP class from `botorch.models`; or your own `OutcomeModel`.",
-    "formula": 'Your own terms in place of the default ones, such as "age * price + arm".',
-    "prior": "A `Prior` with stated variances, in place of learned ones.",
-    "goal": '"policy" to find the best arm for each person, or "best_arm" for one arm for all.',
-    "best_k": 'With goal "best_arm", how many arms to find.',
-    "target": "The people for whom the decision is made, if they are not those enrolled.",
-    "forecast": "Who comes in later batches, if they are not like this one.",
-    "history": "A past experiment or a table of old rows, as a head start for the model.",
-    "discount": "What an old row counts for, against a new one.",
-    "arms": "A table of the arms to try, with any known metrics, such as a cost, and attributes.",
-    "continuous_arms": "How many arms to spread over a continuous search space.",
-    "unit_costs": "For a known metric, the unit column that it varies with.",
-    "total_budget": "For a known metric, the most that the whole run may use.",
-    "capacity": "For an arm, the most units that it can take in a batch.",
-    "shares": "`Share` bounds on the part of each batch that an arm gets.",
-    "control_share": "Every unit's probability of the status quo.",
-    "eligible": "For an arm, the true-or-false unit column that says who may get it.",
-    "constraints": "Outcome constraints that Ax refuses, such as one on the objective's metric.",
-    "confidence": "The probability with which a guardrail must hold.",
-    "pilot_share": "The share of a batch that may explore before a guardrail has evidence.",
-    "protect": "Whether guardrails bind the batches, and not only the recommendation.",
-    "floor": "The share of each batch that is assigned evenly. By default it fades over the run.",
-    "cluster": "A unit column whose groups, such as households, are assigned whole.",
-    "sticky": "Whether a person or cluster that returns keeps its first arm.",
-    "strata": "Unit columns within whose groups each arm gets its expected count, to within one.",
-    "outcomes_arrive_at_random": "Count each outcome as soon as it is attached. Say so only if "
-    "which units report first has nothing to do with their outcomes.",
-    "batch_size": "The size of later batches, if it is not that of this one.",
-    "overlap": "Whether Ax's loops may plan a batch before the last one's outcomes are in.",
-    "seed": "Fixes every draw. By default it is the client's.",
-    "device": "The torch device for fitting, planning and applying.",
-}
 
 
 class UnknownOption(InputError, TypeError):
@@ -63,17 +27,16 @@ def with_options(function: Function) -> Function:
     """Spell out a function's `**options` in its signature and its docstring, for `help`."""
     signature, defaults = inspect.signature(function), Settings()
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    names = [field.name for field in fields(Settings) if field.name in Options.__annotations__]
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(defaults, name))
-        for name in names
+        for name in OPTIONS
     ]
     function.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
     lines = (
         textwrap.fill(
-            f"{name}: {MEANINGS[name]}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8
+            f"{name}: {option.meaning}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8
         )
-        for name in names
+        for name, option in OPTIONS.items()
     )
     text = inspect.cleandoc(function.__doc__ or "")
     function.__doc__ = text.replace("    options: As for every strategy.", "\n".join(lines))
@@ -108,16 +71,22 @@ def _forecast_table(forecast: Any, batches: int | None) -> pd.DataFrame:
     return forecast.loc[column.index].assign(batch=number)
 
 
+def _given_as(kind: type, given: Mapping[str, Any]) -> list[str]:
+    """The options at hand that `Settings` holds as a tuple, a dictionary or a table."""
+    declared = {field.name: field.type for field in fields(Settings)}
+    return [n for n in given if get_origin(declared[n]) is kind or declared[n] == kind | None]
+
+
 def settings_from(batches: int | None, options: Mapping[str, Any]) -> Settings:
-    if unknown := options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - OPTIONS.keys():
         raise UnknownOption(f"Unknown option {min(unknown)!r}; see docs/reference.md.")
     given = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & {"features", "shares", "constraints", "strata"}:
+    for name in _given_as(tuple, given):
         value = given[name]
         given[name] = (
             (value,) if isinstance(value, str) or not hasattr(value, "__len__") else tuple(value)
         )
-    for name in given.keys() & {"unit_costs", "total_budget", "capacity", "eligible"}:
+    for name in _given_as(dict, given):
         if not isinstance(given[name], Mapping):
             raise InputError(f"{name} must be a dictionary, not {given[name]!r}.")
         given[name] = dict(given[name])
@@ -126,7 +95,7 @@ def settings_from(batches: int | None, options: Mapping[str, Any]) -> Settings:
         given["forecast"] = _forecast_table(given["forecast"], batches)
     if isinstance(given.get("history"), Experiment):
         given["history"] = history_table(given["history"])
-    for name in given.keys() & {"arms", "forecast", "history", "target"}:
+    for name in _given_as(pd.DataFrame, given):
         if len(table := as_pandas(given[name], name).dropna(how="all")) == 0:
             raise InputError(f"{name} must be a table with at least one row.")
         given[name] = storable(table.rename(columns=lambda label: str(label).strip()))

@@ -1,18 +1,17 @@
 """The strategies that users ask for by name, and the way to make one of any allocator."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from ax.core.trial_status import TrialStatus
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.transition_criterion import MinTrials
 
-from ax_rho.allocators.base import Allocator, Uniform
+from ax_rho.allocators.interface import Allocator, Uniform
 from ax_rho.allocators.real import Exploration, Real
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.errors import InputError
-from ax_rho.experiment.settings import Options
 from ax_rho.extension import check_allocator
 from ax_rho.options import settings_from, with_options
 
@@ -26,7 +25,7 @@ def make_strategy(
     *,
     batches: int | None = None,
     name: str | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> GenerationStrategy:
     """An Ax strategy from your own allocator, under all the limits and with all the results.
 
@@ -54,7 +53,7 @@ def make_strategy(
 
 @with_options
 def rho_strategy(
-    *, batches: int, myopic: bool = False, earn: float = 0.0, **options: Unpack[Options]
+    *, batches: int, myopic: bool = False, earn: float = 0.0, **options: Any
 ) -> GenerationStrategy:
     """RHO: plans the remaining batches, runs the first of them, and plans again.
 
@@ -79,7 +78,7 @@ def rho_strategy(
 
 @with_options
 def top_two_strategy(
-    *, batches: int | None = None, coin: float = 0.5, **options: Unpack[Options]
+    *, batches: int | None = None, coin: float = 0.5, **options: Any
 ) -> GenerationStrategy:
     """Top-Two Thompson sampling, with computed probabilities.
 
@@ -111,7 +110,7 @@ def real_strategy(
     noise_variance: float | None = None,
     penalty: float | None = None,
     gap: float | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> GenerationStrategy:
     """REAL-Bandit: earns during the run, with many arms and features that share a few factors.
 
@@ -148,9 +147,7 @@ def real_strategy(
 
 
 @with_options
-def uniform_strategy(
-    *, batches: int | None = None, **options: Unpack[Options]
-) -> GenerationStrategy:
+def uniform_strategy(*, batches: int | None = None, **options: Any) -> GenerationStrategy:
     """An even split, within the same limits and with the same model behind its recommendations.
 
     Args:
@@ -177,7 +174,7 @@ def rho_node(
     earn: float = 0.0,
     name: str = "RHO",
     transition_to: str | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> BatchNode:
     """The node of `rho_strategy`, to combine with Ax's own.
 
@@ -209,7 +206,7 @@ def top_two_node(
     coin: float = 0.5,
     name: str = "TopTwo",
     transition_to: str | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> BatchNode:
     """The node of `top_two_strategy`, to combine with Ax's own.
 
@@ -244,7 +241,7 @@ def real_node(
     gap: float | None = None,
     name: str = "REAL",
     transition_to: str | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> BatchNode:
     """The node of `real_strategy`, to combine with Ax's own.
 
@@ -285,7 +282,7 @@ def _rho(batches: int | None, myopic: bool, earn: float) -> Rho:
     return Rho(myopic=myopic, earn=earn)
 
 
-def _real(options: Options, **own: Any) -> Real:
+def _real(options: dict[str, Any], **own: Any) -> Real:
     for option, honoured in FIXED_FOR_REAL.items():
         if (value := options.get(option)) not in (None, honoured):
             raise InputError(
@@ -304,7 +301,7 @@ def _node(
     name: str,
     allocator: Allocator,
     batches: int | None,
-    options: Options,
+    options: dict[str, Any],
     transition_to: str | None = None,
 ) -> BatchNode:
     """A node that, given `transition_to`, hands over to the node of that name after `batches`."""

@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -18,18 +20,17 @@ MODULES = {
 }
 LAYERS = [
     {"errors"},
-    {"files", "cache"},
-    {"core", "tables", "report"},
-    {"experiment"},
+    {"files", "cache", "linalg"},
+    {"data"},
     {"models"},
-    {"estimation"},
+    {"inference"},
     {"limits"},
     {"allocators"},
+    {"decision"},
     {"batch"},
-    {"partitioned"},
     {"ax_bridge"},
-    {"analysis", "persistence", "extension"},
-    {"options", "export"},
+    {"analysis", "extension"},
+    {"options"},
     {"strategies", "client"},
     {"comparison"},
 ]
@@ -60,14 +61,17 @@ def test_imports_run_downwards():
     assert upwards == []
 
 
-def test_the_mathematics_knows_neither_tables_nor_ax():
-    names = {n for path, tree in MODULES.items() if home(path) == "core" for n in imported(tree)}
-    assert not {name.split(".")[0] for name in names} & {"pandas", "ax"}
+def test_no_two_files_share_a_name():
+    counts = Counter(path.name for path in MODULES if path.name != "__init__.py")
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
-def test_no_folder_is_crowded():
-    counts = Counter(path.parent for path in MODULES if path.name != "__init__.py")
-    assert {str(folder): count for folder, count in counts.items() if count > 13} == {}
+def test_comparison_is_loaded_only_when_it_is_used():
+    program = (
+        "import sys, ax_rho; assert 'ax_rho.comparison' not in sys.modules;"
+        "assert ax_rho.compare is ax_rho.comparison.compare"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
 def private_names(tree):

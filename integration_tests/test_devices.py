@@ -10,9 +10,9 @@ import torch
 from ax_rho import BatchClient, BatchPolicy, Share, real_strategy, rho_strategy, top_two_strategy
 from ax_rho.allocators import real, rho, top_two
 from ax_rho.batch import in_blocks
-from ax_rho.core.low_rank import posterior
-from ax_rho.models import low_rank
-from ax_rho.tables import rounding
+from ax_rho.data.tables import rounding
+from ax_rho.models.low_rank import model as low_rank
+from ax_rho.models.low_rank import sampler as posterior
 from integration_tests.helpers import new_client
 from integration_tests.other_device import other_device
 

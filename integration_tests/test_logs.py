@@ -12,7 +12,7 @@ from ax.api.configs import StorageConfig
 from ax.core.batch_trial import BatchTrial
 
 from ax_rho import BatchClient, InputError, top_two_strategy, uniform_strategy
-from benchmarks.log_speed import uniform_click_rate
+from benchmarks.speed.log import uniform_click_rate
 from integration_tests.helpers import by_arm, choice, new_client, people, run
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

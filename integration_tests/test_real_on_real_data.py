@@ -8,9 +8,9 @@ import pytest
 
 from ax_rho import BatchClient, real_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.models import low_rank
+from ax_rho.batch.partitioned import table
 from ax_rho.models.fitting import observations_of
-from ax_rho.partitioned import table
+from ax_rho.models.low_rank import model as low_rank
 from integration_tests.helpers import new_client
 from integration_tests.test_real import (
     ARMS,

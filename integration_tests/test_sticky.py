@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from ax_rho import BatchClient, InfeasibleLimits, Share, rho_strategy, uniform_strategy
-from ax_rho.partitioned import table as dask_tables
+from ax_rho.batch.partitioned import table as dask_tables
 from integration_tests.helpers import by_arm, new_client, people, probabilities, run
 
 PRICES = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 1.0]})

@@ -73,7 +73,7 @@ def test_an_open_batch_takes_each_stratum_whole():
 
 def test_strata_hold_on_dask(tmp_path, monkeypatch):
     dd = pytest.importorskip("dask.dataframe")
-    monkeypatch.setattr("ax_rho.partitioned.table.ROWS_IN_A_PART", 80)
+    monkeypatch.setattr("ax_rho.batch.partitioned.table.ROWS_IN_A_PART", 80)
     client, units = new_client(uniform_strategy(strata=["site"]), "ABCD"), sites(0)
     client.store_rows_in(tmp_path)
     with pytest.raises(InputError, match="800 rows have site = 7"):

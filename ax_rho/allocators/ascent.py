@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import with_floor
+from ax_rho.allocators.interface import with_floor
 from ax_rho.allocators.lookahead import Lookahead
-from ax_rho.core.linalg import RepeatedRows, narrowed
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
+from ax_rho.linalg import RepeatedRows, narrowed
 
 # A step's length is the spread of the change that it makes in the log probabilities.
 FIRST_STEP = 0.8

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.lookahead import Decision
+from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.allocators.top_two import independent_ties
-from ax_rho.core.linalg import identity_like
-from ax_rho.core.posterior import Posterior
+from ax_rho.linalg import identity_like
+from ax_rho.models.posterior import Posterior
 
 # Shared factors that are kept as such: those that tie the arms' overall means most.
 MOST_FACTORS = 8
@@ -36,8 +36,8 @@ def _sum_of_squares(roots: Tensor) -> Tensor:
 
 
 def in_few_columns(
-    posterior: Posterior, design: Tensor, decision: Decision, width: int
-) -> tuple[Tensor, Posterior, Decision]:
+    posterior: Posterior, design: Tensor, decision: FinalChoice, width: int
+) -> tuple[Tensor, Posterior, FinalChoice]:
     """The planning problem in `width` mixtures of the columns, orthonormal over the units.
 
     The first is the constant. Up to half follow the differences between the arms' means, so that

@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import RepeatedRows, identity_like, inverse_root, narrowed, normal_draws
-from ax_rho.core.posterior import Posterior
+from ax_rho.linalg import RepeatedRows, identity_like, inverse_root, narrowed, normal_draws
+from ax_rho.models.posterior import Posterior
 
 # Pairs of a target context and a draw. With few arms they are cheap, and their number doubles.
 LEAST_PAIRS, DOUBLING_ARMS = 4096, (8, 4)
@@ -33,7 +33,7 @@ JITTER = 1e-9
 
 
 @dataclass(frozen=True)
-class Decision:
+class FinalChoice:
     """What will be decided at the end: the best arms for each of some target contexts."""
 
     targets: Tensor  # (..., n_targets, n_columns)
@@ -103,7 +103,7 @@ class Lookahead:
     def __init__(
         self,
         posterior: Posterior,
-        decision: Decision,
+        decision: FinalChoice,
         generator: torch.Generator,
         pending: Tensor | None = None,
     ) -> None:

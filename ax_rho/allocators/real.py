@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, Plan
+from ax_rho.allocators.interface import NextBatch, Plan
 from ax_rho.allocators.real_forced import GapFilterPolicy, forced_rows_due, gap_from_errors
 from ax_rho.allocators.real_sampling import (
     FactorSamplingPolicy,
@@ -18,13 +18,20 @@ from ax_rho.allocators.real_sampling import (
     tempered_spread,
 )
 from ax_rho.allocators.top_two import MOST_PRECISE_SCORES, sampled_for
-from ax_rho.core.low_rank.estimator import Estimate, is_small, real_estimate
-from ax_rho.core.low_rank.levels import has_fallen, is_surprising, level_change
-from ax_rho.core.low_rank.posterior import LARGEST_RANK, fit_low_rank
-from ax_rho.core.low_rank.rows import Rows, joined
+from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
-from ax_rho.models.low_rank import CHAIN, LowRankModel, all_rows, as_of_now, rows_by_batch, section
-from ax_rho.tables import codec
+from ax_rho.models.low_rank.arm_rows import Rows, joined
+from ax_rho.models.low_rank.enhancement import Estimate, is_small, real_estimate
+from ax_rho.models.low_rank.levels import has_fallen, is_surprising, level_change
+from ax_rho.models.low_rank.model import (
+    CHAIN,
+    LowRankModel,
+    all_rows,
+    as_of_now,
+    rows_by_batch,
+    section,
+)
+from ax_rho.models.low_rank.sampler import LARGEST_RANK, fit_low_rank
 
 Exploration = Literal["posterior", "forced"]
 Memory = dict[str, Tensor]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import Policy, with_floor
+from ax_rho.allocators.interface import Policy, with_floor
 from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
-from ax_rho.core.linalg import by_row_blocks, quadratic_form
-from ax_rho.core.low_rank.posterior import LowRankFit
-from ax_rho.core.low_rank.rows import Rows
-from ax_rho.tables import codec
+from ax_rho.data.tables import codec
+from ax_rho.linalg import by_row_blocks, quadratic_form
+from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.low_rank.sampler import LowRankFit
 
 LEAST_OPEN_ARMS = 4
 # Arms open slowly for this many rows a column, then ever faster: the subspace is found by

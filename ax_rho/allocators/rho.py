@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.ascent import PROJECTION_TOLERANCE, PlanningProblem, best_climb
-from ax_rho.allocators.base import (
+from ax_rho.allocators.few_columns import in_few_columns
+from ax_rho.allocators.interface import (
     NEGLIGIBLE_GAIN,
     NextBatch,
     Plan,
     SoftmaxPolicy,
     in_basis,
 )
-from ax_rho.allocators.few_columns import in_few_columns
-from ax_rho.allocators.lookahead import Decision, Lookahead
-from ax_rho.core.posterior import Posterior
+from ax_rho.allocators.lookahead import FinalChoice, Lookahead
+from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.limits.projection import FeasibleSet
-from ax_rho.tables import codec
+from ax_rho.models.posterior import Posterior
 
 STOP_REASONS = ("step limit", "converged", "no better plan than uniform")
 # The climb stops after two moves that promise less than this share of the gain so far. On a
@@ -73,7 +73,7 @@ def solve(
     posterior: Posterior,
     design: Tensor,
     units: Tensor,
-    decision: Decision,
+    decision: FinalChoice,
     generator: torch.Generator,
     *,
     floor: float = 0.0,

@@ -7,12 +7,19 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import NEGLIGIBLE_GAIN, NextBatch, Plan, Policy, fixed_policy, in_basis
-from ax_rho.core.linalg import by_row_blocks, normal_draws, quadratic_form
-from ax_rho.core.posterior import Posterior
+from ax_rho.allocators.interface import (
+    NEGLIGIBLE_GAIN,
+    NextBatch,
+    Plan,
+    Policy,
+    fixed_policy,
+    in_basis,
+)
+from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
-from ax_rho.models.base import require_small
-from ax_rho.tables import codec
+from ax_rho.linalg import by_row_blocks, normal_draws, quadratic_form
+from ax_rho.models.belief import require_small
+from ax_rho.models.posterior import Posterior
 
 # The grid's cells, and its reach in standard deviations, in double and in single precision.
 GRID_CELLS, GRID_REACH = 16, 4.0

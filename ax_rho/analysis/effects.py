@@ -10,19 +10,19 @@ from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
 from ax_rho.analysis.wording import OK, notes, statuses
-from ax_rho.core.inference.cells import ROUNDING
-from ax_rho.core.inference.intervals import holm, interval, lift, p_value
+from ax_rho.data.goals import Target, target_of
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.tables.derived import Ratio
+from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import InputError
-from ax_rho.estimation.layouts import Layout, PoolsOption, layouts_for
-from ax_rho.estimation.logged import reported_metrics
-from ax_rho.estimation.measures import KnownMean, Mean, Measure, RatioOfMeans
-from ax_rho.estimation.pools import Effects, estimate_pools
-from ax_rho.estimation.working_model import WorkingModel
-from ax_rho.experiment.goals import Target, target_of
-from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot, once
-from ax_rho.experiment.waiting import waiting_note
-from ax_rho.tables.derived import Ratio
+from ax_rho.inference.cells import ROUNDING
+from ax_rho.inference.intervals import holm, interval, lift, p_value
+from ax_rho.inference.layouts import Layout, PoolsOption, layouts_for
+from ax_rho.inference.logged import reported_metrics
+from ax_rho.inference.measures import KnownMean, Mean, Measure, RatioOfMeans
+from ax_rho.inference.pools import Effects, estimate_pools
+from ax_rho.inference.working_model import WorkingModel
 
 ALL_UNITS = "all units"
 MEAN = ["mean", "ci_low", "ci_high"]

@@ -10,13 +10,13 @@ from scipy import stats
 from ax_rho.analysis.effects import NoOutcomes, objective_as_stated
 from ax_rho.analysis.winner import objective_estimates, winner_of
 from ax_rho.analysis.wording import arm_labels, format_number, labelled
-from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS
-from ax_rho.core.inference.two_way import ratio
-from ax_rho.estimation.arm_means import model_check
-from ax_rho.estimation.logged import observed_metrics
-from ax_rho.estimation.tally import tally
-from ax_rho.experiment import workers
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data import workers
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.arm_means import model_check
+from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS
+from ax_rho.inference.logged import observed_metrics
+from ax_rho.inference.tally import tally
+from ax_rho.inference.two_way import ratio
 from ax_rho.models.fitting import linear_belief, target_context
 
 # The chance that a sound experiment fails a check, over all of its arms and batches.

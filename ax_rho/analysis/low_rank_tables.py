@@ -7,12 +7,12 @@ import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.batch.recommend import require_evidence
-from ax_rho.core.low_rank.spectrum import spectrum
+from ax_rho.data.observations import learned_part
+from ax_rho.decision.recommend import require_evidence
 from ax_rho.errors import InputError
-from ax_rho.experiment.observations import learned_part
 from ax_rho.models.fitting import linear_belief, model_of, observations_of
-from ax_rho.models.low_rank import LowRankModel, all_rows, rows_by_batch
+from ax_rho.models.low_rank.model import LowRankModel, all_rows, rows_by_batch
+from ax_rho.models.low_rank.spectrum import spectrum
 
 
 @dataclass(frozen=True)

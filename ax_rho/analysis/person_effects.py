@@ -11,19 +11,19 @@ from torch import Tensor
 
 from ax_rho.analysis.effects import objective_as_stated
 from ax_rho.analysis.wording import arm_columns
-from ax_rho.batch.recommend import require_evidence
+from ax_rho.batch.partitioned.survey import survey
+from ax_rho.batch.partitioned.table import Table
+from ax_rho.data.goals import Target, target_of
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.frames import select
+from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.workers import is_dask
+from ax_rho.decision.recommend import require_evidence
 from ax_rho.errors import InputError
-from ax_rho.estimation.layouts import by_arm
-from ax_rho.experiment.goals import Target, target_of
-from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.workers import is_dask
-from ax_rho.models.base import Belief, LinearBelief
+from ax_rho.inference.layouts import by_arm
+from ax_rho.models.belief import Belief, LinearBelief
 from ax_rho.models.fitting import belief, has_evidence
-from ax_rho.partitioned.survey import survey
-from ax_rho.partitioned.table import Table
-from ax_rho.tables.frames import select
-from ax_rho.tables.ids import UNIT_ID
 
 # Another model's errors come from this many draws, which leaves them about 2% uncertain.
 N_DRAWS = 1024

@@ -12,21 +12,21 @@ from torch import Tensor
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
-from ax_rho.batch.best_within import greedy
-from ax_rho.batch.recommend import choose_by_value
-from ax_rho.core.inference.cells import ROUNDING
-from ax_rho.core.inference.estimator import Estimates, differences_from, estimate
-from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.scores import Scores, score_choices
-from ax_rho.core.inference.tree import Tree
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.best_within import greedy
+from ax_rho.decision.recommend import choose_by_value
 from ax_rho.errors import InputError
-from ax_rho.estimation.holdout import fits_before, split, steps_of
-from ax_rho.estimation.layouts import one_arm
-from ax_rho.estimation.logged import LoggedUnits, read_blocks, replayed
-from ax_rho.estimation.working_model import WorkingModel
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.inference.cells import ROUNDING
+from ax_rho.inference.estimator import Estimates, differences_from, estimate
+from ax_rho.inference.holdout import fits_before, split, steps_of
+from ax_rho.inference.intervals import interval
+from ax_rho.inference.layouts import one_arm
+from ax_rho.inference.logged import LoggedUnits, read_blocks, replayed
+from ax_rho.inference.scores import Scores, score_choices
+from ax_rho.inference.tree import Tree
+from ax_rho.inference.working_model import WorkingModel
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.base import Belief
+from ax_rho.models.belief import Belief
 from ax_rho.models.fitting import belief
 
 Rule = Callable[[pd.DataFrame], Any]

@@ -12,27 +12,28 @@ from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_R
 from torch import Tensor
 
 from ax_rho.allocators import rho
-from ax_rho.allocators.lookahead import Decision
+from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.analysis.winner import chances_of, recommendable, winner_of
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.batch import recommend
-from ax_rho.core.inference.regret import DRAWS, expected_regret
-from ax_rho.core.linalg import block_elements
+from ax_rho.data.observations import batch_rows, learned_part
+from ax_rho.data.people import stack
+from ax_rho.data.population import later_units, target_population
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision import recommend
+from ax_rho.decision.arm_means import checked_means
+from ax_rho.decision.regret import DRAWS, expected_regret
+from ax_rho.decision.stakes import decision_to_improve
 from ax_rho.errors import InputError
-from ax_rho.estimation.arm_means import checked_means
-from ax_rho.experiment.observations import batch_rows, learned_part
-from ax_rho.experiment.people import stack
-from ax_rho.experiment.population import later_units, target_population
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import LinearBelief
+from ax_rho.linalg import block_elements
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import (
     has_evidence,
     linear_belief,
     observations_of,
     pending_gram,
 )
-from ax_rho.models.low_rank import rows_by_batch
+from ax_rho.models.low_rank.model import rows_by_batch
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
 DEFAULT_REGRET_SHARE = 0.01
@@ -87,7 +88,7 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     arms = arm_columns(snapshot, ["probability_best"]).assign(probability_best=winner.chances)
     arms = arms.take(order[snapshot.arms.live.numpy()[order]])
 
-    decision = recommend.decision_to_improve(snapshot, fitted, None)
+    decision = decision_to_improve(snapshot, fitted, None)
     weight, means = _weights_and_means(fitted, decision)
     regret = modelled = _worth_of_learning(fitted, decision, 1.0)
     if snapshot.settings.goal == "best_arm":
@@ -111,7 +112,7 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     )
 
 
-def _weights_and_means(fitted: LinearBelief, decision: Decision) -> tuple[Tensor, Tensor]:
+def _weights_and_means(fitted: LinearBelief, decision: FinalChoice) -> tuple[Tensor, Tensor]:
     targets = decision.targets
     weight = torch.ones_like(targets[:, 0]) if decision.weight is None else decision.weight
     return weight, fitted.posterior.predict(targets) + (
@@ -119,7 +120,7 @@ def _weights_and_means(fitted: LinearBelief, decision: Decision) -> tuple[Tensor
     )
 
 
-def _worth_of_learning(fitted: LinearBelief, decision: Decision, share: float) -> float:
+def _worth_of_learning(fitted: LinearBelief, decision: FinalChoice, share: float) -> float:
     """What the decision gains once this share of today's uncertainty is resolved."""
     weight, means = _weights_and_means(fitted, decision)
     n_draws = max(LEAST_DRAWS, DRAWS // len(means))
@@ -159,7 +160,7 @@ def _batches_left(snapshot: Snapshot) -> int | None:
 
 
 def _remaining_gain(
-    snapshot: Snapshot, fitted: LinearBelief, decision: Decision, batches_left: int | None
+    snapshot: Snapshot, fitted: LinearBelief, decision: FinalChoice, batches_left: int | None
 ) -> float:
     running = [batch for batch in snapshot.batches if batch.trial.status.is_running]
     if batches_left == 0 and not running:

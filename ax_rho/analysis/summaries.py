@@ -12,17 +12,17 @@ from torch import Tensor
 from ax_rho.analysis.health import by_batch_and_arm
 from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import format_number, labelled
-from ax_rho.batch import recommend
 from ax_rho.batch.assign import stored_policy
-from ax_rho.estimation.logged import read_blocks
-from ax_rho.estimation.tally import tally
-from ax_rho.experiment.people import People, PeopleReader
-from ax_rho.experiment.population import enrolled_context, target_population
-from ax_rho.experiment.snapshot import Snapshot, once
+from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.population import enrolled_context, target_population
+from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.tables.encoding import MAX_CATEGORIES, Feature
+from ax_rho.data.tables.frames import levels, numbers
+from ax_rho.decision import recommend
+from ax_rho.inference.logged import read_blocks
+from ax_rho.inference.tally import tally
 from ax_rho.limits.guardrails import guardrail_for
 from ax_rho.models.fitting import belief
-from ax_rho.tables.encoding import MAX_CATEGORIES, Feature
-from ax_rho.tables.frames import levels, numbers
 
 SHOWN_FEATURES = 3
 SHOWN_LEVELS = 5

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ax_rho.analysis.wording import arm_labels, format_number
-from ax_rho.core.inference.tree import Tree, fit_tree
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import Belief
-from ax_rho.tables.encoding import Encoding, Factor
-from ax_rho.tables.ids import mix
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.encoding import Encoding, Factor
+from ax_rho.data.tables.ids import mix
+from ax_rho.inference.tree import Tree, fit_tree
+from ax_rho.models.belief import Belief
 
 SAMPLE_UNITS = 2000
 

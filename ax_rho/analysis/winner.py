@@ -11,18 +11,18 @@ from torch import Tensor
 from ax_rho.analysis import effects
 from ax_rho.analysis.effects import DIFFERENCE, LIFT, MEAN, NoOutcomes, Reading
 from ax_rho.analysis.wording import arm_labels, format_chance, notes
-from ax_rho.batch.recommend import ranked_arms
-from ax_rho.core.inference.estimator import Estimates
-from ax_rho.core.inference.intervals import holm
-from ax_rho.core.inference.regret import chance_best
-from ax_rho.core.inference.winner import correct_for_selection, pick_winner
+from ax_rho.data.observations import learned_part, unit_rows
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.decision.arm_means import checked_means
+from ax_rho.decision.recommend import ranked_arms
+from ax_rho.decision.regret import chance_best
 from ax_rho.errors import InputError
-from ax_rho.estimation.arm_means import checked_means
-from ax_rho.estimation.layouts import by_arm
-from ax_rho.estimation.pools import Effects, estimate_pools
-from ax_rho.experiment.observations import learned_part, unit_rows
-from ax_rho.experiment.settings import ArmSelector
-from ax_rho.experiment.snapshot import Snapshot, once
+from ax_rho.inference.estimator import Estimates
+from ax_rho.inference.intervals import holm
+from ax_rho.inference.layouts import by_arm
+from ax_rho.inference.pools import Effects, estimate_pools
+from ax_rho.inference.selection import correct_for_selection, pick_winner
 from ax_rho.limits.projection import InfeasibleLimits
 
 # Standard errors by which another arm must lead over the run for that alone to show a change.

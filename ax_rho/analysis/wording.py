@@ -9,13 +9,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ax_rho.core.inference.estimator import Estimates
-from ax_rho.experiment.goals import Target
-from ax_rho.experiment.observations import batch_rows
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.waiting import waiting_note
-from ax_rho.tables.derived import Capped, attached_inputs
-from ax_rho.tables.frames import as_text
+from ax_rho.data.goals import Target
+from ax_rho.data.observations import batch_rows
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.derived import Capped, attached_inputs
+from ax_rho.data.tables.frames import as_text
+from ax_rho.data.waiting import waiting_note
+from ax_rho.inference.estimator import Estimates
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
 

@@ -10,15 +10,15 @@ from ax.core.search_space import SearchSpace
 from ax.generators.base import Generator
 
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.batch.recommend import Predictions, predictions, require_evidence
 from ax_rho.cache import Cache
-from ax_rho.core.model import fit, no_data
-from ax_rho.core.statistics import combine, summarise
-from ax_rho.experiment.arms import key_of
-from ax_rho.experiment.goals import target_of
-from ax_rho.experiment.observations import per_arm_table, summary_rows
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import LinearBelief
+from ax_rho.data.arms import key_of
+from ax_rho.data.goals import target_of
+from ax_rho.data.observations import per_arm_table, summary_rows
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.recommend import Predictions, predictions, require_evidence
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.hierarchical import fit, no_data
+from ax_rho.models.statistics import combine, summarise
 from ax_rho.models.structure import kernel_structure
 
 

@@ -20,8 +20,8 @@ from ax.core.outcome_constraint import OutcomeConstraint
 from ax.utils.common.constants import Keys
 
 from ax_rho.cache import PerExperiment, cache_of
+from ax_rho.data.batches import BATCH_LABEL, FORMAT, KEY, SEED
 from ax_rho.errors import InputError, NewerFormatError
-from ax_rho.experiment.batches import BATCH_LABEL, FORMAT, KEY, SEED
 
 SETTINGS = "ax_rho_settings"
 # In place of a batch whose parts are in a table that only `BatchClient` reads.

@@ -16,11 +16,11 @@ from ax.core.parameter import (
 from ax.core.search_space import SearchSpace
 
 from ax_rho.ax_bridge.private import own_properties, snapshot_of
+from ax_rho.data.search_space import MAX_ARMS, membership, parameters_in
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import as_pandas, as_text, first_row, holds_numbers, select, storable
 from ax_rho.errors import InputError
-from ax_rho.experiment.search_space import MAX_ARMS, membership, parameters_in
-from ax_rho.experiment.settings import ArmSelector
-from ax_rho.tables import codec
-from ax_rho.tables.frames import as_pandas, as_text, first_row, holds_numbers, select, storable
 
 ID_NAMES = ("arm", "arm_id", "id", "name")
 

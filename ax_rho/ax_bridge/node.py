@@ -41,17 +41,17 @@ from ax_rho.batch.assign import (
     assign_batch,
     assign_from_weights,
 )
-from ax_rho.batch.recommend import predictions, ranked_arms
 from ax_rho.batch.without_units import draw_one_arm, plan_weights
 from ax_rho.cache import Cache
+from ax_rho.data.arms import Arms, key_of
+from ax_rho.data.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
+from ax_rho.data.settings import Settings
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.decision.recommend import predictions, ranked_arms
 from ax_rho.errors import InputError
-from ax_rho.experiment.arms import Arms, key_of
-from ax_rho.experiment.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
-from ax_rho.experiment.settings import Settings
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.fitting import has_evidence, is_gaussian, model_of
-from ax_rho.tables import codec
 
 
 class BatchNode(GenerationNode):

@@ -10,8 +10,8 @@ from ax.orchestration.orchestrator import Orchestrator
 from ax.orchestration.orchestrator_options import OrchestratorOptions, TrialType
 
 from ax_rho.ax_bridge.runner import UnitRunner, known_metrics_for, require_outcome_sources
+from ax_rho.data.batches import KEY
 from ax_rho.errors import FetchError
-from ax_rho.experiment.batches import KEY
 
 Transaction = Callable[..., AbstractContextManager[None]]
 

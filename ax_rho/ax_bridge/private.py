@@ -19,11 +19,11 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.ax_bridge.carried import recover, report_of
 from ax_rho.cache import cache_of
+from ax_rho.data.batches import KEY, SEED, Batch
+from ax_rho.data.search_space import Parameters
+from ax_rho.data.settling import with_derived
+from ax_rho.data.snapshot import PastPlan, Properties, Snapshot
 from ax_rho.errors import InputError
-from ax_rho.estimation.derived import with_derived
-from ax_rho.experiment.batches import KEY, SEED, Batch
-from ax_rho.experiment.search_space import Parameters
-from ax_rho.experiment.snapshot import PastPlan, Properties, Snapshot
 
 
 class TrialReader:

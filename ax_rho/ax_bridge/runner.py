@@ -29,12 +29,12 @@ from ax_rho.batch.assign import Assignment, UnitTable, adopt, assign_from_weight
 from ax_rho.batch.plan import Planned
 from ax_rho.batch.read_back import assignments
 from ax_rho.cache import PerExperiment
+from ax_rho.data.batches import ASSIGNED, KEY, Batch
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.frames import select
+from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import FetchError, InputError
-from ax_rho.experiment.batches import ASSIGNED, KEY, Batch
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.waiting import waiting_note
-from ax_rho.tables.frames import select
-from ax_rho.tables.ids import UNIT_ID
 
 _TRIES = 3  # As Ax gives a runner.
 

@@ -16,12 +16,17 @@ from torch import Tensor
 from ax_rho.batch.plan import Planned, plan_batch, whole_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.sticky import Returning, earlier_parts
+from ax_rho.data.arms import Arms
+from ax_rho.data.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
+from ax_rho.data.people import People, PeopleReader, in_clusters
+from ax_rho.data.population import profiles
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import select, storable
+from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.memory import explaining_lack_of_memory, require_memory
+from ax_rho.data.tables.rounding import Rounded, of_arms
 from ax_rho.errors import InputError
-from ax_rho.experiment.arms import Arms
-from ax_rho.experiment.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
-from ax_rho.experiment.people import People, PeopleReader, in_clusters
-from ax_rho.experiment.population import profiles
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits import budgets
 from ax_rho.limits.budgets import Room
 from ax_rho.limits.draw import draw, draw_in_blocks
@@ -29,11 +34,6 @@ from ax_rho.limits.parts import Checked, check_policy, fit_part
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.limits.shares import only_where_possible
 from ax_rho.limits.strata import strata_of
-from ax_rho.tables import codec
-from ax_rho.tables.frames import select, storable
-from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
-from ax_rho.tables.memory import explaining_lack_of_memory, require_memory
-from ax_rho.tables.rounding import Rounded, of_arms
 
 NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ax_rho.batch.policy import BatchPolicy
-from ax_rho.core.linalg import block_rows
-from ax_rho.experiment.people import People
+from ax_rho.data.people import People
+from ax_rho.data.tables.rounding import MANY_NUMBERS, Rounded
 from ax_rho.limits.protection import BatchLimits
 from ax_rho.limits.shares import feasible_set
-from ax_rho.tables.rounding import MANY_NUMBERS, Rounded
+from ax_rho.linalg import block_rows
 
 
 def goes_in_blocks(terms: BatchLimits) -> bool:

@@ -7,19 +7,19 @@ import torch
 
 from ax_rho.batch.assign import SPARE, UnitTable, draw_part, stored_policy, unprotected_units
 from ax_rho.batch.policy import BatchPolicy
+from ax_rho.data.batches import Batch, BatchPart
+from ax_rho.data.id_index import all_parts, id_index
+from ax_rho.data.people import People, PeopleReader, require_an_arm
+from ax_rho.data.population import later_units
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import first_row
+from ax_rho.data.tables.ids import UNIT_ID, keys_of
 from ax_rho.errors import InputError
-from ax_rho.experiment.batches import Batch, BatchPart
-from ax_rho.experiment.id_index import all_parts, id_index
-from ax_rho.experiment.people import People, PeopleReader, require_an_arm
-from ax_rho.experiment.population import later_units
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.budgets import Budget, Room, batch_budgets
 from ax_rho.limits.parts import check_policy
 from ax_rho.limits.strata import require_new_strata
 from ax_rho.models.fitting import check_size
-from ax_rho.tables import codec
-from ax_rho.tables.frames import first_row
-from ax_rho.tables.ids import UNIT_ID, keys_of
 
 
 def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:

@@ -10,14 +10,14 @@ from ax.core.base_trial import BaseTrial
 from ax.core.data import Data, DataRow
 
 from ax_rho.batch.attach.upload import Upload, merge_outcomes, observed_metrics
-from ax_rho.core.moments import moments_by_group, noisy_variances, pooled
+from ax_rho.data import workers
+from ax_rho.data.batches import Batch, BatchPart, StoredPart
+from ax_rho.data.moments import moments_by_group, noisy_variances, pooled
+from ax_rho.data.people import PeopleReader
+from ax_rho.data.settling import summary_reader
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.waiting import expected_metrics, missing_outcomes, recounted
 from ax_rho.errors import InputError
-from ax_rho.estimation.derived import summary_reader
-from ax_rho.experiment import workers
-from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
-from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.waiting import expected_metrics, missing_outcomes, recounted
 
 Missing = Literal["zero", "unknown", "wait"]
 

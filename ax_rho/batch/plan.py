@@ -8,22 +8,23 @@ import torch
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, Plan, PlanningSample, default_floor
+from ax_rho.allocators.interface import NextBatch, Plan, PlanningSample, default_floor
 from ax_rho.allocators.rho import PROJECTION_TOLERANCE
 from ax_rho.batch.in_blocks import goes_in_blocks, in_blocks
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
-from ax_rho.batch.recommend import decision_to_improve
-from ax_rho.core.statistics import gram_by_arm
-from ax_rho.experiment.observations import ONE_ARM_TRIALS, learned_part
-from ax_rho.experiment.people import People, PeopleReader, stack
-from ax_rho.experiment.population import (
+from ax_rho.data.observations import ONE_ARM_TRIALS, learned_part
+from ax_rho.data.people import People, PeopleReader, stack
+from ax_rho.data.population import (
     PLANNING_TARGETS,
     Enrolled,
     enrolled,
     later_units,
     sample_sizes,
 )
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.memory import require_memory
+from ax_rho.data.tables.rounding import Rounded, bits_for
+from ax_rho.decision.stakes import decision_to_improve
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.protection import BatchLimits, batch_limits, within_limits
@@ -36,7 +37,7 @@ from ax_rho.limits.shares import (
     only_where_possible,
     share_limits,
 )
-from ax_rho.models.base import LinearBelief
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import (
     check_size,
     has_evidence,
@@ -47,8 +48,7 @@ from ax_rho.models.fitting import (
     pending_gram,
     structure_of,
 )
-from ax_rho.tables.memory import require_memory
-from ax_rho.tables.rounding import Rounded, bits_for
+from ax_rho.models.statistics import gram_by_arm
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.allocators.base import Policy, SoftmaxPolicy
-from ax_rho.core.linalg import on_device
+from ax_rho.allocators.interface import Policy, SoftmaxPolicy
+from ax_rho.data.batches import FORMAT
+from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import select
+from ax_rho.data.tables.rounding import Rounded
 from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
-from ax_rho.experiment.batches import FORMAT
-from ax_rho.experiment.people import People, PeopleReader
 from ax_rho.files import write_json
 from ax_rho.limits.budgets import Budget
 from ax_rho.limits.shares import Floor, Prices, feasible_set, only_where_possible
-from ax_rho.tables import codec
-from ax_rho.tables.frames import select
-from ax_rho.tables.rounding import Rounded
+from ax_rho.linalg import on_device
 
 
 @codec.registered("BatchPolicy", budgets="caps")

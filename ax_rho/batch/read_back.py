@@ -7,10 +7,10 @@ import pandas as pd
 
 from ax_rho.batch.assign import assignment_table
 from ax_rho.batch.sticky import MOVED, RETURNING
-from ax_rho.experiment.batches import Batch
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.waiting import waiting_batches
-from ax_rho.tables.ids import UNIT_ID
+from ax_rho.data.batches import Batch
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.waiting import waiting_batches
 
 
 def _chosen(snapshot: Snapshot, trial_index: int | None) -> Sequence[Batch]:

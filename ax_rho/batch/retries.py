@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.batch.assign import UnitTable, assignment_table
+from ax_rho.data.batches import BatchPart, counts
+from ax_rho.data.id_index import all_parts
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import UNIT_ID
 from ax_rho.errors import InputError
-from ax_rho.experiment.batches import BatchPart, counts
-from ax_rho.experiment.id_index import all_parts
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.tables.ids import UNIT_ID
 
 
 def in_order(

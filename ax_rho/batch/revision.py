@@ -6,16 +6,16 @@ import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.batch.outcomes import publish
+from ax_rho.data import workers
+from ax_rho.data.batches import BatchPart
+from ax_rho.data.goals import Goals
+from ax_rho.data.people import PeopleReader
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.features import SAMPLE_ROWS, outline
+from ax_rho.data.waiting import recounted
 from ax_rho.errors import InputError
-from ax_rho.experiment import workers
-from ax_rho.experiment.batches import BatchPart
-from ax_rho.experiment.goals import Goals
-from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.experiment.waiting import recounted
 from ax_rho.models.fitting import check_size, known_coefficients
-from ax_rho.tables import codec
-from ax_rho.tables.features import SAMPLE_ROWS, outline
 
 
 def discard(experiment: Experiment, trial_index: int, reason: str | None, *, failed: bool) -> None:

@@ -10,12 +10,12 @@ import torch
 from ax.core.trial_status import TrialStatus
 from torch import Tensor
 
-from ax_rho.core.linalg import pad_to
-from ax_rho.experiment.batches import BatchPart
-from ax_rho.experiment.people import People
-from ax_rho.experiment.population import PLANNING_UNITS
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.tables.ids import UNIT_ID
+from ax_rho.data.batches import BatchPart
+from ax_rho.data.people import People
+from ax_rho.data.population import PLANNING_UNITS
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.linalg import pad_to
 
 # In a part's usage: its units that were in an earlier batch, and those of them off their first arm.
 RETURNING, MOVED = "ax_rho returning", "ax_rho moved"

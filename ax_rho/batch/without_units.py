@@ -8,10 +8,10 @@ from ax.exceptions.core import UnsupportedError
 from torch import Tensor
 
 from ax_rho.batch.plan import Planned, plan_batch
-from ax_rho.experiment.batches import counts
-from ax_rho.experiment.observations import PAST, batch_rows
-from ax_rho.experiment.population import average_unit
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.batches import counts
+from ax_rho.data.observations import PAST, batch_rows
+from ax_rho.data.population import average_unit
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.limits.budgets import constraint_budgets
 from ax_rho.limits.projection import InfeasibleLimits
 

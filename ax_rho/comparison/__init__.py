@@ -2,11 +2,11 @@
 
 from ax_rho.comparison import problems
 from ax_rho.comparison.ax_benchmark import benchmark_method, benchmark_problem
-from ax_rho.comparison.problems.arm_means import from_pilot, guessed_effect
+from ax_rho.comparison.chunks import compare
+from ax_rho.comparison.problems.featureless import from_pilot, guessed_effect
 from ax_rho.comparison.replication import Replication, replicate
 from ax_rho.comparison.results import Comparison
 from ax_rho.comparison.rivals import EvenSplit, Rival, ax_rivals
-from ax_rho.comparison.runner import compare
 from ax_rho.comparison.sizing import Sizing, size_experiment
 
 __all__ = [

@@ -18,8 +18,8 @@ from ax.core.search_space import SearchSpace
 from ax.core.types import TParamValue
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
-from ax_rho.comparison.problems.arm_means import ArmWorld
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.featureless import ArmWorld
+from ax_rho.comparison.problems.problem import (
     OUTCOME,
     PARAMETER,
     Problem,

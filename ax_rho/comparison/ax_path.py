@@ -19,19 +19,19 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.utils.common.random import with_rng_seed
 from linear_operator.utils.warnings import NumericalWarning
 
-from ax_rho.allocators.base import Uniform
+from ax_rho.allocators.interface import Uniform
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode, generate_weights
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.client import BatchClient
-from ax_rho.comparison.problems.base import OUTCOME, PARAMETER, Problem
+from ax_rho.comparison.problems.problem import OUTCOME, PARAMETER, Problem
 from ax_rho.comparison.rivals import Rival, best_plain_mean
 from ax_rho.comparison.truth import Truth, stream
-from ax_rho.core.moments import noisy_variances
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.moments import noisy_variances
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import UNIT_ID
 from ax_rho.strategies import uniform_strategy
-from ax_rho.tables.ids import UNIT_ID
 
 SIDE_BY_SIDE = 64  # the most replications that are run at once
 # Ax's generators draw from global random state, which an executor's threads would share.

@@ -20,30 +20,30 @@ import torch
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from torch import Tensor
 
-from ax_rho.allocators.base import NextBatch, PlanningSample, Uniform
+from ax_rho.allocators.interface import NextBatch, PlanningSample, Uniform
 from ax_rho.ax_bridge.node import BatchNode
 from ax_rho.batch.assign import PLANNING_ORDER, Draw, draw_salt
 from ax_rho.batch.plan import Planning
-from ax_rho.batch.recommend import affordable_arms, choose_by_value
 from ax_rho.comparison import ax_path
 from ax_rho.comparison.learner import Learner, groups, stacked, stacked_beliefs, unstacked
-from ax_rho.comparison.problems.base import Problem
+from ax_rho.comparison.problems.problem import Problem
 from ax_rho.comparison.scoring import score, shown_lifts
 from ax_rho.comparison.truth import Truth
-from ax_rho.experiment.people import People, PeopleReader
-from ax_rho.experiment.population import (
+from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.population import (
     PLANNING_TARGETS,
     Enrolled,
     sampling_keys,
     target_population,
 )
-from ax_rho.experiment.settings import Settings
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.settings import Settings
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import smallest
+from ax_rho.decision.recommend import affordable_arms, choose_by_value
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
-from ax_rho.models.base import LinearBelief
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import BUILT_IN, chosen_model, is_gaussian, model_of
-from ax_rho.tables.ids import smallest
 
 MOST_STACKED = 16  # plans in one call; more no longer fit the processor's cache
 MOST_CELLS = 4_000_000  # of a chunk's largest table

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache
-from ax_rho.comparison.problems.base import OUTCOME, Columns
+from ax_rho.comparison.problems.problem import OUTCOME, Columns
 from ax_rho.comparison.truth import Truth
-from ax_rho.core.change import fit_changing
-from ax_rho.experiment.goals import target_of
-from ax_rho.experiment.observations import BatchRows, UnitRows
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import LinearBelief, Observations
+from ax_rho.data.goals import target_of
+from ax_rho.data.observations import BatchRows, UnitRows
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.models.belief import LinearBelief, Observations
+from ax_rho.models.change import fit_changing
+from ax_rho.models.checkpoints import amounts_of
 from ax_rho.models.default import DefaultModel, basis_of
 from ax_rho.models.fitting import model_of, observations_of
 from ax_rho.models.linear import statistics_of
-from ax_rho.models.outcomes import amounts_of
-from ax_rho.tables.ids import UNIT_ID
 
 Item = TypeVar("Item")
 

@@ -17,7 +17,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax_rho.client import BatchClient
 from ax_rho.comparison.ax_path import ThroughAx, client_seed, judge_snapshot, quiet
 from ax_rho.comparison.learner import Learner
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.problem import (
     OUTCOME,
     PARAMETER,
     Problem,
@@ -27,8 +27,8 @@ from ax_rho.comparison.problems.base import (
 from ax_rho.comparison.rivals import Rival
 from ax_rho.comparison.scoring import score
 from ax_rho.comparison.truth import Truth, stream
+from ax_rho.data.tables.ids import UNIT_ID
 from ax_rho.errors import InputError
-from ax_rho.tables.ids import UNIT_ID
 
 CHUNK_SIZE = 4
 

@@ -19,7 +19,7 @@ from ax.storage.botorch_modular_registry import register_acquisition
 from botorch.acquisition.logei import qLogNoisyExpectedImprovement
 from torch import Tensor
 
-from ax_rho.comparison.problems.base import OUTCOME, Problem, require_count
+from ax_rho.comparison.problems.problem import OUTCOME, Problem, require_count
 
 MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
 SOBOL_POINTS_PER_ARM = 8  # with one, a third of the arms would be missing from each batch

@@ -18,15 +18,15 @@ from scipy.optimize import isotonic_regression
 from scipy.special import ndtri
 from tqdm.auto import tqdm
 
-from ax_rho.comparison.problems.arm_means import Scenario
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.chunks import compare
+from ax_rho.comparison.problems.featureless import Scenario
+from ax_rho.comparison.problems.problem import (
     Problem,
     require_count,
     require_positive,
     require_problem,
 )
 from ax_rho.comparison.results import lines
-from ax_rho.comparison.runner import compare
 from ax_rho.errors import InputError
 from ax_rho.strategies import rho_strategy, uniform_strategy
 

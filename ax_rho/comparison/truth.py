@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.arm_means import ArmWorld
-from ax_rho.comparison.problems.base import OUTCOME, Columns, Problem, Units
+from ax_rho.comparison.problems.featureless import ArmWorld
+from ax_rho.comparison.problems.problem import OUTCOME, Columns, Problem, Units
 
 
 def stream(seed: int, replication: int, purpose: str) -> np.random.Generator:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import pad_to
+from ax_rho.data.goals import Target
+from ax_rho.data.people import People
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
-from ax_rho.experiment.goals import Target
-from ax_rho.experiment.people import People
-from ax_rho.experiment.snapshot import Snapshot
 from ax_rho.limits.draw import rounding_slack
 from ax_rho.limits.projection import InfeasibleLimits, MeanLimit, listed
-from ax_rho.tables import codec
-from ax_rho.tables.frames import as_text
+from ax_rho.linalg import pad_to
 
 # Balancing a draw on values that vary by unit costs the cube of their number.
 MAX_UNIT_LEVEL_BUDGETS = 12

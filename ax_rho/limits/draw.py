@@ -9,9 +9,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from ax_rho.core.linalg import by_row_blocks
+from ax_rho.data.tables.rounding import Rounded, column_minima
 from ax_rho.errors import InputError
-from ax_rho.tables.rounding import Rounded, column_minima
+from ax_rho.linalg import by_row_blocks
 
 # More hard limits than this, all on arms alone, are kept by rounding each arm's count.
 FEW_LIMITS = 2

@@ -12,16 +12,16 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-from ax_rho.core.linalg import by_row_blocks
-from ax_rho.estimation.exposure import Rule, estimate_exposure
-from ax_rho.experiment.goals import Constraint, Target
-from ax_rho.experiment.observations import PAST, batch_rows
-from ax_rho.experiment.people import People
-from ax_rho.experiment.population import mean_context, target_population
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.goals import Constraint, Target
+from ax_rho.data.observations import PAST, batch_rows
+from ax_rho.data.people import People
+from ax_rho.data.population import mean_context, target_population
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.inference.exposure import Rule, estimate_exposure
 from ax_rho.limits.logged_bound import LoggedBound, logged_bound
 from ax_rho.limits.projection import CUT_MARGIN, ChanceLimit, InfeasibleLimits, MeanLimit
-from ax_rho.models.base import LinearBelief
+from ax_rho.linalg import by_row_blocks
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import has_evidence, linear_belief
 
 MOST_RISK_SHARES = 10

@@ -9,11 +9,11 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from ax_rho.core.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
-from ax_rho.core.inference.intervals import interval
-from ax_rho.core.inference.two_way import ratio
-from ax_rho.estimation.drift import DriftPrior, forecast
-from ax_rho.estimation.exposure import Exposure
+from ax_rho.inference.drift import DriftPrior, forecast
+from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
+from ax_rho.inference.exposure import Exposure
+from ax_rho.inference.intervals import interval
+from ax_rho.inference.two_way import ratio
 from ax_rho.limits.projection import CUT_MARGIN, MeanLimit
 
 # Before the batches show otherwise, an arm's effect typically moves from one to the next by the

@@ -12,11 +12,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ax_rho.estimation.exposure import Rule
-from ax_rho.experiment.observations import learned_part, unit_rows
-from ax_rho.experiment.people import People
-from ax_rho.experiment.population import target_population
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.observations import learned_part, unit_rows
+from ax_rho.data.people import People
+from ax_rho.data.population import target_population
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.inference.exposure import Rule
 from ax_rho.limits.budgets import Budget, HardLimits, harden
 from ax_rho.limits.guardrails import (
     Guardrail,
@@ -42,7 +43,6 @@ from ax_rho.limits.shares import (
     priced_rule,
     share_limits,
 )
-from ax_rho.tables import codec
 
 # A part with this many rows may be unlike the rest, and is checked against the log by itself.
 CHECKED_ALONE = 256

@@ -5,7 +5,7 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
-from ax_rho.core.linalg import row_softmax
+from ax_rho.linalg import row_softmax
 
 MAX_STEPS = 48  # Very sharp scores take a dozen to bracket the prices, and as many to find them.
 # No price moves further than this at first: the curvature holds only nearby.

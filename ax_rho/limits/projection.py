@@ -12,9 +12,9 @@ from scipy.optimize import fmin_l_bfgs_b
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from ax_rho.core.linalg import block_elements, row_softmax
 from ax_rho.limits.prices import newton_prices
-from ax_rho.models.base import Basis
+from ax_rho.linalg import block_elements, row_softmax
+from ax_rho.models.belief import Basis
 
 # A limit counts as met within this share of the range of its values.
 FEASIBLE_WITHIN = 1e-6

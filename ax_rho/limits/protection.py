@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ax_rho.estimation.exposure import Rule
-from ax_rho.experiment.people import People
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.data.people import People
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.inference.exposure import Rule
 from ax_rho.limits.budgets import Budget, HardLimits, harden
 from ax_rho.limits.guardrails import (
     Guardrail,

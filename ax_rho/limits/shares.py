@@ -7,17 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ax_rho.core.linalg import by_row_blocks, pad_to
+from ax_rho.data.people import Group, People
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
-from ax_rho.estimation.exposure import Rule
-from ax_rho.experiment.people import Group, People
-from ax_rho.experiment.snapshot import Snapshot
+from ax_rho.inference.exposure import Rule
 from ax_rho.limits.budgets import Budget
 from ax_rho.limits.conflicts import Lifted, explain
 from ax_rho.limits.projection import ChanceLimit, FeasibleSet, MeanLimit
-from ax_rho.models.base import Basis
-from ax_rho.tables import codec
-from ax_rho.tables.frames import as_text
+from ax_rho.linalg import by_row_blocks, pad_to
+from ax_rho.models.belief import Basis
 
 THIS_BATCH, ALL_BATCHES, LATER_BATCHES, FIRST_GROUP = range(4)
 # A limit on each arm takes a table of arms by arms.

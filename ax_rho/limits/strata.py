@@ -5,11 +5,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.data.batches import Batch
+from ax_rho.data.settings import Settings
+from ax_rho.data.tables.frames import first_row
+from ax_rho.data.tables.ids import joint_keys
 from ax_rho.errors import InputError
-from ax_rho.experiment.batches import Batch
-from ax_rho.experiment.settings import Settings
-from ax_rho.tables.frames import first_row
-from ax_rho.tables.ids import joint_keys
 
 # A Dask task takes whole strata, and so up to this many times as many rows as it otherwise would.
 LARGEST_STRATIFIED = 8

@@ -11,13 +11,13 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import to_linear_operator
 from torch import Tensor
 
+from ax_rho.data.goals import target_of
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.encoding import Encoding
+from ax_rho.data.tables.frames import select
 from ax_rho.errors import InputError
-from ax_rho.experiment.goals import target_of
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import Belief, LinearBelief, under_arm
+from ax_rho.models.belief import Belief, LinearBelief, under_arm
 from ax_rho.models.fitting import belief, linear_belief
-from ax_rho.tables.encoding import Encoding
-from ax_rho.tables.frames import select
 
 
 class ArmModel(Model):

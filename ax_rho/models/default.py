@@ -5,16 +5,11 @@ from typing import ClassVar
 
 import torch
 
-from ax_rho.core.amounts import Amounts
-from ax_rho.core.change import ChangingFit, fit_changing
-from ax_rho.core.curves.basis import CurvedBasis, Curves
-from ax_rho.core.curves.learn import learn_curves
-from ax_rho.core.model import CurveTerms, Structure
-from ax_rho.core.posterior import Posterior
-from ax_rho.core.statistics import Statistics
-from ax_rho.models.base import Bounds, LinearBelief, Observations, require_small
-from ax_rho.models.linear import LinearModel, statistics_of
-from ax_rho.models.outcomes import (
+from ax_rho.data.tables import codec
+from ax_rho.models.amounts import Amounts
+from ax_rho.models.belief import Bounds, LinearBelief, Observations, require_small
+from ax_rho.models.change import ChangingFit, fit_changing
+from ax_rho.models.checkpoints import (
     amounts_of,
     bounds,
     checkpoints,
@@ -22,7 +17,12 @@ from ax_rho.models.outcomes import (
     sample_key,
     sample_of,
 )
-from ax_rho.tables import codec
+from ax_rho.models.curves.basis import CurvedBasis, Curves
+from ax_rho.models.curves.learn import learn_curves
+from ax_rho.models.hierarchical import CurveTerms, Structure
+from ax_rho.models.linear import LinearModel, statistics_of
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.statistics import Statistics
 
 codec.registered("Curves")(Curves)
 codec.registered("CurvedBasis")(CurvedBasis)

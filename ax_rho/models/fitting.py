@@ -8,29 +8,29 @@ import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache
-from ax_rho.core.model import Structure
-from ax_rho.core.statistics import summarise
-from ax_rho.errors import InputError
-from ax_rho.experiment import workers
-from ax_rho.experiment.batches import HELD_FITS, BatchPart
-from ax_rho.experiment.goals import Target
-from ax_rho.experiment.observations import (
+from ax_rho.data import workers
+from ax_rho.data.batches import HELD_FITS, BatchPart
+from ax_rho.data.goals import Target
+from ax_rho.data.observations import (
     batch_rows,
     has_unit_rows,
     learned_part,
     outcome_of,
     usable,
 )
-from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.population import mean_context, stated_target, target_population
-from ax_rho.experiment.snapshot import Snapshot
-from ax_rho.models.base import Belief, LinearBelief, Observations, OutcomeModel, require_small
+from ax_rho.data.people import PeopleReader
+from ax_rho.data.population import mean_context, stated_target, target_population
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables import codec, formula
+from ax_rho.errors import InputError
+from ax_rho.models.belief import Belief, LinearBelief, Observations, OutcomeModel, require_small
 from ax_rho.models.default import DefaultModel
+from ax_rho.models.hierarchical import Structure
 from ax_rho.models.linear import LinearModel
-from ax_rho.models.low_rank import LowRankModel
+from ax_rho.models.low_rank.model import LowRankModel
+from ax_rho.models.statistics import summarise
 from ax_rho.models.structure import formula_structure, kernel_structure
 from ax_rho.models.summary import summarised
-from ax_rho.tables import codec, formula
 
 BUILT_IN: dict[str, OutcomeModel] = {
     "default": DefaultModel(),

@@ -9,9 +9,9 @@ from botorch.models.model import Model
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
-from ax_rho.core.low_rank.rows import Rows
-from ax_rho.models.base import Observations
-from ax_rho.tables import codec
+from ax_rho.data.tables import codec
+from ax_rho.models.belief import Observations
+from ax_rho.models.low_rank.arm_rows import Rows
 
 # A posterior is joint over its points, so marginals are asked for this many at a time.
 POINTS_AT_ONCE = 512

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache
-from ax_rho.core.amounts import Amounts
-from ax_rho.core.curves.basis import CurvedBasis
-from ax_rho.core.model import fit, no_data
-from ax_rho.core.statistics import Statistics, combine, summarise
-from ax_rho.experiment.observations import UnitRows
-from ax_rho.models.base import LinearBelief, Observations, require_small
+from ax_rho.data.observations import UnitRows
+from ax_rho.models.amounts import Amounts
+from ax_rho.models.belief import LinearBelief, Observations, require_small
+from ax_rho.models.curves.basis import CurvedBasis
+from ax_rho.models.hierarchical import fit, no_data
+from ax_rho.models.statistics import Statistics, combine, summarise
 
 # A batch's own sums are kept, against a change in an earlier one, if they are about this small
 # or no larger than its rows. Otherwise a long run of small batches would fill the memory.

@@ -8,13 +8,13 @@ import torch
 from ax.core.parameter import ChoiceParameter
 from torch import Tensor
 
-from ax_rho.core.kernel import arm_terms
-from ax_rho.core.model import SharedTerms, Structure
+from ax_rho.data.arms import Arms
+from ax_rho.data.tables.encoding import MAX_COLUMNS, Encoding
+from ax_rho.data.tables.formula import ARM, Term
+from ax_rho.data.tables.frames import holds_numbers, levels, numbers
 from ax_rho.errors import InputError
-from ax_rho.experiment.arms import Arms
-from ax_rho.tables.encoding import MAX_COLUMNS, Encoding
-from ax_rho.tables.formula import ARM, Term
-from ax_rho.tables.frames import holds_numbers, levels, numbers
+from ax_rho.models.hierarchical import SharedTerms, Structure
+from ax_rho.models.kernel import arm_terms
 
 
 def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:

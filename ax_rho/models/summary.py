@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.core.posterior import Posterior
-from ax_rho.models.base import Belief, LinearBelief, Observations
-from ax_rho.tables import codec
+from ax_rho.data.tables import codec
+from ax_rho.models.belief import Belief, LinearBelief, Observations
+from ax_rho.models.posterior import Posterior
 
 # A joint draw costs the cube of its points, and the mean only their number.
 MOST_DRAWN_POINTS, LEAST_DRAWN_PEOPLE, MOST_PEOPLE = 1536, 16, 2048

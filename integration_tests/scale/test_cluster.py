@@ -9,8 +9,8 @@ import distributed
 from pandas.testing import assert_frame_equal
 
 from ax_rho import rho_strategy
-from ax_rho.experiment import id_index
-from ax_rho.partitioned import table
+from ax_rho.batch.partitioned import table
+from ax_rho.data import id_index
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people
 
 

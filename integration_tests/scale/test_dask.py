@@ -9,11 +9,11 @@ import torch
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, InputError, Share, real_strategy, rho_strategy, top_two_strategy
-from ax_rho.experiment import id_index
-from ax_rho.experiment.batches import BatchPart
-from ax_rho.experiment.workers import _in_task
-from ax_rho.partitioned import survey, table
-from ax_rho.tables import parquet
+from ax_rho.batch.partitioned import survey, table
+from ax_rho.data import id_index
+from ax_rho.data.batches import BatchPart
+from ax_rho.data.tables import parquet
+from ax_rho.data.workers import _in_task
 from integration_tests.helpers import new_client, people
 
 FEATURES = ["x", "age", "region"]

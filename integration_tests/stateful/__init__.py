@@ -7,6 +7,6 @@ To cover something new, add one entry:
     a call that changes the experiment       verbs.py
     a limit to check                         promises.py
 
-A failure is printed as a few lines of Python that repeat it. `python -m benchmarks.sequences`
-runs any number of sequences.
+A failure is printed as a few lines of Python that repeat it.
+`python -m benchmarks storage.sequences` runs any number of sequences.
 """

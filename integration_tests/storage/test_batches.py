@@ -11,7 +11,7 @@ from ax.storage.sqa_store.load import load_experiment
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, ConflictError, DamagedStateError, InputError, NewerFormatError
-from benchmarks import workload
+from benchmarks.support import workload
 from integration_tests.storage.test_sql import before_each_statement, execute, failing_after
 
 
@@ -87,7 +87,7 @@ def test_spoiled_rows_do_not_load(storage, edit, error):
 
 
 def kill_study(*options):
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills=12", *options]
+    command = [sys.executable, "-m", "benchmarks.storage.kills", "--kills=12", *options]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     tally = dict(line.split(": ") for line in output.splitlines())
     assert tally["kills"] == "12"
@@ -99,7 +99,7 @@ def test_kills_with_a_database(storage):
 
 
 def test_kills_during_run_trials():
-    command = [sys.executable, "-m", "benchmarks.delivery_kills", "--kills=10"]
+    command = [sys.executable, "-m", "benchmarks.storage.delivery_kills", "--kills=10"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     tally = dict(line.split(": ") for line in output.splitlines())
     assert int(tally["kills"]) == 10 < int(tally["people"])

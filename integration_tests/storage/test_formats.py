@@ -16,7 +16,7 @@ from ax.api.configs import StorageConfig
 from pandas.testing import assert_frame_equal
 
 from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
-from ax_rho.experiment.batches import FORMAT
+from ax_rho.data.batches import FORMAT
 from integration_tests.helpers import by_arm, choice, outcomes_for, people, run
 from integration_tests.storage.project import write_project
 

@@ -18,8 +18,8 @@ from ax.storage.sqa_store.db import create_all_tables, get_engine, session_conte
 from ax.storage.sqa_store.delete import delete_experiment
 
 from ax_rho import BatchClient
+from ax_rho.ax_bridge.storage.tests.experiments import add_batch, describe, finish_batch, new_client
 from ax_rho.errors import ConflictError, DamagedStateError, NewerFormatError
-from ax_rho.persistence.tests.experiments import add_batch, describe, finish_batch, new_client
 
 
 def load(storage):

@@ -9,12 +9,12 @@ import torch
 from scipy.optimize import brentq
 
 from ax_rho import Share, rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.allocators.base import MeasuringPolicy, NextBatch, SoftmaxPolicy, steady_sample
+from ax_rho.allocators.interface import MeasuringPolicy, NextBatch, SoftmaxPolicy, steady_sample
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
-from ax_rho.core.posterior import Posterior
-from ax_rho.core.tests.reference import F64, normal, random_design, seeded
-from ax_rho.models.base import LinearBelief
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.tests.reference import F64, normal, random_design, seeded
 from integration_tests.helpers import new_client
 
 PLANNERS = pytest.mark.parametrize("strategy", [rho_strategy, top_two_strategy])

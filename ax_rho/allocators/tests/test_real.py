@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.allocators.base import NextBatch, with_floor
+from ax_rho.allocators.interface import NextBatch, with_floor
 from ax_rho.allocators.real import Real
 from ax_rho.allocators.real_forced import GapFilterPolicy
 from ax_rho.allocators.real_sampling import FactorSamplingPolicy
-from ax_rho.core.low_rank.belief import linear_posterior
-from ax_rho.core.low_rank.estimator import is_small
-from ax_rho.core.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
-from ax_rho.models.base import LinearBelief
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.low_rank.draws import linear_posterior
+from ax_rho.models.low_rank.enhancement import is_small
+from ax_rho.models.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
 
 
 def plan(rows, allocator=None, **details):

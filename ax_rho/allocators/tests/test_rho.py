@@ -5,10 +5,11 @@ from scipy.optimize import minimize
 from scipy.stats import norm
 
 from ax_rho.allocators import rho
-from ax_rho.allocators.lookahead import Decision, Lookahead
-from ax_rho.core.linalg import normal_draws, quadratic_form, weighted_gram
-from ax_rho.core.posterior import Posterior
-from ax_rho.core.tests.reference import (
+from ax_rho.allocators.lookahead import FinalChoice, Lookahead
+from ax_rho.limits.projection import FeasibleSet, MeanLimit
+from ax_rho.linalg import normal_draws, quadratic_form, weighted_gram
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.tests.reference import (
     F64,
     normal,
     plan_value,
@@ -16,7 +17,6 @@ from ax_rho.core.tests.reference import (
     random_posterior,
     seeded,
 )
-from ax_rho.limits.projection import FeasibleSet, MeanLimit
 
 ONE = torch.ones(1, 1, dtype=F64)
 
@@ -29,7 +29,7 @@ def independent(means, sds, noise=None):
 
 
 def shares(posterior, n_units, decision=None, **options):
-    decision = decision or Decision(ONE)
+    decision = decision or FinalChoice(ONE)
     solution = rho.solve(posterior, ONE, ONE[0] * n_units, decision, seeded(0), **options)
     return solution.policy.log_weights(ONE, None)[0].softmax(0), solution
 
@@ -56,7 +56,7 @@ def test_gradient_matches_autograd_through_dense_matrices(n_arms):
     expected = plan_value(posterior, design, units, probabilities, design[:2], draws)
     expected.backward()
 
-    lookahead = Lookahead(posterior, Decision(design[:2]), seeded(4))
+    lookahead = Lookahead(posterior, FinalChoice(design[:2]), seeded(4))
     precision = 1 / posterior.noise_variance[:, None, None]
     outlook = lookahead(weighted_gram(design, probabilities.detach() * n_arms) * precision)
     gradient = quadratic_form(design, lookahead.gradient(outlook) * precision) * n_arms
@@ -68,7 +68,7 @@ def test_gradient_matches_autograd_through_dense_matrices(n_arms):
 def test_plans_beat_uniform_on_fresh_draws_at_any_size(n_units):
     posterior, design = random_posterior(5, 6), random_design(seeded(6), 100, 2)
     units = torch.full((100,), n_units / 100, dtype=F64)
-    solution = rho.solve(posterior, design, units, Decision(design), seeded(7), negligible=0)
+    solution = rho.solve(posterior, design, units, FinalChoice(design), seeded(7), negligible=0)
     draws = normal(seeded(8), 100, 6, 500)
     planned, uniform = (
         plan_value(posterior, design, units, scores.softmax(1), design, draws)
@@ -84,8 +84,8 @@ def test_problems_solved_together_get_the_plans_that_they_get_alone():
     stacked = Posterior(
         *map(torch.stack, zip(*(vars(p).values() for p in posteriors), strict=True))
     )
-    together = rho.solve(stacked, design, units, Decision(design), seeded(1))
-    alone = [rho.solve(p, design, units, Decision(design), seeded(1)) for p in posteriors]
+    together = rho.solve(stacked, design, units, FinalChoice(design), seeded(1))
+    alone = [rho.solve(p, design, units, FinalChoice(design), seeded(1)) for p in posteriors]
     assert len(together.steps.unique()) > 1
     assert together.value.tolist() == pytest.approx([float(s.value) for s in alone], abs=1e-5)
 
@@ -104,7 +104,7 @@ def test_pending_units_are_not_sampled_twice():
 
 def test_the_best_two_are_found_at_the_edge_between_second_and_third():
     posterior = independent([3.0, 1.0, 0.9, -3.0], [0.3] * 4)
-    found, _ = shares(posterior, 100, Decision(ONE, best_k=2))
+    found, _ = shares(posterior, 100, FinalChoice(ONE, best_k=2))
     assert found[1:3].sum() > 0.9
 
 

@@ -3,8 +3,9 @@ import torch
 from scipy.stats import norm
 
 from ax_rho.allocators.top_two import log_chance_best, top_two, top_two_policy
-from ax_rho.core.model import Prior, SharedTerms, Structure, fit
-from ax_rho.core.tests.reference import (
+from ax_rho.data.prior import Prior
+from ax_rho.models.hierarchical import SharedTerms, Structure, fit
+from ax_rho.models.tests.reference import (
     F64,
     normal,
     random_batches,

@@ -7,14 +7,14 @@ import torch
 
 from ax_rho import InputError, top_two_strategy
 from ax_rho.allocators import rho
-from ax_rho.allocators.base import with_floor
 from ax_rho.allocators.few_columns import in_few_columns
-from ax_rho.allocators.lookahead import Decision, Lookahead
+from ax_rho.allocators.interface import with_floor
+from ax_rho.allocators.lookahead import FinalChoice, Lookahead
 from ax_rho.allocators.top_two import TopTwoPolicy, log_chance_best, top_two_policy
-from ax_rho.core.linalg import quadratic_form, weighted_gram
-from ax_rho.core.posterior import Posterior
-from ax_rho.core.tests.reference import F64, normal, random_design, random_posterior, seeded
-from ax_rho.tables import memory
+from ax_rho.data.tables import memory
+from ax_rho.linalg import quadratic_form, weighted_gram
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.tests.reference import F64, normal, random_design, random_posterior, seeded
 from integration_tests.helpers import new_client, people
 
 N_ARMS, N_FEATURES = 6, 69
@@ -38,16 +38,16 @@ def wide_posterior(seed=0, n_factors=3):
 
 def solved(posterior, design, **options):
     units = torch.full((len(design),), 2.0, dtype=F64)
-    return rho.solve(posterior, design, units, Decision(design), seeded(1), **options)
+    return rho.solve(posterior, design, units, FinalChoice(design), seeded(1), **options)
 
 
 def test_few_columns_keep_the_means_and_at_full_width_the_contrasts():
     posterior, design = wide_posterior(), correlated_design(1, 300)
-    columns, narrow, decision = in_few_columns(posterior, design, Decision(design[:9]), 4)
+    columns, narrow, decision = in_few_columns(posterior, design, FinalChoice(design[:9]), 4)
     torch.testing.assert_close(decision.means(narrow), posterior.predict(design[:9]))
     assert (design @ columns)[:, 0].tolist() == pytest.approx([1] * 300)
 
-    columns, same, _ = in_few_columns(posterior, design, Decision(design), N_FEATURES + 1)
+    columns, same, _ = in_few_columns(posterior, design, FinalChoice(design), N_FEATURES + 1)
     torch.testing.assert_close(
         same.covariance(design[0] @ columns), posterior.covariance(design[0])
     )
@@ -57,7 +57,7 @@ def test_few_columns_keep_the_means_and_at_full_width_the_contrasts():
 def test_a_plan_in_few_columns_gains_most_of_what_the_exact_one_does(monkeypatch, n_factors):
     posterior, design = wide_posterior(n_factors=n_factors), correlated_design(1, 512)
     fresh = correlated_design(2, 1024)
-    lookahead = Lookahead(posterior, Decision(fresh), seeded(3))
+    lookahead = Lookahead(posterior, FinalChoice(fresh), seeded(3))
 
     def value(scores):
         return lookahead.value(lookahead(weighted_gram(fresh, with_floor(scores, 0.0))))

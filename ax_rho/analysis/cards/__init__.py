@@ -4,9 +4,9 @@ from ax.analysis.analysis import Analysis
 from ax.analysis.overview import OverviewAnalysis
 from ax.core.experiment import Experiment
 
-from ax_rho.analysis.cards.base import ExperimentAnalysis
-from ax_rho.analysis.cards.decision import DecisionCard
-from ax_rho.analysis.cards.evidence import EffectsCard, ProbabilityBestCard
+from ax_rho.analysis.cards.card import ExperimentAnalysis
+from ax_rho.analysis.cards.findings import EffectsCard, ProbabilityBestCard
+from ax_rho.analysis.cards.opening import DecisionCard
 from ax_rho.analysis.cards.run import HealthChecks, LimitsCard, SharesCard
 from ax_rho.analysis.cards.targeting import (
     GainCurveCard,
@@ -15,7 +15,7 @@ from ax_rho.analysis.cards.targeting import (
     SegmentsCard,
 )
 from ax_rho.ax_bridge.private import snapshot_of, stored_properties
-from ax_rho.experiment.batches import batches_of, counts
+from ax_rho.data.batches import batches_of, counts
 
 __all__ = [
     "DecisionCard",

@@ -6,11 +6,11 @@ from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_anal
 from ax.core.analysis_card import AnalysisCard, AnalysisCardBase
 
 from ax_rho.analysis import health
-from ax_rho.analysis.cards.base import UNITS, ExperimentAnalysis, name_of
+from ax_rho.analysis.cards.card import UNITS, ExperimentAnalysis, name_of
+from ax_rho.analysis.report import figures
+from ax_rho.analysis.report.formats import Look, plain
 from ax_rho.analysis.summaries import limits_table, shares_table
-from ax_rho.experiment.snapshot import Snapshot, once
-from ax_rho.report import figures
-from ax_rho.report.formats import Look, plain
+from ax_rho.data.snapshot import Snapshot, once
 
 # Planned shares within this factor of each other count as even.
 ABOUT_EVEN = 1.05

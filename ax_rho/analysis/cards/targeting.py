@@ -5,7 +5,7 @@ import math
 import pandas as pd
 from ax.core.analysis_card import AnalysisCardBase
 
-from ax_rho.analysis.cards.base import (
+from ax_rho.analysis.cards.card import (
     EVIDENCE,
     FEATURES,
     SCORED,
@@ -19,16 +19,16 @@ from ax_rho.analysis.effects import MEAN, cost_metric
 from ax_rho.analysis.gain_curve import gain_curve
 from ax_rho.analysis.low_rank_tables import low_rank_tables
 from ax_rho.analysis.policy_value import NothingToScore, PolicyValue, policy_value
+from ax_rho.analysis.report import figures
+from ax_rho.analysis.report.figures import Panel
+from ax_rho.analysis.report.formats import Look, quoted
 from ax_rho.analysis.summaries import EVERYONE, segments_table
 from ax_rho.analysis.wording import arm_labels
-from ax_rho.estimation.holdout import steps_of
-from ax_rho.experiment.snapshot import Snapshot, once
+from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.inference.holdout import steps_of
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.fitting import model_of
-from ax_rho.models.low_rank import LowRankModel
-from ax_rho.report import figures
-from ax_rho.report.figures import Panel
-from ax_rho.report.formats import Look, quoted
+from ax_rho.models.low_rank.model import LowRankModel
 
 TREE_DEPTH = 2
 MOST_NAMED = 4

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.coverage import study
-from benchmarks.coverage_runs import SCENARIOS
+from benchmarks.intervals.coverage import study
+from benchmarks.intervals.coverage_runs import SCENARIOS
 
 
 @pytest.mark.parametrize(("strategy", "scenario"), [("top_two", "drift"), ("real", "equal")])

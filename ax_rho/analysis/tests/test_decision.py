@@ -8,11 +8,11 @@ from ax.analysis.plotly.plotly_analysis import PlotlyAnalysisCard
 
 from ax_rho import BatchClient, uniform_strategy
 from ax_rho.analysis.cards import DecisionCard, EffectsCard
+from ax_rho.analysis.report.formats import Scale, lift, plain, total
 from ax_rho.analysis.tests.test_cards import cards_of
 from ax_rho.cache import cache_of
-from ax_rho.estimation import logged, pools
-from ax_rho.experiment.batches import HELD_FITS, HELD_ROWS
-from ax_rho.report.formats import Scale, lift, plain, total
+from ax_rho.data.batches import HELD_FITS, HELD_ROWS
+from ax_rho.inference import logged, pools
 from integration_tests.helpers import by_arm, choice, new_client, outcomes_for, people, run
 
 PRICES = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 2.0]})

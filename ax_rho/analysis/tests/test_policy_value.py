@@ -4,7 +4,7 @@ import pytest
 
 from ax_rho import InputError, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.estimation.holdout import known_before, steps_of
+from ax_rho.inference.holdout import known_before, steps_of
 from ax_rho.models.fitting import belief
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 

@@ -17,8 +17,8 @@ from ax_rho import (
     top_two_strategy,
     uniform_strategy,
 )
-from ax_rho.core.inference.scores import Logged
-from ax_rho.core.upgrades import Upgrades, score_spending, shares_within
+from ax_rho.inference.scores import Logged
+from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
 from integration_tests.helpers import new_client, outcomes_for, people, run
 
 PRICES = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 4.0]})

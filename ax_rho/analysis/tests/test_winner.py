@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from ax_rho import real_strategy, rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.core.inference.model_check import correct_by_design
-from ax_rho.core.inference.tests.logs import tensor
+from ax_rho.inference.model_check import correct_by_design
+from ax_rho.inference.tests.logs import tensor
 from integration_tests.helpers import by_arm, leaves, new_client, outcomes_for, people, run
 
 

@@ -8,11 +8,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ax_rho.errors import InputError
-from ax_rho.experiment.batches import Batch, BatchPart, StoredPart
-from ax_rho.experiment.id_index import IdIndex, all_parts, id_index
-from ax_rho.experiment.snapshot import OUTPUT_COLUMNS, Snapshot
-from ax_rho.tables.frames import (
+from ax_rho.data.batches import Batch, BatchPart, StoredPart
+from ax_rho.data.id_index import IdIndex, all_parts, id_index
+from ax_rho.data.snapshot import OUTPUT_COLUMNS, Snapshot
+from ax_rho.data.tables.frames import (
     as_pandas,
     as_strings,
     as_text,
@@ -21,7 +20,8 @@ from ax_rho.tables.frames import (
     respelled,
     select,
 )
-from ax_rho.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.errors import InputError
 
 TRIAL_INDEX = "trial_index"
 PARTS_SEARCHED = 3  # for ids that differ only in their spelling

@@ -1,10 +1,10 @@
 """Problems to compare strategies on."""
 
 from ax_rho.comparison.problems import datasets
-from ax_rho.comparison.problems.arm_means import FixedArms, RandomArms, TimeSeries
-from ax_rho.comparison.problems.base import Limit, Problem, Units, World
+from ax_rho.comparison.problems.featureless import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.labelled import LabelledTable
 from ax_rho.comparison.problems.low_rank import LowRank
+from ax_rho.comparison.problems.problem import Limit, Problem, Units, World
 from ax_rho.comparison.problems.replay import DataExhaustedError, Replay
 from ax_rho.comparison.problems.reward_matrix import RewardMatrix
 from ax_rho.comparison.problems.studies import DayOfWeek, Personalization

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ax_rho.data.tables.frames import as_pandas
 from ax_rho.errors import InputError
-from ax_rho.tables.frames import as_pandas
 
 
 def require_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

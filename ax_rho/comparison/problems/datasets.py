@@ -8,9 +8,9 @@ from os import PathLike
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.arm_means import FixedArms, TimeSeries
-from ax_rho.comparison.problems.base import Goal, require_count
 from ax_rho.comparison.problems.columns import require_columns
+from ax_rho.comparison.problems.featureless import FixedArms, TimeSeries
+from ax_rho.comparison.problems.problem import Goal, require_count
 from ax_rho.comparison.problems.replay import Replay
 from ax_rho.comparison.problems.reward_matrix import RewardMatrix
 from ax_rho.errors import InputError

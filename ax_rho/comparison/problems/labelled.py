@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.columns import labels, require_columns
+from ax_rho.comparison.problems.problem import (
     Problem,
     Units,
     World,
@@ -15,7 +16,6 @@ from ax_rho.comparison.problems.base import (
     require_names,
     require_numbers,
 )
-from ax_rho.comparison.problems.columns import labels, require_columns
 from ax_rho.errors import InputError
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ax_rho.comparison.problems.base import Problem, require_count, require_positive
 from ax_rho.comparison.problems.noise import NoiseLaw, require_law
+from ax_rho.comparison.problems.problem import Problem, require_count, require_positive
 from ax_rho.comparison.problems.studies import SCORED_UNITS, LinearStudy, numbered_arms
-from ax_rho.core.model import Prior
+from ax_rho.data.prior import Prior
 
 
 class LowRank(LinearStudy):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ax_rho.comparison.problems.base import place_in_queue
+from ax_rho.comparison.problems.problem import place_in_queue
 from ax_rho.errors import InputError
 
 NoiseLaw = Literal["gaussian", "gumbel", "student_t"]

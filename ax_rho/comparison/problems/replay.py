@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.columns import finite_numbers, labels, refuse_rows, require_columns
+from ax_rho.comparison.problems.problem import (
     Columns,
     Goal,
     Problem,
@@ -22,7 +23,6 @@ from ax_rho.comparison.problems.base import (
     require_flag,
     require_names,
 )
-from ax_rho.comparison.problems.columns import finite_numbers, labels, refuse_rows, require_columns
 from ax_rho.errors import InputError
 
 MAX_SPLIT_LEVELS = 32  # rarer categories are too small to fill a cell of their own

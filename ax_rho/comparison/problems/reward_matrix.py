@@ -7,8 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import Goal, Problem, Units, World, require_flag, require_names
 from ax_rho.comparison.problems.columns import finite_numbers, require_columns
+from ax_rho.comparison.problems.problem import (
+    Goal,
+    Problem,
+    Units,
+    World,
+    require_flag,
+    require_names,
+)
 from ax_rho.comparison.problems.replay import DataExhaustedError
 
 

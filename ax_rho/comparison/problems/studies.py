@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
+from ax_rho.comparison.problems.problem import (
     Goal,
     Problem,
     Units,
@@ -20,8 +21,7 @@ from ax_rho.comparison.problems.base import (
     require_count,
     require_positive,
 )
-from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
-from ax_rho.core.model import Prior
+from ax_rho.data.prior import Prior
 
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 SCORED_UNITS = 256

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from ax_rho.comparison.problems.base import (
+from ax_rho.comparison.problems.problem import (
     Columns,
     Goal,
     Limit,

@@ -16,7 +16,7 @@ from ax_rho import (
     top_two_strategy,
     uniform_strategy,
 )
-from ax_rho.allocators.base import Plan, fixed_policy
+from ax_rho.allocators.interface import Plan, fixed_policy
 from ax_rho.comparison import Comparison, EvenSplit, ax_rivals, compare, replicate
 from ax_rho.comparison.problems import (
     DataExhaustedError,

@@ -13,7 +13,7 @@ from ax_rho.comparison.problems import (
     RewardMatrix,
     TimeSeries,
 )
-from ax_rho.comparison.problems.base import place_in_queue
+from ax_rho.comparison.problems.problem import place_in_queue
 
 
 def first_batch(problem, arms, seed=0):

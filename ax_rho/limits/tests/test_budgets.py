@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from ax_rho import InfeasibleLimits, InputError
-from ax_rho.core.tests.reference import F64, seeded
-from ax_rho.experiment.people import People
+from ax_rho.data.people import People
 from ax_rho.limits.budgets import Budget, harden, usage
+from ax_rho.models.tests.reference import F64, seeded
 
 COST = torch.tensor([0.0, 1.0, 3.0], dtype=F64)
 SPEND = Budget("cost <= 0.5", 0.5, target=(("cost", 1.0),))

@@ -3,8 +3,8 @@ import torch
 from torch.nn.functional import one_hot
 
 from ax_rho import InputError
-from ax_rho.core.tests.reference import F64, normal, seeded
 from ax_rho.limits.draw import draw, rounding_slack
+from ax_rho.models.tests.reference import F64, normal, seeded
 
 COST = torch.tensor([0.0, 1.0, 5.0, 2.0, 0.5], dtype=F64)
 HARD = {

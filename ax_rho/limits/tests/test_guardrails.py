@@ -5,14 +5,14 @@ from scipy import stats
 
 from ax_rho import uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.core.tests.reference import F64
-from ax_rho.estimation.drift import DriftPrior, forecast
-from ax_rho.estimation.exposure import estimate_exposure
-from ax_rho.experiment.people import PeopleReader
-from ax_rho.experiment.population import mean_context
+from ax_rho.data.people import PeopleReader
+from ax_rho.data.population import mean_context
+from ax_rho.inference.drift import DriftPrior, forecast
+from ax_rho.inference.exposure import estimate_exposure
 from ax_rho.limits.guardrails import guardrails_for, logged_bounds
 from ax_rho.limits.logged_bound import LEVEL_WANDERS, LEVEL_WILD_SHARE, LEVEL_WOBBLES
 from ax_rho.limits.protection import batch_limits
+from ax_rho.models.tests.reference import F64
 from integration_tests.helpers import by_arm, new_client, people, run
 
 ONE = torch.ones(1, dtype=F64)

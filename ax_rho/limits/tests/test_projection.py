@@ -3,7 +3,12 @@ import pytest
 import torch
 from scipy.optimize import linprog, minimize
 
-from ax_rho.core.tests.reference import (
+from ax_rho.limits.conflicts import explain
+from ax_rho.limits.guardrails import Guardrail
+from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
+from ax_rho.limits.stacked import StackedLimits
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.tests.reference import (
     F64,
     dense_covariance,
     normal,
@@ -11,11 +16,6 @@ from ax_rho.core.tests.reference import (
     random_posterior,
     seeded,
 )
-from ax_rho.limits.conflicts import explain
-from ax_rho.limits.guardrails import Guardrail
-from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
-from ax_rho.limits.stacked import StackedLimits
-from ax_rho.models.base import LinearBelief
 
 ARMS = torch.eye(3, dtype=F64)
 

@@ -3,10 +3,10 @@ import torch
 
 from ax_rho import Share, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.core.tests.reference import F64, normal, seeded
-from ax_rho.experiment.people import PeopleReader
+from ax_rho.data.people import PeopleReader
 from ax_rho.limits.projection import MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set, floored, priced_rule, share_limits
+from ax_rho.models.tests.reference import F64, normal, seeded
 from integration_tests.helpers import new_client, people
 
 

@@ -9,13 +9,13 @@ from scipy import stats
 
 from ax_rho import BatchClient, Prior, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.experiment.goals import target_of
-from ax_rho.experiment.observations import UnitRows
-from ax_rho.models import outcomes
-from ax_rho.models.base import Bounds
+from ax_rho.data.goals import target_of
+from ax_rho.data.observations import UnitRows
+from ax_rho.data.tables import codec
+from ax_rho.models import checkpoints as outcomes
+from ax_rho.models.belief import Bounds
+from ax_rho.models.checkpoints import Checkpoints, Summary
 from ax_rho.models.fitting import linear_belief, target_context
-from ax_rho.models.outcomes import Checkpoints, Summary
-from ax_rho.tables import codec
 from integration_tests.helpers import new_client, outcomes_for, people, probabilities, run
 from integration_tests.scale.test_dask import assert_close, pandas_twin, spread
 
@@ -142,7 +142,7 @@ def test_an_arms_mean_is_that_of_its_predictions_for_everyone(shop):
 
 def test_dask_gives_the_fit_of_pandas(monkeypatch, tmp_path):
     monkeypatch.setattr(outcomes, "SAMPLE_ROWS", 1024)
-    monkeypatch.setattr("ax_rho.partitioned.table.ROWS_IN_A_PART", 1000)
+    monkeypatch.setattr("ax_rho.batch.partitioned.table.ROWS_IN_A_PART", 1000)
     client, units = new_client(rho_strategy(batches=2, features=["age"]), "AB"), people(0, 3000)
     client.store_rows_in(tmp_path / "rows")
     with dask.config.set(scheduler="synchronous"):

@@ -1,0 +1,89 @@
+"""The policy behind `recommend` as a function of one person, with its limits as fixed prices."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ax_rho.data.people import People
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.best_within import BestWithin
+from ax_rho.decision.recommend import rank_scores, within_constraints
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.models.fitting import belief
+
+# Prices are raised by the first of these factors that keeps the limits with no draw at random.
+_MARKUPS = (1.0, *(1 + 1e-5 * 2**power for power in range(16)))
+_NOTABLE_SHARE = 0.001
+_LAST_RESORT = 1e150
+
+
+@dataclass(frozen=True)
+class FinalPolicy:
+    """A person gets the allowed arm of highest value, net of what the limits charge for it."""
+
+    value_of: Callable[[Tensor], Tensor]  # from a design to (n_people, n_arms)
+    offered: Tensor | None = None  # (n_arms,): others only for people who may get none of these
+    charges: Callable[[People], Tensor] | None = None
+    markup: float = 1.0
+
+    def scores(self, people: People) -> Tensor:
+        """(n_people, n_arms), and -inf where the person may not get the arm."""
+        scores = self.value_of(people.design)
+        if self.charges is not None:
+            scores = scores - self.markup * self.charges(people)
+        if self.offered is not None:
+            scores = torch.where(self.offered, scores, scores - _LAST_RESORT)
+        return torch.where(people.allowed, scores, -math.inf)
+
+
+def _alike_for_all(scores: Tensor) -> FinalPolicy:
+    return FinalPolicy(lambda design: 0 * design[:, :1] + scores)
+
+
+def final_policy(snapshot: Snapshot, people: People) -> FinalPolicy:
+    """What `recommend` does for `people`, who matter only if there are outcome constraints."""
+    if snapshot.settings.goal == "best_arm":
+        return _alike_for_all(rank_scores(snapshot))
+    value_of = belief(snapshot, snapshot.goals.objective).predict
+    if not snapshot.goals.constraints:
+        return FinalPolicy(value_of)
+    best = within_constraints(snapshot, value_of(people.design), people, value_of)
+    if best is None:
+        message = "Nothing is shown to keep the guardrails: the file gives everyone the status quo."
+        warnings.warn(message, stacklevel=6)
+        is_control = torch.arange(len(snapshot.arms)) == (snapshot.arms.status_quo or 0)
+        return _alike_for_all(is_control.double().log())
+    policy = FinalPolicy(value_of, best.offered, best.charges)
+    return policy if best.balanced is None else _without_draws(policy, best, people)
+
+
+def _without_draws(policy: FinalPolicy, best: BestWithin, people: People) -> FinalPolicy:
+    """`recommend` splits people of equal gain at random. A file cannot, and takes the safe side."""
+    weight, values = people.size / people.size.sum(), best.values
+    charges = torch.zeros_like(values) if best.charges is None else best.charges(people)
+    at_hand = replace(policy, value_of=lambda _: values, charges=lambda _: charges)
+
+    def tried(markup: float) -> tuple[bool, float]:
+        arm = replace(at_hand, markup=markup).scores(people).argmax(-1, keepdim=True)
+        moved = 1 - float(weight @ best.probabilities.gather(1, arm)[:, 0])
+        return best.keeps_limits(torch.zeros_like(values).scatter_(1, arm, 1.0)), moved
+
+    names = "; ".join(constraint.name for constraint in best.snapshot.goals.constraints)
+    markup = next((markup for markup in _MARKUPS if tried(markup)[0]), 1.0)
+    kept, moved = tried(markup)
+    if not kept and moved > _NOTABLE_SHARE:
+        raise InfeasibleLimits(
+            f"Only splitting people who are alike at random meets {names}, and an exported policy "
+            "cannot do that. Use recommend, or add a feature that tells people apart."
+        )
+    if moved > 10 * _NOTABLE_SHARE:
+        warnings.warn(
+            f"To meet {names}, recommend splits people who are alike at random. The exported "
+            f"policy keeps within the limits without that, so {moved:.1%} get another arm.",
+            stacklevel=7,
+        )
+    return replace(policy, markup=markup)

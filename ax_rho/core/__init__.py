@@ -1,1 +1,0 @@
-"""The mathematics, in torch. Imports neither pandas nor Ax."""

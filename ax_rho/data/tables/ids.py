@@ -1,0 +1,81 @@
+"""Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from ax_rho.data.tables.frames import UNIT_ID as UNIT_ID
+from ax_rho.data.tables.frames import as_text, first_row, ordinary
+from ax_rho.errors import InputError
+
+_WHOLE_NUMBER = r"-?(?:0|[1-9]\d{0,17})(?:\.0+)?"
+_LONGEST_WHOLE_NUMBER = 10**18
+
+
+def mix(keys: np.ndarray, salt: int) -> np.ndarray:
+    """A one-to-one scramble of uint64 keys that differs with the salt."""
+    return pd.util.hash_array(keys ^ np.uint64(salt))
+
+
+def _spelled(value: object) -> str:
+    """An id as the text that a file would hold, with every digit of a long number."""
+    # `str` refuses an integer of thousands of digits.
+    return as_text(Decimal(value) if type(value) is int else value)
+
+
+def keys_of(column: pd.Series) -> np.ndarray:
+    """One uint64 key for each id."""
+    column = ordinary(column)
+    if column.hasnans:
+        raise InputError(f"{first_row(column, column.isna())}; every row needs one.")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = ordinary(column.astype(column.cat.categories.dtype))
+    if types.is_object_dtype(column):
+        kind = types.infer_dtype(column)
+        if kind == "floating" or (kind == "integer" and column.abs().max() < 2**63):
+            column = column.infer_objects()
+        elif kind != "string":
+            column = pd.Series(list(map(_spelled, column)), column.index, object, column.name)
+    if column.dtype.kind == "f":
+        values = column.to_numpy()
+        if (rounded := np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
+            raise InputError(
+                f"{first_row(column, rounded)}, too long for a float to hold exactly. "
+                "Read ids as text, for example with dtype=str."
+            )
+        if (values == values.round()).all():
+            column = column.astype("int64")
+    if column.dtype.kind in "iu" and (column.abs() < _LONGEST_WHOLE_NUMBER).all():
+        return column.to_numpy("int64").view("uint64")
+    text = column.astype("str").astype("string[pyarrow]").str.strip()
+    if (blank := (text == "").to_numpy(bool)).any():
+        raise InputError(f"{first_row(column, blank)}; every row needs one.")
+    whole = text.str.fullmatch(_WHOLE_NUMBER).to_numpy(bool)
+    keys = np.empty(len(text), "uint64")
+    digits = text[whole].str.replace(r"\.0+$", "", regex=True)
+    keys[whole] = digits.astype("int64[pyarrow]").to_numpy("int64").view("uint64")
+    keys[~whole] = pd.util.hash_array(text[~whole].to_numpy(object), categorize=False)
+    return keys
+
+
+def require_distinct(keys: np.ndarray, column: pd.Series, advice: str) -> None:
+    ordered = np.sort(keys)
+    if (ordered[1:] == ordered[:-1]).any():
+        raise InputError(f"{first_row(column, pd.Index(keys).duplicated())} again. {advice}")
+
+
+def smallest(keys: np.ndarray, count: int) -> np.ndarray:
+    """Positions of the `count` smallest keys, in their order: a sample that ignores row order."""
+    chosen = np.argpartition(keys, count)[:count] if len(keys) > count else np.arange(len(keys))
+    return chosen[np.argsort(keys[chosen])]
+
+
+def joint_keys(frame: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """One uint64 key for each row, the same for rows that agree in all of `columns`."""
+    keys = np.zeros(len(frame), "uint64")
+    for column in columns:
+        keys = mix(keys, 0) + keys_of(frame[column])
+    return keys

@@ -1,0 +1,123 @@
+"""Runs our own functions on Dask workers. Dask is imported only when it is needed."""
+
+import io
+import pickle
+import secrets
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ax_rho.cache import Cache
+from ax_rho.data.batches import BatchPart
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Delayed = Any
+
+# Cache slots that hold summaries, not rows. With them, a worker can refit without reading.
+_SUMMARIES = {"model", "belief", "summary", "layout", "statistics", "pooled"}
+_SUMMARIES |= {"observed", "profile", "enrolled", "repeats", "correction"}
+_SUMMARIES |= {"arms exposure"}
+_BUCKET, _INDEX = "ax_rho bucket", "ax_rho index"
+_in_task = ContextVar("in_task", default=False)
+
+
+def is_dask(table: object) -> bool:
+    return hasattr(table, "__dask_graph__")
+
+
+def shipped(function: Callable[..., Any], *, summaries: bool = False) -> Callable[..., Delayed]:
+    """`function` as a maker of tasks. It is sent once, with all it refers to but the cache's rows.
+
+    Each task unpickles a copy of its own, so tasks share nothing and leave nothing behind.
+    """
+    import cloudpickle
+    import dask
+
+    def is_kept(slot: Hashable) -> bool:
+        return summaries and (slot[0] if isinstance(slot, tuple) else slot) in _SUMMARIES
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if not isinstance(value, Cache):
+                return super().reducer_override(value)
+            return Cache, (), {"_slots": {s: v for s, v in value._slots.items() if is_kept(s)}}
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(function)
+    parcel = dask.delayed(buffer.getvalue(), name=f"ax-rho-{secrets.token_hex(8)}")
+    return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
+
+
+def _run(parcel: bytes, *arguments: Any) -> Any:
+    before = _in_task.set(True)
+    try:
+        return pickle.loads(parcel)(*arguments)
+    finally:
+        _in_task.reset(before)
+
+
+def compute(tasks: Sequence[Delayed]) -> list[Any]:
+    import dask
+
+    return list(dask.compute(*tasks))
+
+
+def each(function: Callable[[Item], Result], items: Sequence[Item], spread: bool) -> list[Result]:
+    """`function` of every item: as Dask tasks if `spread`, and otherwise here."""
+    if not spread or _in_task.get():
+        return [function(item) for item in items]
+    task = shipped(lambda position: function(items[position]))
+    return compute([task(position) for position in range(len(items))])
+
+
+def any_partitioned(parts: Sequence[BatchPart]) -> bool:
+    return any(part.partitioned for part in parts)
+
+
+def by_part(
+    name: Hashable,
+    parts: Sequence[BatchPart],
+    key: Callable[[BatchPart], Any],
+    summarise: Callable[[BatchPart], Result],
+) -> list[Result]:
+    """A small summary of each part, kept in the cache while its `key` stays the same."""
+    found = [part.cache.peek((name, part.slot), key(part)) for part in parts]
+    new = {at: parts[at] for at, summary in enumerate(found) if summary is None}
+    unread = list(new.values())
+    for at, summary in zip(new, each(summarise, unread, any_partitioned(unread)), strict=True):
+        parts[at].cache.put((name, parts[at].slot), key(parts[at]), summary)
+        found[at] = summary
+    return found
+
+
+def addressed(frame: pd.DataFrame, bucket: np.ndarray | int) -> pd.DataFrame:
+    """A table marked for `regroup`, with a bucket for each row."""
+    marked = frame.assign(**{_BUCKET: bucket, _INDEX: frame.index})
+    return marked.astype({_BUCKET: "int64"}).reset_index(drop=True)
+
+
+def regroup(parts: Sequence[Delayed], empty: pd.DataFrame, n_buckets: int) -> list[Delayed]:
+    """The rows of `addressed` tables, bucket by bucket, in no fixed order.
+
+    `empty` has the tables' columns and index, and no rows.
+    """
+    import dask
+    import dask.dataframe as dd
+
+    if n_buckets == 1:
+        buckets = [dask.delayed(pd.concat)(list(parts))]
+    else:
+        with dask.config.set({"dataframe.convert-string": False}):
+            table = dd.from_delayed(list(parts), addressed(empty, 0), verify_meta=False)
+            divisions = [*range(n_buckets), n_buckets - 1]
+            buckets = table.set_index(_BUCKET, divisions=divisions).to_delayed()
+    return [dask.delayed(_unaddressed)(bucket, empty.index.name) for bucket in buckets]
+
+
+def _unaddressed(frame: pd.DataFrame, index_name: Hashable) -> pd.DataFrame:
+    frame = frame.set_index(_INDEX).rename_axis(index_name)
+    return frame.drop(columns=_BUCKET, errors="ignore")

@@ -1,1 +1,0 @@
-"""Estimates from the logged probabilities, which do not need the model to be right."""

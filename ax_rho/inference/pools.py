@@ -1,0 +1,210 @@
+"""The means of arms, or of pools of arms, and their differences from a reference."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.frames import levels, select
+from ax_rho.data.tables.ids import mix
+from ax_rho.errors import InputError
+from ax_rho.inference.estimator import Estimates, estimate_in_parts
+from ax_rho.inference.logged import LoggedUnits, map_blocks
+from ax_rho.inference.measures import Group, Measure
+from ax_rho.inference.scores import Scores, score_arms
+
+MAX_GROUPS = 100
+
+Key = tuple[str, Group]  # a measure's name, and a value of each `by` column
+
+
+@dataclass(frozen=True)
+class Pools:
+    """Sets of arms that share none. A pool's mean is that of an even mix of its arms.
+
+    Attributes:
+        members: (n_pools, n_arms) whether the arm is in the pool.
+        reference: the position of the pool that the others are compared with.
+    """
+
+    members: Tensor
+    reference: int
+
+    @classmethod
+    def of_arms(cls, n_arms: int, reference: int) -> "Pools":
+        return cls(torch.eye(n_arms, dtype=torch.bool), reference)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @cached_property
+    def arms(self) -> Tensor:
+        """The positions of the arms that are in any pool. They are the estimator's rules."""
+        return self.members.any(0).nonzero()[:, 0]
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """(n_pools, n_rules)."""
+        members = self.members[:, self.arms].double()
+        return members / members.sum(1, keepdim=True)
+
+    @cached_property
+    def contrasts(self) -> Tensor:
+        """Each pool's mean, unless it is a rule's, and then each pool's difference."""
+        differences = self.weights - self.weights[self.reference]
+        are_rules = torch.equal(self.weights, torch.eye(len(self.arms)).double())
+        return differences if are_rules else torch.cat([self.weights, differences])
+
+    @property
+    def means(self) -> slice:
+        """Where the pools' means are among the estimator's targets."""
+        return slice(-2 * len(self), -len(self))
+
+    @property
+    def differences(self) -> slice:
+        return slice(-len(self), None)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """Estimates for some pools, over the units to whom they were open.
+
+    Attributes:
+        pools: the pools that were estimated together.
+        positions: (n_pools,) where they are among those asked for.
+        wanted: (n_pools,) whether these are the estimates to report for the pool.
+        n_all_units: the units with an outcome, including those to whom the pools were not open.
+    """
+
+    estimates: Estimates
+    pools: Pools
+    positions: Tensor
+    wanted: Tensor
+    n_all_units: int
+
+    @property
+    def n_units(self) -> int:
+        return int(self.estimates.cells.sums.units.sum())
+
+
+def estimate_pools(
+    snapshot: Snapshot, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str] = ()
+) -> dict[Key, list[Effects]]:
+    """Each pool's estimates, in exactly one of the `Effects` of each measure and group.
+
+    Where an arm was barred to some of a batch's units, nothing can be said of it for them. Its pool
+    and the reference are then estimated again, on the units to whom both were open.
+    """
+    asked = pools.members.nonzero().numpy().tobytes(), pools.reference, *by
+    held = {name: snapshot.answers.peek((name, asked), m) for name, m in measures.items()}
+    if new := {name: measures[name] for name in measures if held[name] is None}:
+        found = _by_population(snapshot, new, pools, by)
+        for name, measure in new.items():
+            held[name] = {key: parts for key, parts in found.items() if key[0] == name}
+            snapshot.answers.put((name, asked), measure, held[name])
+    return {key: parts for found in held.values() for key, parts in found.items()}
+
+
+def _by_population(
+    snapshot: Snapshot, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
+) -> dict[Key, list[Effects]]:
+    everyone = torch.zeros(len(snapshot.arms), dtype=torch.bool)
+    positions, found = torch.arange(len(pools)), {}
+    barred = {}
+    for key, estimates in _estimate(snapshot, measures, pools, by, everyone).items():
+        sums = estimates.cells.sums
+        partly = ((sums.open_units > 0) & (sums.open_units < sums.units)).any(0)
+        barred[key] = everyone.index_put((pools.arms,), partly)
+        wanted = torch.ones(len(pools), dtype=torch.bool)
+        found[key] = [Effects(estimates, pools, positions, wanted, int(sums.units.sum()))]
+    if not found or not (any_barred := torch.stack(list(barred.values())).any(0)).any():
+        return found
+
+    needs = (pools.members | pools.members[pools.reference]) & any_barred
+    population = _population_codes(snapshot, needs)
+    for code in population[needs.any(1)].unique():
+        wanted = (population == code) & needs.any(1)
+        kept = positions[wanted | (positions == pools.reference)]
+        some = Pools(pools.members[kept], int((kept < pools.reference).sum()))
+        open_to = needs[wanted][0]
+        for key, estimates in _estimate(snapshot, measures, some, by, open_to).items():
+            if (barred[key] & open_to).any() and estimates.cells.sums.units.any():
+                whole = found[key][0]
+                found[key][0] = replace(whole, wanted=whole.wanted & ~wanted)
+                found[key].append(Effects(estimates, some, kept, wanted[kept], whole.n_all_units))
+    return found
+
+
+def _population_codes(snapshot: Snapshot, needs: Tensor) -> Tensor:
+    """A number for each row of `needs` (n, n_arms), equal if they are open to the same units."""
+
+    def total(blocks: Iterator[LoggedUnits]) -> Tensor:
+        codes = torch.zeros(len(needs), dtype=torch.float64)
+        for block in blocks:
+            closed = (block.probabilities == 0).double() @ needs.double().T > 0
+            # Small whole numbers, whose sum is exact in any order.
+            marks = mix(block.keys, block.trial_index) % np.uint64(2**20) + np.uint64(1)
+            codes += torch.from_numpy(marks.astype(float)) @ closed.double()
+        return codes
+
+    return torch.stack(map_blocks(snapshot, [], total)).sum(0)
+
+
+def _estimate(
+    snapshot: Snapshot,
+    measures: Mapping[str, Measure],
+    pools: Pools,
+    by: Sequence[str],
+    open_to: Tensor,
+) -> dict[Key, Estimates]:
+    """Estimates over the units to whom all the arms of the mask `open_to` were open."""
+
+    def run(measures: Mapping[str, Measure]) -> dict[Key, Estimates]:
+        targets = list(dict.fromkeys(t for measure in measures.values() for t in measure.targets))
+        groups: set[Group] = set()
+
+        def scored(blocks: Iterator[LoggedUnits]) -> Iterator[tuple[Key, int, Scores]]:
+            for block in blocks:
+                if open_to.any():
+                    is_open = (block.probabilities[:, open_to] > 0).all(1)
+                    block = block.take(np.flatnonzero(is_open))
+                for group, rows in _split(block, by):
+                    groups.add(group)
+                    if len(groups) > MAX_GROUPS:
+                        raise InputError(f"by={list(by)} gives over {MAX_GROUPS} groups.")
+                    for name, measure in measures.items():
+                        if (logged := measure.logged(rows, group)) is not None:
+                            yield (name, group), rows.trial_index, score_arms(logged, pools.arms)
+
+        def each_part(total: Callable) -> list:
+            return map_blocks(snapshot, targets, lambda blocks: total(scored(blocks)))
+
+        return estimate_in_parts(each_part, pools.contrasts)
+
+    def means_of(measure: Measure) -> dict[Group, Estimates]:
+        return {group: estimates for (_, group), estimates in run({"": measure}).items()}
+
+    ready = {name: m.prepared(means_of, pools.members, pools.means) for name, m in measures.items()}
+    return {key: ready[key[0]].finished(key[1], found) for key, found in run(ready).items()}
+
+
+def _split(block: LoggedUnits, by: Sequence[str]) -> Iterator[tuple[Group, LoggedUnits]]:
+    if len(block.arm) == 0:
+        return
+    if not by:
+        yield (), block
+        return
+    column = select(block.units, [], "units", by[:1])
+    if by[0] not in column:
+        raise InputError(
+            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {by[0]!r}. "
+            "Columns are stored with get_next_batch(units, keep=[...])."
+        )
+    codes, labels = levels(column[by[0]].reindex(block.units.index), MAX_GROUPS)
+    for code, label in enumerate(labels):
+        for others, rows in _split(block.take(np.flatnonzero(codes == code)), by[1:]):
+            yield (label, *others), rows

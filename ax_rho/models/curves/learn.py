@@ -1,0 +1,110 @@
+"""From a sample of outcomes to the curves that it supports, if any."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ax_rho.linalg import identity_like
+from ax_rho.models.curves.basis import CurvedBasis, Curves, matern, whitening
+from ax_rho.models.curves.relevance import learn_metric
+from ax_rho.models.curves.residuals import Residuals, linear_residuals
+from ax_rho.models.curves.screen import Signs, screen
+from ax_rho.models.hierarchical import TYPICAL_INTERACTION
+from ax_rho.models.sample import Sample
+
+# The chance that a test lets curves in when there are none. They would cost time and little else.
+# It falls in proportion past this many rows, where time counts and real curves are plain to see.
+TEST_LEVEL, MANY_ROWS = 0.02, 4000
+FEWEST_ROWS = 100
+# Landmarks leave in exported policies, so each is a mean of this many rows or more, never a person.
+BLEND = 5
+# Residuals under this share of the outcome's variance are the fit's own rounding.
+EXACT_FIT = 1e-5
+FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # Between these, four times the root of the rows.
+MOST_SHARED, FEWEST_COLUMNS = 48, 4
+# A column is kept if an arm's units would say at least this much of it, against its prior's 1.
+LEAST_INFORMATION = 0.05
+# Arms times columns squared, past which curves get fewer columns.
+MOST_ELEMENTS = 4_000_000
+
+
+def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[Curves, Tensor]:
+    """The leading principal components of a kernel's Nyström columns; what they leave over."""
+    metric, ratio = learn_metric(rows, signs.relevance)
+    count = int(4 * (scale_up * len(rows.residual)) ** 0.5)
+    count = min(max(count, FEWEST_LANDMARKS), MOST_LANDMARKS, len(rows.residual) // BLEND)
+    landmarks = (rows.landmarks(metric, count, passes=2, fewest=BLEND) @ metric).double()
+    mixing = whitening(landmarks, 1e-4)
+    kernel = matern(rows.features @ metric, landmarks.float())
+    mean = kernel.mean(0)
+    columns = (kernel - mean) @ mixing.float()
+    variance, directions = torch.linalg.eigh((columns.T @ columns / len(columns)).double())
+    total = variance.sum().clamp_min(1e-12)
+    share, directions = variance.flip(0) / total, directions.flip(1)
+    units = scale_up * float(rows.weight.sum()) / len(rows.sizes)
+    useful = int((share * (ratio * units) > LEAST_INFORMATION).sum())
+    width = min(most, count // 2, max(useful, min(FEWEST_COLUMNS, int((share > 1e-6).sum()))))
+    directions = directions[:, :width] / total.sqrt()
+    mixing = (mixing @ directions).float()
+    size = float(rows.variance * ratio / (1 + ratio)) ** 0.5
+    shared = len(rows.sizes) == 1
+    curves = Curves(
+        centre=rows.centre,
+        metric=rows.scaling @ metric,
+        landmarks=landmarks.float(),
+        mixing=mixing,
+        offset=mean.double() @ mixing.double(),
+        shared_size=size if shared else size / 3,
+        arm_size=min(size, TYPICAL_INTERACTION) if shared else size,
+    )
+    if not shared:
+        return curves, rows.residual
+    columns = columns @ directions.float()
+    sums = rows.gram(columns, rows.residual[:, None])[0]
+    gram = ratio * sums[:-1, :-1]
+    coefficients = torch.linalg.solve(gram + identity_like(gram), ratio * sums[:-1, -1])
+    return curves, rows.residual - columns @ coefficients
+
+
+@torch.inference_mode(False)
+def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> CurvedBasis | None:
+    """A basis for the curves and interactions that a sample shows, or None if it shows none.
+
+    Curves that all arms share, and those in the differences between arms, get a distance each:
+    the features that matter for one need not matter for the other.
+
+    Args:
+        sample: Rows of the experiment.
+        n_arms: How many arms it has, which limits the number of columns.
+        n_rows: How many rows the sample stands for. More rows earn more columns.
+
+    Example:
+        >>> import torch
+        >>> x = torch.linspace(-2, 2, 400, dtype=torch.float64)
+        >>> design, arm = torch.stack([x**0, x], 1), torch.arange(400) % 2
+        >>> noise = torch.randn(400, generator=torch.Generator().manual_seed(0)) / 2
+        >>> learn_curves(Sample.of(design, arm, arm * x + noise), 2) is None
+        True
+        >>> learn_curves(Sample.of(design, arm, arm * x**2 + noise), 2).n_extra > 0
+        True
+    """
+    if len(sample) < FEWEST_ROWS or (rows := linear_residuals(sample)) is None:
+        return None
+    room = int((MOST_ELEMENTS / n_arms) ** 0.5) - len(rows.centre)
+    if room < 2 * FEWEST_COLUMNS or rows.variance < EXACT_FIT:
+        return None
+    scale_up = (n_rows or len(sample)) / len(sample)
+    level = TEST_LEVEL * min(1, MANY_ROWS / len(sample))
+    shared, by_arm = screen(rows)
+    found = []
+    if shared.p_value < level and shared.p_value <= by_arm.p_value:
+        curves, left = _curves(rows.pooled(), shared, scale_up, min(MOST_SHARED, room // 2))
+        found.append(curves)
+        rows = replace(rows, residual=left)
+        room, by_arm = room - curves.width, screen(rows)[1]
+    if by_arm.p_value < level:
+        # With the arms' slopes left out, the kernel would be fitted to a smooth curve's ripples.
+        rows = replace(rows, residual=rows.residual + rows.fitted(rows.features, rows.arm_slopes))
+        found.append(_curves(rows, by_arm, scale_up, room)[0])
+    return CurvedBasis(tuple(found)) if found else None

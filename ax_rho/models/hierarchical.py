@@ -1,0 +1,359 @@
+"""The outcome model, with its scales learned from the data or given.
+
+    outcome = level + batch effect + shared slopes' x + arm effect + arm slopes' x + noise
+
+Kernels, formulas and curves add further groups of terms. docs/methods.md has the mathematics.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ax_rho.data.prior import Prior
+from ax_rho.linalg import identity_like
+from ax_rho.models.posterior import Posterior, Scales, Update, condition
+from ax_rho.models.statistics import Statistics, in_periods
+
+# Log-normal hyperpriors on each group's standard deviation, in units of the outcome's own.
+TYPICAL_ARM_EFFECT = 0.15
+TYPICAL_INTERACTION = 0.05
+TYPICAL_SHARED_SLOPE = 0.3
+TYPICAL_BATCH_EFFECT = 0.1
+LOG_SD_SPREAD = 1.25
+# Between the log scales of the parameters' main effects: a few levels say little of one scale.
+MAIN_EFFECT_CORRELATION = 0.7
+VAGUE_LEVEL_SD = 10.0
+MOST_SHARED_CURVES = 48
+# Gaussian observations' worth of pull from an arm's noise towards the pooled noise.
+NOISE_POOLING = 20.0
+# Noise-free data would otherwise make the precision infinite.
+LEAST_NOISE_SHARE = 1e-7
+CAUTIOUS_WIDENING = 5.0
+# Of a rate p, in multiples of p (1 - p). Batches and features explain a part of it.
+RATE_VARIANCE = 0.5, 1.1
+MAX_ITERATIONS = 30
+# Iterations on curves, or on this many arms times columns cubed, are dear, so they stop sooner.
+SETTLED_LOG_CHANGE, SETTLED_IF_DEAR, DEAR = 0.1, 0.5, 10**8
+
+
+@dataclass(frozen=True)
+class SharedTerms:
+    """Coefficients with one learned scale: term j adds `x[column] * loading[a, j]`, by column."""
+
+    loading: Tensor  # (n_arms, n_loadings)
+    columns: tuple[int, ...] = (0,)
+    is_interaction: bool = False  # among arm descriptors; those are expected to be smaller
+
+
+@dataclass(frozen=True)
+class CurveTerms:
+    """Columns with one learned scale for what all arms share, and one for what each arm adds."""
+
+    width: int
+    # Typical standard deviations, in units of the outcome's own.
+    shared_size: float | Tensor | None  # None if the arms share nothing
+    arm_size: float | Tensor
+    # Each arm's multiple of `arm_size`, (..., n_arms). With it, that scale is taken as given.
+    by_arm: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Which terms the model has. None means every column after the constant, up to the curves."""
+
+    terms: tuple[SharedTerms, ...] = ()
+    shared_columns: tuple[int, ...] | None = None
+    arm_columns: tuple[int, ...] | None = None
+    arm_effects: bool = True
+    curves: tuple[CurveTerms, ...] = ()  # on the last columns, in order
+
+
+DEFAULT_STRUCTURE = Structure()
+
+
+class _Group(NamedTuple):
+    """Coefficients with one scale: shared by arms through `loading`, or else each arm's own."""
+
+    columns: tuple[int, ...]
+    typical: float | Tensor
+    loading: Tensor | None = None  # (n_arms, n_loadings)
+    by_arm: Tensor | None = None
+    is_main: bool = False  # a main effect of one of the arms' parameters
+    is_learned: bool = True
+    is_widened: bool = True  # in a cautious fit
+
+
+def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Group]:
+    start = n_columns - sum(curves.width for curves in structure.curves)
+    slopes = tuple(range(1, start))
+    shared = slopes if structure.shared_columns is None else structure.shared_columns
+    own = slopes if structure.arm_columns is None else structure.arm_columns
+    groups = [
+        _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False),
+        _Group((), TYPICAL_BATCH_EFFECT, is_widened=False),
+        _Group(shared, TYPICAL_SHARED_SLOPE, every_arm),
+        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT),
+        _Group(own, TYPICAL_INTERACTION, is_widened=False),
+    ]
+    for terms in structure.terms:
+        is_main = 0 in terms.columns and not terms.is_interaction
+        typical = TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION
+        groups.append(_Group(terms.columns, typical, terms.loading.to(every_arm), is_main=is_main))
+    for curves in structure.curves:
+        columns, start = tuple(range(start, start + curves.width)), start + curves.width
+        if curves.shared_size is not None:
+            common = columns[:MOST_SHARED_CURVES]
+            groups.append(_Group(common, curves.shared_size, every_arm, is_widened=False))
+        own_curves = _Group(columns, curves.arm_size, by_arm=curves.by_arm, is_widened=False)
+        groups.append(own_curves._replace(is_learned=curves.by_arm is None))
+    return groups
+
+
+class _Layout:
+    """The prior's loadings at unit scale, and the group whose scale each one takes."""
+
+    BATCH = 1
+
+    def __init__(self, structure: Structure, data: Statistics) -> None:
+        n_arms, n_columns = data.moment.shape[-2:]
+        identity = identity_like(data.gram)
+        self.groups = _groups(structure, n_columns, identity.new_ones(n_arms, 1))
+        self.own, blocks = identity.new_zeros(1, n_columns), []
+        own_group, factor_group = [self.BATCH] * n_columns, []
+        for number, group in enumerate(self.groups):
+            chosen = identity[:, list(group.columns)]
+            if group.loading is not None:
+                blocks.append((chosen[..., None] * group.loading[:, None, None]).flatten(-2))
+                factor_group += [number] * blocks[-1].shape[-1]
+                continue
+            multiple = 1 if group.by_arm is None else group.by_arm[..., None]
+            self.own = self.own + chosen.sum(-1) * multiple
+            for column in group.columns:
+                own_group[column] = number
+        self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
+        batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
+        self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
+        is_dear = structure.curves or n_arms * n_columns**3 > DEAR
+        self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
+
+    def hyperprior(self, variance: Tensor, column_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., n_groups) and the precision matrix of the groups' log variances."""
+        # A group's typical size is shared out among its columns.
+        shares = [
+            group.typical**2 / column_variance[..., list(group.columns)].sum(-1).clamp_min(1)
+            for group in self.groups
+        ]
+        main = variance.new_tensor([group.is_main for group in self.groups])
+        correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
+        precision = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
+        return (variance[..., None] * torch.stack(shares, -1)).log(), precision
+
+    def prior(self, sd: Tensor, noise: Tensor, level: Tensor) -> Scales:
+        """The prior for group scales `sd` (..., n_groups)."""
+        n_columns = self.own.shape[-1]
+        scale = sd[..., self.group[: n_columns + self.n_factors]]
+        return Scales(
+            level=level,
+            own=self.own * scale[..., None, :n_columns],
+            shared=self.shared * scale[..., None, None, n_columns:],
+            noise_variance=noise,
+            batch_variance=sd[..., self.BATCH] ** 2,
+        )
+
+    def by_group(self, own: Tensor, factors: Tensor) -> Tensor:
+        totals = own.new_zeros(*own.shape[:-2], len(self.groups))
+        return totals.index_add(-1, self.group, torch.cat([own.sum(-2), factors], -1))
+
+
+def no_data(n_arms: int, n_columns: int, like: Tensor, *leading: int) -> Statistics:
+    """Statistics of no batch at all, with the dtype and device of `like`."""
+
+    def zeros(*shape: int) -> Tensor:
+        return like.new_zeros((*leading, *shape))
+
+    return Statistics(
+        centre=zeros(),
+        gram=zeros(n_arms, n_columns, n_columns),
+        moment=zeros(n_arms, n_columns),
+        square=zeros(n_arms),
+        count=zeros(n_arms),
+        batch_design=zeros(n_arms, n_columns, 0),
+        batch_outcome=zeros(n_arms, 0),
+        spread=zeros(3),
+    )
+
+
+def fit(
+    data: Statistics,
+    *,
+    prior: Prior | None = None,
+    structure: Structure = DEFAULT_STRUCTURE,
+    past_batches: int = 0,
+    cautious: bool = False,
+    noise_variance: float | None = None,
+) -> Posterior:
+    """The posterior given `data`, under `prior` or under scales learned by marginal likelihood.
+
+    The first `past_batches` batches come from another experiment, and set the reported level
+    only while there is no other. `cautious` widens the learned scales before the last update:
+    a guardrail must not take an arm for safe because the others are. With `noise_variance`,
+    only the scales are learned.
+    """
+    shifts = prior is None or prior.batch_effects > 0
+    data = in_periods(data, past_batches, shifts=shifts)[0]
+    layout = _Layout(structure, data)
+    reference = data.batch_design[..., 0, :].sum(-2)
+    if past_batches < reference.shape[-1]:
+        reference[..., :past_batches] = 0
+    if prior is None:
+        standard, mean, scale, variance = _standardised(data)
+        with torch.inference_mode():  # It trims the overhead of each of many small steps.
+            fitted = _learn(layout, standard, variance, reference, cautious, noise_variance)
+        del standard
+        parts = fitted.mean[..., None], fitted.own, fitted.shared
+        coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
+        noise, batch = fitted.noise_variance.clone(), fitted.batch_variance.clone()
+        return Posterior(coefficients[..., 0], own, shared, noise, batch)
+    variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
+    variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
+    stated = layout.prior(
+        data.gram.new_tensor(variances).sqrt().expand(*data.centre.shape, -1),
+        torch.full_like(data.square, prior.noise_variance),
+        torch.full_like(data.centre, prior.mean),
+    )
+    posterior = condition(stated, data, reference).posterior
+    # Factors that the prior leaves out would only slow the planner.
+    used = posterior.shared.flatten(0, -2).any(0)
+    return replace(posterior, shared=posterior.shared[..., used])
+
+
+def _standardised(data: Statistics) -> tuple[Statistics, Tensor, Tensor, Tensor]:
+    """The sums for columns `(x - mean) * scale`, which are centred with a spread of at most 1.
+
+    Returns them with `mean` and `scale` (..., 1, n_columns, 1), and the columns' new variances.
+    """
+    total = data.weight.sum(-1, keepdim=True).clamp_min(1e-300)
+    mean = data.gram[..., 0, :].sum(-2) / total
+    mean[..., 0] = 0
+    variance = (data.gram.diagonal(dim1=-2, dim2=-1).sum(-2) / total - mean**2).clamp_min(0)
+    mean, scale = mean[..., None, :, None], variance.clamp_min(1).rsqrt()[..., None, :, None]
+
+    def by_rows(sums: Tensor) -> Tensor:
+        return torch.addcmul(sums, mean, sums[..., :1, :], value=-1).mul_(scale)
+
+    if data.gram.shape[-1] > 1:
+        data = replace(
+            data,
+            gram=by_rows(by_rows(data.gram).mT).mT,
+            moment=by_rows(data.moment[..., None])[..., 0],
+            batch_design=by_rows(data.batch_design),
+        )
+    return data, mean, scale, variance.clamp_max(1)
+
+
+def _in_own_units(coefficients: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """Coefficients (..., n_arms, n_columns, any) on standardised columns, for the original ones."""
+    coefficients = coefficients * scale
+    if coefficients.shape[-2] > 1:
+        coefficients[..., :1, :] -= mean.mT @ coefficients
+    return coefficients
+
+
+def outcome_variance(data: Statistics) -> Tensor:
+    """Variance within batches; failing that overall; failing that the level sets the unit."""
+    count = data.count.sum(-1).clamp_min(1)
+    overall = data.square.sum(-1) / count
+    within = data.spread[..., 0] / count
+    variance = torch.where(within > 1e-8 * overall, within, overall)
+    constant = variance <= (1e-14 * data.centre) ** 2
+    return torch.where(constant, torch.where(data.centre == 0, 1.0, data.centre**2), variance)
+
+
+def outcome_kurtosis(data: Statistics, variance: Tensor) -> Tensor:
+    """The fourth moment within batches, over `variance` squared.
+
+    Sums made from means, or from condensed rows, have lost it. A rate's follows from its mean,
+    and a rate shows itself by having about the variance that its mean implies.
+    """
+    count, rate = data.count.sum(-1).clamp_min(1), data.centre.abs()
+    seen, implied = data.spread[..., 1] / count / variance**2, rate * (1 - rate)
+    is_rate = (variance > RATE_VARIANCE[0] * implied) & (variance < RATE_VARIANCE[1] * implied)
+    return torch.where(is_rate & (2 * seen < (of_rate := 1 / implied - 3)), of_rate, seen)
+
+
+def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
+    """Each arm's residual variance, pulled towards the pooled one, (..., n_arms)."""
+    freedom = (data.count - update.fitted_freedom).clamp_min(0)
+    count = data.count.sum(-1).clamp_min(1)
+    anchor = (10 / count).clamp_max(1)  # Decides only when the residuals say next to nothing.
+    pooled = (update.residual_square.sum(-1) + anchor * variance) / (freedom.sum(-1) + anchor)
+    # Rare or heavy-tailed outcomes say less about their own variance: an arm with no success
+    # yet is not a quiet one.
+    pull = (NOISE_POOLING * ((outcome_kurtosis(data, variance) - 1) / 2).clamp_min(1))[..., None]
+    noise = (update.residual_square + pull * pooled[..., None]) / (freedom + pull)
+    return noise.maximum(LEAST_NOISE_SHARE * variance[..., None])
+
+
+def _learn(
+    layout: _Layout,
+    data: Statistics,
+    column_variance: Tensor,
+    reference: Tensor,
+    cautious: bool,
+    known_noise: float | None,
+) -> Posterior:
+    """Fisher scoring on the log variances of the groups, alternating with the noise."""
+    variance = outcome_variance(data)
+    centre, stiffness = layout.hyperprior(variance, column_variance)
+    held = [number for number, group in enumerate(layout.groups) if not group.is_learned]
+    log_variance = centre.clone()
+    between = (data.square.sum(-1) - data.spread[..., 0]) / data.count.sum(-1).clamp_min(1)
+    log_variance[..., layout.BATCH] = between.maximum(centre[..., layout.BATCH].exp()).log()
+    noise = variance[..., None].expand_as(data.square)
+    if known_noise is not None:
+        noise = torch.full_like(noise, known_noise)
+    reach = torch.full_like(centre, 2.0)
+    step = torch.zeros_like(centre)
+    settled = torch.zeros_like(variance, dtype=torch.bool)[..., None]
+
+    def update_at(log_variance: Tensor, noise: Tensor) -> Update:
+        prior = layout.prior((log_variance / 2).exp(), noise, data.centre)
+        return condition(prior, data, reference)
+
+    update: Update | None = None
+    for iterations_left in reversed(range(MAX_ITERATIONS)):
+        update = update_at(log_variance, noise)
+        own_learned, factor_learned = 1 - update.own_variance, 1 - update.factor_variance
+        slope = layout.by_group(
+            update.own_mean**2 - own_learned, update.factor_mean**2 - factor_learned
+        )
+        curvature = layout.by_group(own_learned**2, factor_learned**2) + slope.clamp_min(0) / 2
+        pull = slope / 2 - (log_variance - centre) @ stiffness
+        hessian = torch.diag_embed(curvature / 2) + stiffness
+        proposal = torch.linalg.solve(hessian, pull[..., None])[..., 0]
+        proposal[..., held] = 0
+        # The curvature is approximate, so a reversal shortens that group's stride.
+        reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
+        step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
+        new_noise = _noise(update, data, variance) if known_noise is None else noise
+        change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
+        settled = settled | (change < layout.tolerance)
+        if settled.all() or not iterations_left:
+            break
+        update = None  # With many arms and columns, two would not fit in memory.
+        log_variance = torch.where(settled, log_variance, log_variance + step)
+        noise = torch.where(settled, noise, new_noise)
+    if cautious:
+        widened = log_variance.maximum(centre) + 2 * math.log(CAUTIOUS_WIDENING)
+        kept = [number for number, group in enumerate(layout.groups) if not group.is_widened]
+        widened[..., kept] = log_variance[..., kept]
+        posterior = update_at(widened, noise).posterior
+        # One batch shows nothing of drift, and a guess at it would swamp any absolute bound.
+        return replace(
+            posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
+        )
+    assert update is not None
+    return update.posterior

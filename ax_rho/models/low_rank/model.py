@@ -1,0 +1,135 @@
+"""The low-rank model: hundreds of arms and features that share a few factors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ax_rho.cache import Cache
+from ax_rho.data.observations import PAST, BatchRows, UnitRows
+from ax_rho.models.amounts import Amounts
+from ax_rho.models.belief import LinearBelief, Observations, as_units
+from ax_rho.models.checkpoints import amounts_of, bounds
+from ax_rho.models.default import DefaultModel
+from ax_rho.models.low_rank.arm_rows import Rows, joined
+from ax_rho.models.low_rank.condense import condensed
+from ax_rho.models.low_rank.draws import linear_posterior
+from ax_rho.models.low_rank.enhancement import is_small
+from ax_rho.models.low_rank.levels import LevelChange, level_change
+from ax_rho.models.low_rank.sampler import LowRankFit, fit_low_rank
+
+CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
+# A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
+MOST_NUMBERS = 1 << 20
+PARTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class LowRankModel:
+    """Arms' slopes that share a few factors, with the default model's kinds of outcome and change.
+
+    With too few arms or columns for low rank to help, this is the default model.
+    """
+
+    rank: int | None = None
+    noise_variance: float | None = None  # of the objective
+
+    def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
+        noise = None if observations.weight is None else self.noise_variance
+        small = is_small(observations.n_arms, observations.encoding.width, self.rank)
+        if (small and noise is None) or not observations.batches:
+            return DefaultModel().fit(observations, generator)
+        # In the objective's own sign and unit, as the sampler that REAL plans with is.
+        rows, weight = all_rows(rows_by_batch(observations)), observations.weight or 1.0
+        rows, amounts = replace(rows, outcome=weight * rows.outcome), _amounts(observations)
+        if small:
+            fitted = LinearBelief(linear_posterior(rows, noise))
+        else:
+            memory = section(observations.memory, CHAIN)
+            fit = fit_low_rank(rows, generator, rank=self.rank, noise_variance=noise, memory=memory)
+            if amounts is not None:
+                doubts = weight**2 * amounts.arm_doubt, weight**2 * amounts.level_doubt
+                fit = replace(fit, belief=fit.belief.moved(0.0, *doubts, generator=generator))
+            drifts = len(observations.batches) > 1
+            fitted = LinearBelief(fit.summary(drifts))
+            if (change := level_change(rows, fit.belief.mean)) is not None:
+                fitted = LinearBelief(
+                    as_of_now(fit, change, generator).summary(drifts),
+                    overall=fitted.posterior,
+                    change_variance=change.step_variance,
+                )
+        fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
+        return replace(fitted, bounds=bounds(observations), amounts=amounts)
+
+
+def as_of_now(fit: LowRankFit, change: LevelChange, generator: torch.Generator) -> LowRankFit:
+    """The fit with the arms' levels as they are for the next batch."""
+    doubts = change.variance, change.common_variance
+    return replace(fit, belief=fit.belief.moved(change.shift, *doubts, generator=generator))
+
+
+def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    """The entries of a memory whose keys start with "name."."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): t for key, t in memory.items() if key.startswith(prefix)}
+
+
+def _amounts(observations: Observations) -> Amounts | None:
+    # A guardrail is a bound on the mean, large values and all.
+    return None if observations.cautious else amounts_of(observations)
+
+
+def _part_rows(part: UnitRows, label: int, amounts: Amounts | None, condense: bool) -> Rows:
+    if amounts is not None and part.within_variance is None:
+        part = replace(part, outcome=amounts(part.outcome))
+    part = as_units(part)
+    assert part.weight is not None
+    key = (
+        torch.arange(len(part.arm)) if part.keys is None else torch.tensor(part.keys.view("int64"))
+    )
+    batch = torch.full_like(part.arm, label)
+    rows = Rows(part.design, part.arm, part.outcome, part.weight, batch, n_arms=0, key=key)
+    return condensed(rows) if condense else rows
+
+
+def _batch_rows(batch: BatchRows, width: int, amounts: Amounts | None) -> Rows:
+    """A batch's rows, in an order that does not depend on how its table was sorted or split."""
+    condense = batch.n_rows * width > MOST_NUMBERS
+    read = partial(_part_rows, label=batch.label, amounts=amounts, condense=condense)
+    parts: list[Rows] = []
+    for start in range(0, len(batch.parts), PARTS_AT_ONCE):
+        parts += replace(batch, parts=batch.parts[start : start + PARTS_AT_ONCE]).map(read)
+        parts = [condensed(joined(parts))] if condense and len(parts) > 1 else parts
+    rows = joined(parts)
+    assert rows.key is not None
+    by_key = rows.key.argsort(stable=True)
+    return rows.subset(by_key[rows.arm[by_key].argsort(stable=True)])
+
+
+def rows_by_batch(
+    observations: Observations, only: Sequence[BatchRows] | None = None
+) -> dict[int, Rows]:
+    """Each batch's rows by its label, with heavy tails steadied, on the experiment's device.
+
+    A large batch is a few rows for each arm, however many units it had.
+    """
+    amounts, encoding, n_arms = _amounts(observations), observations.encoding, observations.n_arms
+    shape = encoding, amounts, n_arms, observations.device
+    kept = observations.cache.get(("low rank rows", amounts is None), shape, Cache)
+
+    def read(batch: BatchRows) -> Rows:
+        rows = _batch_rows(batch, encoding.width, amounts)
+        return replace(rows, n_arms=n_arms, is_heavy_tailed=amounts is not None).to(
+            observations.device
+        )
+
+    batches = observations.batches if only is None else only
+    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in batches}
+
+
+def all_rows(by_batch: Mapping[int, Rows]) -> Rows:
+    past = sum(label <= PAST for label in by_batch)
+    rows = replace(joined(list(by_batch.values())), past_batches=past)
+    return rows.with_even_noise() if rows.is_heavy_tailed else rows

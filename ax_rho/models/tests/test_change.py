@@ -1,0 +1,152 @@
+from dataclasses import fields
+
+import pytest
+import torch
+
+from ax_rho.data.prior import Prior
+from ax_rho.models import change, statistics
+from ax_rho.models.change import fit_changing
+from ax_rho.models.hierarchical import fit
+from ax_rho.models.statistics import Statistics, combine, in_periods, summarise
+from ax_rho.models.tests.reference import F64, dense_covariance, normal, seeded
+
+
+def sums_of(means, counts, seed=0):
+    """Batches with unit noise, from each one's means and counts by arm."""
+    generator, parts = seeded(seed), []
+    for mean, count in zip(means, counts, strict=True):
+        arm = torch.repeat_interleave(torch.tensor(count))
+        outcome = torch.tensor(mean, dtype=F64)[arm] + normal(generator, len(arm))
+        parts.append(summarise(torch.ones(len(arm), 1, dtype=F64), arm, outcome, len(mean)))
+    return combine(parts)
+
+
+def gap(posterior):
+    """The second arm's lead over the first, and its standard deviation."""
+    covariance = dense_covariance(posterior)
+    variance = covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1]
+    return float(posterior.mean[1, 0] - posterior.mean[0, 0]), float(variance.sqrt())
+
+
+def test_the_evidence_is_that_of_a_dense_gaussian():
+    generator, span = seeded(0), torch.tensor([3.0, 2, 1, 1], dtype=F64)
+    means, precision = normal(generator, 3, 4) / 5, 50 * normal(generator, 3, 4).exp()
+    steps = torch.tensor([0, 2.5, 1.5, 1], dtype=F64)
+    walk, time = steps.sqrt().expand(4, -1).tril(), steps.cumsum(0)
+    walking, wobbling = time.minimum(time[:, None]), torch.diag(1 / span)
+    own, left = change._by_arm(precision * means, precision, span, walk)
+    sizes = torch.tensor([[0.1], [0.05]], dtype=F64)
+    found = own.sum(-1) + change._shared_evidence(left.sum(-3), *sizes, walk, span)[:, 0]
+
+    laws = [0 * walking, *(s**2 * law for law in (walking, wobbling) for s in change.SIZES)]
+    shared = torch.kron(torch.ones(3, 3, dtype=F64), 0.1**2 * walking + 0.05**2 * wobbling)
+    expected = torch.stack(
+        [
+            torch.distributions.MultivariateNormal(
+                torch.zeros(12, dtype=F64),
+                torch.block_diag(*[1 + law] * 3) + shared + torch.diag(1 / precision.flatten()),
+            ).log_prob(means.flatten())
+            for law in laws
+        ]
+    )
+    torch.testing.assert_close(found - found[0], expected - expected[0])
+
+
+def test_steady_effects_leave_the_fit_as_it_was():
+    runs = [sums_of([[0, 0.2, 0.1]] * 10, [[200] * 3] * 10, seed) for seed in range(20)]
+    ratios = [gap(fit_changing(data).now)[1] / gap(fit(data))[1] for data in runs]
+    assert sum(ratio == 1 for ratio in ratios) >= 14 and sum(ratios) / 20 < 1.15
+
+
+def test_now_follows_a_change_and_overall_describes_the_run():
+    fitted = fit_changing(sums_of([[0.3, 0]] * 8 + [[0, 0.3]] * 4, [[1000, 1000]] * 12))
+    (now, sd), (overall, _) = gap(fitted.now), gap(fitted.overall)
+    assert abs(now - 0.3) < 2 * sd < 0.4
+    assert overall == pytest.approx(-0.1, abs=0.04)
+
+
+def test_doubt_about_a_dropped_arm_grows():
+    means = [[0.1 * t, 0, 0.15 * abs(t - 6)] for t in range(14)]
+    counts = [[500, 500 * (t < 8), 500] for t in range(14)]
+    early, late = (gap(fit_changing(sums_of(means[:n], counts[:n])).now)[1] for n in (8, 14))
+    assert late > 1.3 * early
+
+
+def test_one_arm_may_change_while_the_leader_stays_still():
+    data = sums_of([[0.3, 0]] * 8 + [[0.3, 0.8]] * 4, [[3000, 100]] * 12)
+    fitted = fit_changing(data)
+    assert gap(fit(data))[0] < 0.1 and gap(fitted.now)[0] > 0.3
+    assert fitted.change_variance[1] > 10 * fitted.change_variance[0]
+
+
+@pytest.mark.parametrize("path", [lambda t: (0.1 * t, 0.1 * t), lambda t: (0, 0.3 * (-1) ** t)])
+def test_neither_a_shared_trend_nor_a_wobble_is_chased(path):
+    means = [[path(t)[0], path(t)[1] + 0.1] for t in range(12)]
+    assert gap(fit_changing(sums_of(means, [[1000] * 2] * 12)).now)[0] == pytest.approx(
+        0.1, abs=0.05
+    )
+
+
+def test_wobbles_leave_the_lasting_effect_in_doubt():
+    data = sums_of([[0, 0.3 * (-1) ** t] for t in range(12)], [[1000] * 2] * 12)
+    assert gap(fit_changing(data).now)[1] > 3 * gap(fit(data))[1]
+
+
+def test_runs_fitted_together_are_fitted_as_if_alone():
+    runs = [sums_of([[0, 0]] * 3 + [[0, jump]] * 3, [[400] * 2] * 6, 1) for jump in (0, 1, 0.5)]
+    stacked = Statistics(
+        *(torch.stack([getattr(r, f.name) for r in runs]) for f in fields(runs[0]))
+    )
+    together = fit_changing(stacked)
+    assert together.change_variance.any(-1).tolist() == [False, True, True]
+    for index, run in enumerate(runs):
+        alone = fit_changing(run).now
+        torch.testing.assert_close(together.now.mean[index], alone.mean)
+        torch.testing.assert_close(together.now.arm_covariance()[index], alone.arm_covariance())
+
+
+def targeted_run(n_batches=60):
+    """Batch effects that follow the shares, and an assignment that soon follows the feature."""
+    generator, parts = seeded(0), []
+    for t in range(n_batches):
+        x, noise, choice = normal(generator, 3, 100)
+        arm = (choice + min(t, 4) * x + 2 * (t % 2) > 1).long()
+        outcome = t % 2 + t / 20 + arm * (0.2 + x) + noise / 2
+        parts.append(summarise(torch.stack([x**0, x], 1), arm, outcome, 2))
+    return combine(parts)
+
+
+def test_periods_give_the_answer_of_an_effect_for_every_batch(monkeypatch):
+    data = targeted_run()
+    pooled, span = in_periods(data)
+    assert span.sum() == 60 and len(span) == statistics.MOST_PERIODS and span[-4:].eq(1).all()
+    found = fit(pooled)
+    monkeypatch.setattr(statistics, "MOST_PERIODS", 60)
+    exact = fit(data)
+    assert ((found.mean - exact.mean).abs() < exact.arm_covariance().diagonal(0, 1, 2).sqrt()).all()
+
+
+def test_a_prior_without_batch_effects_stays_exact_in_a_long_run():
+    data, prior = targeted_run(), Prior(noise_variance=1, arm_effects=1, arm_slopes=1)
+    found = fit(data, prior=prior)
+    expected = torch.linalg.solve(
+        data.gram + torch.eye(2), data.moment + data.centre * data.gram[..., 0]
+    )
+    torch.testing.assert_close(found.mean, expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_two_clicks_in_a_small_cell_are_no_change_even_when_only_means_are_given(sign):
+    clicks = [[9, 11, 1, 2], [31, 30, 0, 0], [27, 38, 0, 0], [30, 29, 0, 0], [37, 26, 2, 0]]
+    units = [[400] * 4, [1256, 1404, 31, 70], *[[1900, 1900, 20, 20]] * 3]
+    by_unit, by_mean = [], []
+    for hits, count in zip(torch.tensor(clicks), torch.tensor(units), strict=True):
+        arm, rate, one = torch.repeat_interleave(count), hits / count.double(), torch.ones(1, 1)
+        clicked = torch.cat([torch.arange(n) < k for n, k in zip(count, hits, strict=True)])
+        by_unit.append(summarise(one.double().expand(len(arm), 1), arm, sign * clicked.double(), 4))
+        within = rate * (1 - rate) * count / (count - 1)
+        rows = one.double().expand(4, 1), torch.arange(4), sign * rate
+        by_mean.append(summarise(*rows, 4, count.double(), within))
+    exact, found = (fit_changing(combine(parts)).now.mean for parts in (by_unit, by_mean))
+    assert (sign * found).argmax() < 2
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)

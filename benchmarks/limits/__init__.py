@@ -1,0 +1,1 @@
+"""What limits prevent, and what they cost."""

@@ -1,0 +1,1 @@
+"""The manual's printed outputs and plots."""

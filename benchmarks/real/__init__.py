@@ -1,0 +1,1 @@
+"""REAL-Bandit and its rivals."""

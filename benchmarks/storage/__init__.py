@@ -1,0 +1,1 @@
+"""Crashes, long sequences and large tables."""
