@@ -50,6 +50,7 @@ class PlanningProblem:
         self.means, self.earnings_weight = means, earnings_weight
         self.earnings = means * (earnings_weight * self.share)
         self.n_scores = means.shape[-2:].numel()
+        self.form_shape = means.shape[-1], design.shape[-1], design.shape[-1]
 
     def narrowed(self, rows: Tensor) -> Self:
         axes = dict(units=2, share=2, means=2, earnings=2, precision=3, least_gain=0)
@@ -59,6 +60,9 @@ class PlanningProblem:
             part.feasible = self.feasible.narrowed(rows)
         return part
 
+    def no_form(self) -> Tensor:
+        return self.means.new_zeros(*self.means.shape[:-2], *self.form_shape)
+
     def vector(self, form: Tensor, on_means: float = 0.0) -> Tensor:
         scores = self.design.quadratic_form(form).add_(self.means, alpha=on_means).flatten(-2)
         return torch.cat([scores, form.flatten(-3), torch.full_like(scores[..., :1], on_means)], -1)
@@ -67,7 +71,7 @@ class PlanningProblem:
         return vector[..., : self.n_scores].unflatten(-1, self.means.shape[-2:])
 
     def form(self, vector: Tensor) -> Tensor:
-        return vector[..., self.n_scores : -1].unflatten(-1, self.lookahead.own.shape[-3:])
+        return vector[..., self.n_scores : -1].unflatten(-1, self.form_shape)
 
     def move_to(self, policy: Tensor) -> None:
         if self.feasible is None:
@@ -94,7 +98,7 @@ class PlanningProblem:
         """A move that all but drops the least of the arms that are not yet at the floor."""
         shares = (self.free() * self.share).sum(-2)
         smallest = shares.where(shares > 0.02, 2.0).argmin(-1, keepdim=True)
-        form = torch.zeros_like(self.lookahead.own)
+        form = self.no_form()
         form[..., 0, 0] = torch.zeros_like(shares).scatter(-1, smallest, -7.0)
         return self.vector(form)
 
@@ -243,7 +247,7 @@ def _ascend(
 
 def best_climb(problem: PlanningProblem, max_steps: int, tolerance: float) -> tuple[Climb, Tensor]:
     """The climb from the most even plan, or from a second start; and the even plan's value."""
-    policy = problem.vector(torch.zeros_like(problem.lookahead.own))
+    policy = problem.vector(problem.no_form())
     start = problem.evaluate(policy)
     uniform_value, limits = problem.value(), copy.copy(problem.feasible)
     climb = _ascend(problem, policy, start, start, max_steps, tolerance)

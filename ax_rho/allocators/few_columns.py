@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.lookahead import FinalChoice
+from ax_rho.allocators.roots import gram_root
 from ax_rho.allocators.top_two import independent_ties
-from ax_rho.linalg import identity_like
 from ax_rho.models.posterior import Posterior
 
 # Shared factors that are kept as such: those that tie the arms' overall means most.
@@ -68,12 +68,10 @@ def in_few_columns(
     factors = torch.linalg.svd(levels, full_matrices=False).Vh[..., :MOST_FACTORS, :].unsqueeze(-3)
     # The other factors count as each arm's own, which keeps the variance of every contrast.
     own = torch.cat([own, tied - tied @ factors.mT @ factors], -1)
-    covariance = own @ own.mT
-    size = covariance.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None]
     narrow = replace(
         posterior,
         mean=posterior.mean @ root @ axes,
-        own=torch.linalg.cholesky(covariance + (1e-12 * size + 1e-300) * identity_like(covariance)),
+        own=gram_root(own @ own.mT),
         shared=shared @ factors.mT,
     )
     missed = posterior.predict(targets) - narrow.predict(targets @ columns)

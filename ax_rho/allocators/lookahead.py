@@ -5,13 +5,14 @@ of each arm's marginal. The draws are held fixed, so plans can be compared exact
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import RepeatedRows, identity_like, inverse_root, narrowed, normal_draws
+from ax_rho.allocators.roots import batch_effect, learned, own_root_after
+from ax_rho.linalg import RepeatedRows, narrowed, normal_draws
 from ax_rho.models.posterior import Posterior
 
 # Pairs of a target context and a draw. With few arms they are cheap, and their number doubles.
@@ -28,8 +29,6 @@ DOUBT_TARGETS = 64
 SOFTNESS, SOFTNESS_WITH_MANY_DRAWS = 0.11, 0.05
 # ... but never so little that the rival's weight underflows when the leader is far ahead.
 WIDEST_GAP = 20.0
-# Keeps a Cholesky factor defined when columns are collinear or an arm gets no units.
-JITTER = 1e-9
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,12 @@ class FinalChoice:
         """Each target's expected outcome, net of prices, (..., n_targets, n_arms)."""
         means = posterior.predict(self.targets)
         return means if self.offset is None else means + self.offset
+
+    def in_units(self, unit: Tensor) -> Self:
+        """The same choice, with its prices in a `unit` (...,) of the outcome."""
+        if self.offset is None:
+            return self
+        return replace(self, offset=self.offset / unit[..., None, None])
 
     def _average(self, by_target: Tensor, some: slice = slice(None)) -> Tensor:
         """(..., n_targets, any) -> (..., any)."""
@@ -109,8 +114,7 @@ class Lookahead:
     ) -> None:
         """`pending` is information that is already on its way, whatever the plan."""
         self.best_k = decision.best_k
-        self.own, self.shared = posterior.own @ posterior.own.mT, posterior.shared
-        self.identity = identity_like(self.own)
+        self.own, self.shared = posterior.own, posterior.shared
 
         # Each group of targets has its own draws, which buys more independence for the work.
         n_targets = decision.targets.shape[-2]
@@ -138,12 +142,10 @@ class Lookahead:
         self.pending_shifts: Tensor | None = None
         if pending is not None:
             self._draw(generator)
-            self.pending_shifts, self.own, self.shared = self._shifts(pending)
+            self.pending_shifts, _, self.shared = self._shifts(pending)
+            self.own = own_root_after(self.own, pending)
         if posterior.batch_variance.any():
-            # The coming batches have an unknown effect too: arms compare only within them.
-            effect = torch.zeros_like(posterior.mean)
-            effect[..., 0] = posterior.batch_variance.sqrt()[..., None]
-            self.shared = torch.cat([self.shared, effect[..., None]], -1)
+            self.shared = torch.cat([self.shared, batch_effect(posterior)], -1)
         self._draw(generator)
 
     def narrowed(self, rows: Tensor) -> Self:
@@ -179,37 +181,25 @@ class Lookahead:
     def _shifts(self, information: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Draws of the change in the posterior mean, and the uncertainty that remains.
 
-        An arm's coefficients are `mean + own part + L z`, where the own part has covariance C
-        and the standard normal factors z are common to all arms. Data with information H give
-        a least-squares estimate whose error from `mean + L z` is `R^-T w`, for standard normal
-        w and `R R' = (C + H^-1)^-1`. With `F F' = (I + sum over arms of L'R R'L)^-1`,
+        In the terms of `Learned`, with standard normal w for each arm and z for the factors,
 
-            own covariance after = C (H C + I)^-1
-            loadings after, M    = (H C + I)^-T L F
-            change in the mean   = C R w + (L - M F') z + M F' (sum over arms of L'R w)
+            change in the mean = C R w + (L - M F') z + M F' (sum over arms of L'R w)
 
         Returns:
             The changes (..., n_arms, n_columns, n_draws), the own covariance after, and M.
         """
-        remaining = torch.linalg.inv_ex(information @ self.own + self.identity).inverse
-        precision = remaining @ information  # R R'
-        size = precision.diagonal(dim1=-2, dim2=-1).amax(-1)[..., None, None]
-        root = torch.linalg.cholesky_ex(precision + (JITTER * size + 1e-300) * self.identity).L
-        shifts = (self.own @ root).float() @ self.own_draws
-        loadings_after = self.shared
+        after = learned(self.own, self.shared, information)
+        shifts = after.own_moves.float() @ self.own_draws
         if self.shared.shape[-1]:
-            whitened = (root.mT @ self.shared).flatten(-3, -2)  # R'L, stacked over arms
-            factor_information = whitened.mT @ whitened
-            factor_root = inverse_root(factor_information + identity_like(factor_information))
-            loadings_after = remaining.mT @ self.shared @ factor_root.unsqueeze(-3)
-            revealed = self.shared - loadings_after @ factor_root.mT.unsqueeze(-3)
-            loadings = torch.cat([revealed, loadings_after], -1)
+            revealed = self.shared - after.shared @ after.factor_root.mT.unsqueeze(-3)
+            loadings = torch.cat([revealed, after.shared], -1)
             # A change common to all arms averages out; dropping it keeps float32 accurate.
             loadings -= loadings.mean(-3, keepdim=True)
-            factor_error = (whitened @ factor_root).mT.float() @ self.own_draws.flatten(0, 1)
+            seen = (after.whitened @ after.factor_root).mT.float()
+            factor_error = seen @ self.own_draws.flatten(0, 1)
             factors = torch.cat([self.shared_draws.expand_as(factor_error), factor_error], -2)
             shifts += (loadings.flatten(-3, -2).float() @ factors).view_as(shifts)
-        return shifts, self.own @ remaining, loadings_after
+        return shifts, after.own, after.shared
 
     def _moves(self, targets: Tensor, shifts: Tensor) -> Tensor:
         """Each target's share of the draws, (..., n_targets, n_arms, n_draws / 2)."""

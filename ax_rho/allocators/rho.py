@@ -22,6 +22,7 @@ from ax_rho.allocators.interface import (
     in_basis,
 )
 from ax_rho.allocators.lookahead import FinalChoice, Lookahead
+from ax_rho.allocators.roots import standardised
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.limits.projection import FeasibleSet
@@ -95,6 +96,8 @@ def solve(
         negligible: A gain that does not matter, in standard errors of the closest margin.
     """
     n_arms, n_columns = posterior.mean.shape[-2:]
+    posterior, unit = standardised(posterior)
+    decision = decision.in_units(unit)
     average = posterior.mean.mean(-2, keepdim=True)  # Left in, it would cost the scores digits.
     advantage, columns = posterior.mean - average, None
     means = design @ advantage.mT
@@ -120,8 +123,8 @@ def solve(
     slopes = policy[..., -1, None, None] * advantage if earnings_weight else None
     return Solution(
         policy=SoftmaxPolicy(problem.form(policy), columns, slopes),
-        value=climb.value.maximum(uniform_value) + earnings_weight * earned_anyway,
-        uniform_value=uniform_value + earnings_weight * earned_anyway,
+        value=unit * (climb.value.maximum(uniform_value) + earnings_weight * earned_anyway),
+        uniform_value=unit * (uniform_value + earnings_weight * earned_anyway),
         steps=climb.steps * ~uniform,
         stop=torch.where(uniform, 2, (~climb.active).long()),
         is_negligible=climb.value - uniform_value <= negligible * margin_sd,

@@ -15,6 +15,7 @@ from ax_rho.allocators.interface import (
     fixed_policy,
     in_basis,
 )
+from ax_rho.allocators.roots import standardised
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.linalg import by_row_blocks, normal_draws, quadratic_form
@@ -272,6 +273,7 @@ def top_two_policy(
     `n_units` is the size of the batch that it is for. Given that batch's mean `context`, the
     variances are sketched.
     """
+    posterior = standardised(posterior)[0]
     tied = independent_ties(posterior)
     own_size, tied_size = (torch.linalg.matrix_norm(r).square() for r in (posterior.own, tied))
     share = (tied_size / (tied_size + own_size).clamp_min(1e-300)).mean(-1)
@@ -316,7 +318,7 @@ def deconfounded_policy(
 
     For the best k arms, the challengers are those whose membership is most in doubt.
     """
-    overall = posterior.at(context)
+    overall = standardised(posterior.at(context))[0]
     constant = torch.ones_like(context[..., None, :1])
     mask = None if allowed is None else allowed.unsqueeze(-2)
     single = top_two_policy(overall, generator, coin=coin).log_weights(constant, mask).squeeze(-2)
