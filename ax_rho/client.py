@@ -60,6 +60,7 @@ from ax_rho.batch.partitioned.units import PartitionedUnits
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.retries import retried
 from ax_rho.data.batches import Batch, batches_of
+from ax_rho.data.blocks import holding
 from ax_rho.data.goals import Goals
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
@@ -70,7 +71,6 @@ from ax_rho.decision.recommend import best_arms_table, best_parameterization, re
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 from ax_rho.inference.layouts import PoolsOption
-from ax_rho.inference.logged import holding
 from ax_rho.models.as_botorch import ArmModel, arm_model
 
 

@@ -9,6 +9,7 @@ import pytest
 from ax_rho import BatchClient, real_strategy
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.batch.partitioned import table
+from ax_rho.data.evidence import evidence_of
 from ax_rho.models.fitting import observations_of
 from ax_rho.models.low_rank import model as low_rank
 from integration_tests.helpers import new_client
@@ -111,7 +112,9 @@ def test_dask_sends_the_client_a_few_rows_for_each_arm(monkeypatch, tmp_path):
         outcomes = batch[["unit_id"]].assign(y=earned(people, batch) + np.sin(people["unit_id"]))
         spread.attach_outcomes(dd.from_pandas(outcomes, npartitions=3))
         snapshot = snapshot_of(spread.experiment)
-        (rows,) = low_rank.rows_by_batch(observations_of(snapshot, (("y", 1.0),))).values()
+        (rows,) = low_rank.rows_by_batch(
+            observations_of(evidence_of(snapshot, (("y", 1.0),)))
+        ).values()
         assert len(rows) == len(ARMS) * 2 * (len(FEATURES) + 2)
         assert rows.n_units == pytest.approx(5000)
         assert share_of_best(units(1), spread.get_next_batch(units(1))) > 0.95

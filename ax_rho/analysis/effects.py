@@ -10,16 +10,17 @@ from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
 from ax_rho.analysis.wording import OK, notes, statuses
+from ax_rho.data.evidence import evidence_of, reported_metrics
 from ax_rho.data.goals import Target, target_of
+from ax_rho.data.log import once
 from ax_rho.data.settings import ArmSelector
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.intervals import holm, interval, lift, p_value
 from ax_rho.inference.layouts import Layout, PoolsOption, layouts_for
-from ax_rho.inference.logged import reported_metrics
 from ax_rho.inference.measures import KnownMean, Mean, Measure, RatioOfMeans
 from ax_rho.inference.pools import Effects, estimate_pools
 from ax_rho.inference.working_model import WorkingModel
@@ -123,8 +124,8 @@ def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Tar
 def measure_of(snapshot: Snapshot, target: Target) -> Measure:
     ratio = snapshot.derived.get(target[0][0])
     if len(target) > 1 or not isinstance(ratio, Ratio):
-        return Mean(WorkingModel(snapshot, target))
-    above, below = (WorkingModel(snapshot, target_of(name)) for name in ratio.inputs)
+        return Mean(WorkingModel(evidence_of(snapshot, target)))
+    above, below = (WorkingModel(evidence_of(snapshot, target_of(name))) for name in ratio.inputs)
     return RatioOfMeans(above, below)
 
 

@@ -13,14 +13,13 @@ from ax.core.trial_status import TrialStatus
 from pyarrow import csv, parquet
 
 from ax_rho.analysis.wording import arm_columns
+from ax_rho.data.evidence import observed_metrics
 from ax_rho.data.observations import usable
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import as_strings, ordinary
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, as_strings, ordinary
 from ax_rho.data.waiting import LEFT_UNKNOWN, left_unknown
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
-from ax_rho.inference.logged import observed_metrics
 
 AX_LEAST_BASELINE = 1e-10  # Below this, Ax refuses to give a relative change.
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.

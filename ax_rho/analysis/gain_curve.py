@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
+from ax_rho.analysis.held_out import Fit, fits_before
 from ax_rho.analysis.policy_value import NothingToScore, values_and_ends
 from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import OK, notes, statuses
+from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
+from ax_rho.data.holdout import split, steps_of
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.errors import InputError
 from ax_rho.inference.estimator import Estimates, estimate
-from ax_rho.inference.holdout import Fit, fits_before, split, steps_of
 from ax_rho.inference.layouts import by_arm
-from ax_rho.inference.logged import LoggedUnits, read_blocks, replayed
 from ax_rho.inference.scores import Scores
 from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
 

@@ -10,11 +10,10 @@ from scipy import stats
 from ax_rho.analysis.effects import NoOutcomes, objective_as_stated
 from ax_rho.analysis.winner import objective_estimates, winner_of
 from ax_rho.analysis.wording import arm_labels, format_number, labelled
-from ax_rho.data import workers
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.arm_means import model_check
 from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS
-from ax_rho.inference.logged import observed_metrics
 from ax_rho.inference.tally import tally
 from ax_rho.inference.two_way import ratio
 from ax_rho.models.fitting import linear_belief, target_context
@@ -97,7 +96,7 @@ def traffic(snapshot: Snapshot) -> Finding:
 
 def missing_outcomes(snapshot: Snapshot) -> Finding:
     """Whether some arms lack more outcomes than others in the same batch."""
-    totals, metrics = tally(snapshot), observed_metrics(snapshot)
+    totals, metrics = tally(snapshot), snapshot.metrics
     if not metrics:
         return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "No outcome has come back yet.")
     assigned = (totals.assigned * (totals.open_to > 0)).numpy()
@@ -200,7 +199,7 @@ def model_against_design(snapshot: Snapshot) -> Finding:
         return Finding(
             pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes, and from 2 to 1,024 arms."
         )
-    fitted = linear_belief(snapshot, objective)
+    fitted = linear_belief(evidence_of(snapshot, objective))
     mean = fitted.arm_means(target_context(snapshot, fitted))[0].cpu()
     table = pd.DataFrame(
         {
@@ -261,12 +260,9 @@ def changing_effects(snapshot: Snapshot) -> Finding:
 
 def wild_values(snapshot: Snapshot) -> Finding:
     """Features with values so far from the rest, such as -999, that they count as missing."""
-    parts, encoding = (
-        [part for batch in snapshot.batches for part in batch.parts],
-        snapshot.encoding,
-    )
-    counts = workers.by_part(
-        "wild", parts, lambda part: (part.token, encoding), lambda p: encoding.wild_counts(p.units)
+    parts, encoding = snapshot.parts, snapshot.encoding
+    counts = snapshot.per_part(
+        "wild", lambda part: encoding.wild_counts(part.units), given=encoding, outcomes=False
     )
     total = pd.DataFrame(counts).sum().astype(int).sort_values(ascending=False, kind="stable")
     table = total.rename_axis("feature").reset_index(name="n_wild")

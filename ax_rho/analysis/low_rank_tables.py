@@ -7,6 +7,7 @@ import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.ax_bridge.private import snapshot_of
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.observations import learned_part
 from ax_rho.decision.recommend import require_evidence
 from ax_rho.errors import InputError
@@ -58,10 +59,12 @@ def low_rank_tables(experiment: Experiment) -> LowRankTables:
         raise InputError("low_rank_tables needs the low-rank model, which real_strategy uses.")
     require_evidence(snapshot)
     objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
-    seen = observations_of(snapshot, learned_part(snapshot, objective))
+    seen = observations_of(evidence_of(snapshot, learned_part(snapshot, objective)))
     arm_weight = all_rows(rows_by_batch(seen)).arm_weight
     found = spectrum(
-        linear_belief(snapshot, objective).posterior, arm_weight, snapshot.generator("rank")
+        linear_belief(evidence_of(snapshot, objective)).posterior,
+        arm_weight,
+        snapshot.generator("rank"),
     )
     values = abs(sign) * found.singular_values.cpu().numpy()
     numbers = np.arange(1, len(values) + 1)

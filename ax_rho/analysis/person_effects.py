@@ -13,17 +13,17 @@ from ax_rho.analysis.effects import objective_as_stated
 from ax_rho.analysis.wording import arm_columns
 from ax_rho.batch.partitioned.survey import survey
 from ax_rho.batch.partitioned.table import Table
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import select
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.workers import is_dask
 from ax_rho.decision.recommend import require_evidence
 from ax_rho.errors import InputError
 from ax_rho.inference.layouts import by_arm
 from ax_rho.models.belief import Belief, LinearBelief
-from ax_rho.models.fitting import belief, has_evidence
+from ax_rho.models.fitting import belief
 
 # Another model's errors come from this many draws, which leaves them about 2% uncertain.
 N_DRAWS = 1024
@@ -40,11 +40,15 @@ def person_effects(
     reading = snapshot.features, "The people table", [UNIT_ID]
     table = Table.of(people, *reading) if is_dask(people) else None
     outline = select(people, *reading) if table is None else survey(snapshot, table).outline
-    fitted, encoding, seed = belief(snapshot, target), snapshot.encoding, snapshot.salt("effects")
+    fitted, encoding, seed = (
+        belief(evidence_of(snapshot, target)),
+        snapshot.encoding,
+        snapshot.salt("effects"),
+    )
     # Labels that the experiment never saw move no prediction, as in `recommend`, but add doubt.
     view, device = snapshot.covering(outline), snapshot.settings.device
     wider = view.encoding if view.encoding.width > encoding.width else None
-    wider_fit = fitted if wider is None else belief(view, target)
+    wider_fit = fitted if wider is None else belief(evidence_of(view, target))
     shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
     arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
 
@@ -76,7 +80,7 @@ def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:
     observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
     if metric not in observed:
         raise InputError(f"metric is {metric!r}; the metrics that are observed are {observed}.")
-    if not has_evidence(snapshot, target_of(metric)):
+    if not evidence_of(snapshot, target_of(metric)).exists:
         raise DataRequiredError(f"No outcome of {metric!r} counts yet.")
     return target_of(metric), 1.0
 

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
+from ax_rho.analysis.held_out import fits_before
 from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
+from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.holdout import split, steps_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import greedy
 from ax_rho.decision.recommend import choose_by_value
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.estimator import Estimates, differences_from, estimate
-from ax_rho.inference.holdout import fits_before, split, steps_of
 from ax_rho.inference.intervals import interval
 from ax_rho.inference.layouts import one_arm
-from ax_rho.inference.logged import LoggedUnits, read_blocks, replayed
 from ax_rho.inference.scores import Scores, score_choices
 from ax_rho.inference.tree import Tree
 from ax_rho.inference.working_model import WorkingModel
@@ -83,7 +85,7 @@ class _Learned:
             if name in names
         }
         if self.tree is not None:
-            rewards = self.tree.rewards(tree_features(block.snapshot.encoding, block.design))
+            rewards = self.tree.rewards(tree_features(block.log.encoding, block.design))
             arms["tree"] = greedy(rewards.to(means), people)
         return arms
 
@@ -105,7 +107,7 @@ def policy_value(
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
     sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
     learned = _learn(snapshot, sample, tree_depth)
-    model = None if rule is None else WorkingModel(snapshot, target)
+    model = None if rule is None else WorkingModel(evidence_of(snapshot, target))
     control = snapshot.arms.status_quo
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
     smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)
@@ -158,7 +160,9 @@ def policy_value(
     helps, verdict = _verdict(table, sign, rule is None)
     if tree_depth is None:
         return PolicyValue(table, helps, verdict)
-    tree = tree_for(snapshot, belief(snapshot, snapshot.goals.objective), sample, tree_depth)
+    tree = tree_for(
+        snapshot, belief(evidence_of(snapshot, snapshot.goals.objective)), sample, tree_depth
+    )
     return PolicyValue(table, helps, verdict, leaves_table(snapshot, tree))
 
 

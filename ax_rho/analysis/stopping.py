@@ -16,7 +16,8 @@ from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.analysis.winner import chances_of, recommendable, winner_of
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.data.observations import batch_rows, learned_part
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.observations import learned_part
 from ax_rho.data.people import stack
 from ax_rho.data.population import later_units, target_population
 from ax_rho.data.snapshot import Snapshot
@@ -27,12 +28,7 @@ from ax_rho.decision.stakes import decision_to_improve
 from ax_rho.errors import InputError
 from ax_rho.linalg import block_elements
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.fitting import (
-    has_evidence,
-    linear_belief,
-    observations_of,
-    pending_gram,
-)
+from ax_rho.models.fitting import linear_belief, observations_of, pending_gram
 from ax_rho.models.low_rank.model import rows_by_batch
 
 # By default, stop when this share of what choosing well gains over choosing at random is at stake.
@@ -82,7 +78,7 @@ class StoppingSummary:
 def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     """See `BatchClient.get_stopping_summary`."""
     recommend.require_evidence(snapshot)
-    fitted = linear_belief(snapshot, snapshot.goals.objective)
+    fitted = linear_belief(evidence_of(snapshot, snapshot.goals.objective))
     winner = winner_of(snapshot)
     order = np.argsort(-winner.chances - (np.arange(len(snapshot.arms)) == winner.arm), stable=True)
     arms = arm_columns(snapshot, ["probability_best"]).assign(probability_best=winner.chances)
@@ -139,7 +135,9 @@ def chance_history(snapshot: Snapshot) -> pd.DataFrame:
     """`probability_best` by `trial_index` and arm, from the outcomes up to that trial."""
     objective = snapshot.goals.objective
     candidates = recommendable(snapshot)
-    trials = sorted(rows.label for rows in batch_rows(snapshot, objective) if rows.label >= 0)
+    trials = sorted(
+        rows.label for rows in evidence_of(snapshot, objective).batches if rows.label >= 0
+    )
     trials = trials or [snapshot.next_index - 1]
     looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
     tables = []
@@ -171,12 +169,14 @@ def _remaining_gain(
     alike, coming = later_units(snapshot, size, batches_left + 1)
     if not fitted.posterior.own.shape[-1]:
         # RHO cannot plan on draws, so a unit to come is taken to teach as much as a past one.
-        observed = observations_of(snapshot, learned_part(snapshot, snapshot.goals.objective))
+        observed = observations_of(
+            evidence_of(snapshot, learned_part(snapshot, snapshot.goals.objective))
+        )
         seen = {label: rows.n_units for label, rows in rows_by_batch(observed).items()}
         later = alike + (float(coming.size.sum()) if coming else 0)
         later += sum(batch.n_units - seen.get(batch.index, 0) for batch in running)
         return later and _worth_of_learning(fitted, decision, later / (later + sum(seen.values())))
-    pending = pending_gram(snapshot, fitted)
+    pending = pending_gram(evidence_of(snapshot, snapshot.goals.objective), fitted)
     people, _ = target_population(snapshot, None)
     people = people.take(torch.arange(len(people)), max(alike, 1e-9))
     people = people if coming is None else stack([people, coming])
@@ -233,7 +233,7 @@ class RegretStoppingStrategy(BaseGlobalStoppingStrategy):
 
     def _should_stop_optimization(self, experiment: Experiment) -> tuple[bool, str]:
         snapshot = snapshot_of(experiment)
-        if not has_evidence(snapshot, snapshot.goals.objective):
+        if not evidence_of(snapshot, snapshot.goals.objective).exists:
             return False, "There is no evidence yet."
         summary, max_regret = stopping_summary(snapshot), self.max_regret
         if max_regret is None and self.min_gain is None and self.probability_best is None:

@@ -13,13 +13,15 @@ from ax_rho.analysis.health import by_batch_and_arm
 from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import format_number, labelled
 from ax_rho.batch.assign import stored_policy
+from ax_rho.data.blocks import read_blocks
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import enrolled_context, target_population
-from ax_rho.data.snapshot import Snapshot, once
-from ax_rho.data.tables.encoding import MAX_CATEGORIES, Feature
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.features import MAX_CATEGORIES, Feature
 from ax_rho.data.tables.frames import levels, numbers
 from ax_rho.decision import recommend
-from ax_rho.inference.logged import read_blocks
 from ax_rho.inference.tally import tally
 from ax_rho.limits.guardrails import guardrail_for
 from ax_rho.models.fitting import belief
@@ -97,7 +99,7 @@ def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor
     units = sample_units(snapshot)
     people, fitted = (
         PeopleReader.of(snapshot).read(units),
-        belief(snapshot, snapshot.goals.objective),
+        belief(evidence_of(snapshot, snapshot.goals.objective)),
     )
     return units, people, recommend.choose(snapshot, fitted, people)
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ax_rho.analysis.wording import arm_labels, format_number
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.encoding import Encoding, Factor
+from ax_rho.data.tables.encoding import Encoding
+from ax_rho.data.tables.features import Factor
 from ax_rho.data.tables.ids import mix
 from ax_rho.inference.tree import Tree, fit_tree
 from ax_rho.models.belief import Belief

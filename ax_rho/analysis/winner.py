@@ -11,9 +11,10 @@ from torch import Tensor
 from ax_rho.analysis import effects
 from ax_rho.analysis.effects import DIFFERENCE, LIFT, MEAN, NoOutcomes, Reading
 from ax_rho.analysis.wording import arm_labels, format_chance, notes
+from ax_rho.data.log import once
 from ax_rho.data.observations import learned_part, unit_rows
 from ax_rho.data.settings import ArmSelector
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.arm_means import checked_means
 from ax_rho.decision.recommend import ranked_arms
 from ax_rho.decision.regret import chance_best

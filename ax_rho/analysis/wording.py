@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target
-from ax_rho.data.observations import batch_rows
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Capped, attached_inputs
 from ax_rho.data.tables.frames import as_text
@@ -83,7 +83,7 @@ def statuses(
 def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     """What an estimate leaves out, and how it was weighted if not as usual."""
     logged, cells = {batch.index for batch in snapshot.batches}, estimates.cells
-    unlogged = sum(s.n_rows for s in batch_rows(snapshot, target) if s.label not in logged)
+    unlogged = sum(s.n_rows for s in evidence_of(snapshot, target).batches if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
     sentences = [
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),

@@ -11,9 +11,9 @@ from ax.generators.base import Generator
 
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.cache import Cache
+from ax_rho.data.arm_readings import per_arm_table, summary_rows
 from ax_rho.data.arms import key_of
 from ax_rho.data.goals import target_of
-from ax_rho.data.observations import per_arm_table, summary_rows
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.recommend import Predictions, predictions, require_evidence
 from ax_rho.models.belief import LinearBelief

@@ -22,12 +22,11 @@ from ax_rho.batch.partitioned.table import Table, count_parts, with_categories
 from ax_rho.batch.partitioned.units import require_distinct_ids
 from ax_rho.data import workers
 from ax_rho.data.batches import ASSIGNED, FORMAT, KEY, Batch, StoredBatch, StoredPart
-from ax_rho.data.observations import batch_numbers
+from ax_rho.data.old_rows import batch_numbers
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import as_pandas, as_text
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, as_pandas, as_text
 from ax_rho.data.waiting import expected_metrics
 from ax_rho.errors import InputError
 

@@ -45,13 +45,14 @@ from ax_rho.batch.without_units import draw_one_arm, plan_weights
 from ax_rho.cache import Cache
 from ax_rho.data.arms import Arms, key_of
 from ax_rho.data.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
 from ax_rho.decision.recommend import predictions, ranked_arms
 from ax_rho.errors import InputError
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.fitting import has_evidence, is_gaussian, model_of
+from ax_rho.models.fitting import is_gaussian, model_of
 
 
 class BatchNode(GenerationNode):
@@ -356,7 +357,7 @@ def _with_fixed(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Snapsh
 
 def _best_arm(snapshot: Snapshot) -> Any:
     """The best arm on the data before this batch, which is where Ax's own loops look for it."""
-    if not has_evidence(snapshot, snapshot.goals.objective):
+    if not evidence_of(snapshot, snapshot.goals.objective).exists:
         return None
     try:
         best = int(ranked_arms(snapshot)[0])

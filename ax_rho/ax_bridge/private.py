@@ -20,9 +20,10 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax_rho.ax_bridge.carried import recover, report_of
 from ax_rho.cache import cache_of
 from ax_rho.data.batches import KEY, SEED, Batch
+from ax_rho.data.log import Properties
 from ax_rho.data.search_space import Parameters
 from ax_rho.data.settling import with_derived
-from ax_rho.data.snapshot import PastPlan, Properties, Snapshot
+from ax_rho.data.snapshot import PastPlan, Snapshot
 from ax_rho.errors import InputError
 
 

@@ -31,8 +31,7 @@ from ax_rho.batch.read_back import assignments
 from ax_rho.cache import PerExperiment
 from ax_rho.data.batches import ASSIGNED, KEY, Batch
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import select
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import FetchError, InputError
 

@@ -22,8 +22,8 @@ from ax_rho.data.people import People, PeopleReader, in_clusters
 from ax_rho.data.population import profiles
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import select, storable
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.frames import UNIT_ID, select, storable
+from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.data.tables.memory import explaining_lack_of_memory, require_memory
 from ax_rho.data.tables.rounding import Rounded, of_arms
 from ax_rho.errors import InputError

@@ -13,8 +13,8 @@ from ax_rho.data.people import People, PeopleReader, require_an_arm
 from ax_rho.data.population import later_units
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import first_row
-from ax_rho.data.tables.ids import UNIT_ID, keys_of
+from ax_rho.data.tables.frames import UNIT_ID, first_row
+from ax_rho.data.tables.ids import keys_of
 from ax_rho.errors import InputError
 from ax_rho.limits.budgets import Budget, Room, batch_budgets
 from ax_rho.limits.parts import check_policy

@@ -10,8 +10,8 @@ from ax.core.base_trial import BaseTrial
 from ax.core.data import Data, DataRow
 
 from ax_rho.batch.attach.upload import Upload, merge_outcomes, observed_metrics
-from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
+from ax_rho.data.log import each_part
 from ax_rho.data.moments import moments_by_group, noisy_variances, pooled
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.settling import summary_reader
@@ -49,7 +49,7 @@ def close(
             columns = part.attached.reindex(columns=zeros).fillna(0.0)
             return part.with_outcomes(part.attached.assign(**columns))
 
-        batch = batch.updated(pieces=workers.each(filled, batch.parts, batch.partitioned))
+        batch = batch.updated(pieces=each_part(filled, batch.parts))
     ended = [metric for metric, meaning in meanings.items() if meaning != "wait"]
     return publish(snapshot, stop_waiting(snapshot, batch, ended).updated(accepting_units=False))
 
@@ -95,7 +95,7 @@ def arm_data(snapshot: Snapshot, batch: Batch, metrics: Iterable[str]) -> Data:
         )
         return [moments_by_group(part.arm.numpy(), values, len(names)) for values in columns]
 
-    by_part = workers.each(moments, batch.parts, batch.partitioned)
+    by_part = each_part(moments, batch.parts)
     for metric, *parts in zip(metrics, *by_part, strict=True):
         count, mean, squares = by_arm = pooled(np.stack(parts, 1))
         if count.sum() == 0:

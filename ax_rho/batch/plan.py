@@ -8,10 +8,11 @@ import torch
 from ax.core.batch_trial import BatchTrial
 from torch import Tensor
 
+from ax_rho.allocators.ascent import PROJECTION_TOLERANCE
 from ax_rho.allocators.interface import NextBatch, Plan, PlanningSample, default_floor
-from ax_rho.allocators.rho import PROJECTION_TOLERANCE
 from ax_rho.batch.in_blocks import goes_in_blocks, in_blocks
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.data.people import People, PeopleReader, stack
 from ax_rho.data.population import (
@@ -40,7 +41,6 @@ from ax_rho.limits.shares import (
 from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import (
     check_size,
-    has_evidence,
     known_coefficients,
     linear_belief,
     model_of,
@@ -172,7 +172,10 @@ class Planning:
     ) -> PlanningSample:
         """The units to plan on, in the belief's basis. `past` stands in for the snapshot's."""
         horizon = self.horizon
-        now, pending = horizon.now, pending_gram(self.snapshot, belief)
+        now, pending = (
+            horizon.now,
+            pending_gram(evidence_of(self.snapshot, self.snapshot.goals.objective), belief),
+        )
         if (kept := self.kept) is not None:
             # Their arms are not the plan's to choose: they are information on its way.
             now = now * max(1 - float(kept.size.sum()) / self.n_units, 1 / self.n_units)
@@ -194,7 +197,7 @@ class Planning:
         snapshot = self.snapshot
         check_size(snapshot)
         settings, objective = snapshot.settings, snapshot.goals.objective
-        informed = has_evidence(snapshot, objective)
+        informed = evidence_of(snapshot, objective).exists
         if settings.prior is not None and not informed:
             # With nothing seen and nothing assumed of single arms, any tilt would be noise.
             pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
@@ -204,9 +207,9 @@ class Planning:
             n_units=self.n_units,
             batches_left=self.batches_left,
             known=known_coefficients(snapshot, objective).to(settings.device),
-            fit=lambda: linear_belief(snapshot, objective),
+            fit=lambda: linear_belief(evidence_of(snapshot, objective)),
             draw_sample=lambda belief: self.sample(belief, self.feasible),
-            read=lambda: observations_of(snapshot, learned_part(snapshot, objective)),
+            read=lambda: observations_of(evidence_of(snapshot, learned_part(snapshot, objective))),
             informed=informed,
             model=model_of(snapshot),
             memory=snapshot.memory(),

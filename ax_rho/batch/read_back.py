@@ -9,7 +9,7 @@ from ax_rho.batch.assign import assignment_table
 from ax_rho.batch.sticky import MOVED, RETURNING
 from ax_rho.data.batches import Batch
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.data.waiting import waiting_batches
 
 

@@ -7,7 +7,7 @@ from ax_rho.batch.assign import UnitTable, assignment_table
 from ax_rho.data.batches import BatchPart, counts
 from ax_rho.data.id_index import all_parts
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.errors import InputError
 
 

@@ -6,9 +6,9 @@ import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.batch.outcomes import publish
-from ax_rho.data import workers
 from ax_rho.data.batches import BatchPart
 from ax_rho.data.goals import Goals
+from ax_rho.data.log import each_part
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
@@ -75,7 +75,7 @@ def encode_new_features(snapshot: Snapshot) -> None:
             return None
         return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_units)
 
-    found = workers.each(of_part, parts, workers.any_partitioned(parts))
+    found = each_part(of_part, parts)
     if tables := [table for table in found if table is not None]:
         rows = pd.concat(tables)
         rows = rows.assign(**{name: math.nan for name in known if name not in rows})

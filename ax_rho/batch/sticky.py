@@ -14,7 +14,7 @@ from ax_rho.data.batches import BatchPart
 from ax_rho.data.people import People
 from ax_rho.data.population import PLANNING_UNITS
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.linalg import pad_to
 
 # In a part's usage: its units that were in an earlier batch, and those of them off their first arm.

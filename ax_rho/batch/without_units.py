@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ax_rho.batch.plan import Planned, plan_batch
 from ax_rho.data.batches import counts
-from ax_rho.data.observations import PAST, batch_rows
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.observations import PAST
 from ax_rho.data.population import average_unit
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.limits.budgets import constraint_budgets
@@ -21,7 +22,7 @@ def _batch_size(snapshot: Snapshot) -> float:
     if snapshot.settings.batch_size is not None:
         return snapshot.settings.batch_size
     total = 0.0
-    for source in batch_rows(snapshot, snapshot.goals.objective):
+    for source in evidence_of(snapshot, snapshot.goals.objective).batches:
         if source.label > PAST:
             weight = source.parts[0]().weight if source.label not in _with_rows(snapshot) else None
             total += source.n_rows if weight is None else float(weight.sum())

@@ -30,7 +30,7 @@ from ax_rho.comparison.rivals import Rival, best_plain_mean
 from ax_rho.comparison.truth import Truth, stream
 from ax_rho.data.moments import noisy_variances
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.strategies import uniform_strategy
 
 SIDE_BY_SIDE = 64  # the most replications that are run at once

@@ -16,10 +16,11 @@ from torch import Tensor
 from ax_rho.cache import Cache
 from ax_rho.comparison.problems.problem import OUTCOME, Columns
 from ax_rho.comparison.truth import Truth
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
 from ax_rho.data.observations import BatchRows, UnitRows
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.models.belief import LinearBelief, Observations
 from ax_rho.models.change import fit_changing
 from ax_rho.models.checkpoints import amounts_of
@@ -81,7 +82,7 @@ class Learner:
         self.designs: list[list[Tensor]] = [[] for _ in truths]  # by replication, then batch
         self._frames: list[list[pd.DataFrame]] = [[] for _ in truths]
         self._versions = [0] * len(truths)
-        self._blank = observations_of(snapshot, target_of(OUTCOME))
+        self._blank = observations_of(evidence_of(snapshot, target_of(OUTCOME)))
         self._caches: dict[tuple[int, ...], Cache] = {}
 
     def meet(self, features: Sequence[Columns], n_rows: Sequence[int], enrol: bool = True) -> None:

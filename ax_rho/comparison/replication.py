@@ -27,7 +27,7 @@ from ax_rho.comparison.problems.problem import (
 from ax_rho.comparison.rivals import Rival
 from ax_rho.comparison.scoring import score
 from ax_rho.comparison.truth import Truth, stream
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.errors import InputError
 
 CHUNK_SIZE = 4

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ax_rho.comparison.learner import Learner, groups, stacked
 from ax_rho.comparison.truth import Played, Truth, stream
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.estimator import differences_from, estimate
 from ax_rho.inference.intervals import interval
-from ax_rho.inference.scores import Logged, score_arms
+from ax_rho.inference.scores import score_arms
 from ax_rho.inference.selection import correct_for_selection
 from ax_rho.models.belief import LinearBelief
 

@@ -23,7 +23,8 @@ from ax_rho.cache import Cache, Value, cache_of
 from ax_rho.data.tables import codec, parquet
 from ax_rho.data.tables.derived import Derived, values_of
 from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.ids import UNIT_ID, keys_of
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of
 from ax_rho.data.tables.rounding import Rounded, of_arms
 from ax_rho.errors import DamagedStateError, NewerFormatError
 

@@ -8,8 +8,9 @@ import pandas as pd
 
 from ax_rho.data import workers
 from ax_rho.data.batches import BatchPart
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID, mix
+from ax_rho.data.log import Log
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import mix
 
 KEYS_IN_A_BUCKET = 1_000_000
 
@@ -49,12 +50,12 @@ class IdIndex:
         return first, count
 
 
-def all_parts(snapshot: Snapshot) -> list[BatchPart]:
-    return [part for batch in snapshot.all_batches for part in batch.parts]
+def all_parts(log: Log) -> list[BatchPart]:
+    return [part for batch in log.all_batches for part in batch.parts]
 
 
-def id_index(snapshot: Snapshot) -> IdIndex:
-    parts = all_parts(snapshot)
+def id_index(log: Log) -> IdIndex:
+    parts = all_parts(log)
 
     def add(index: IdIndex, position: int) -> IdIndex:
         rows = np.argsort(parts[position].keys)
@@ -69,30 +70,30 @@ def id_index(snapshot: Snapshot) -> IdIndex:
         )
 
     empty = IdIndex(np.empty(0, "uint64"), np.empty(0, "int32"), np.empty(0, "int32"), frozenset())
-    return snapshot.cache.fold("ids", [part.token for part in parts], add, empty)
+    return log.cache.fold("ids", [part.token for part in parts], add, empty)
 
 
-def repeats(snapshot: Snapshot, column: str = UNIT_ID) -> Repeats:
+def repeats(log: Log, column: str = UNIT_ID) -> Repeats:
     """What recurs among the ids in a stored column. Workers search partitioned batches."""
-    parts = all_parts(snapshot)
+    parts = all_parts(log)
 
     def find() -> Repeats:
-        if column == UNIT_ID and len(snapshot.all_batches) == 1:
+        if column == UNIT_ID and len(log.all_batches) == 1:
             return Repeats(np.empty(0, "uint64"), frozenset())
         search = workers.shipped(lambda entries: _repeats(IdIndex.of(entries), parts))
-        found = workers.compute([search(entries) for entries in spread_index(snapshot, column)])
+        found = workers.compute([search(entries) for entries in spread_index(log, column)])
         trials = frozenset().union(*(bucket.trials for bucket in found))
         return Repeats(np.sort(np.concatenate([bucket.keys for bucket in found])), trials)
 
-    return snapshot.cache.get(("repeats", column), [part.token for part in parts], find)
+    return log.cache.get(("repeats", column), [part.token for part in parts], find)
 
 
-def repeating_trials(snapshot: Snapshot) -> frozenset[int]:
+def repeating_trials(log: Log) -> frozenset[int]:
     """The batches with a unit that an earlier batch holds."""
-    parts = all_parts(snapshot)
-    if workers.any_partitioned(parts):
-        return repeats(snapshot).trials
-    return frozenset(parts[position].slot[0] for position in id_index(snapshot).repeating)
+    parts = all_parts(log)
+    if any(part.partitioned for part in parts):
+        return repeats(log).trials
+    return frozenset(parts[position].slot[0] for position in id_index(log).repeating)
 
 
 def _repeats(index: IdIndex, parts: list[BatchPart]) -> Repeats:
@@ -106,9 +107,9 @@ def bucket_of(keys: np.ndarray, n_buckets: int) -> np.ndarray:
     return (mix(keys, 0) % np.uint64(n_buckets)).astype("int64")
 
 
-def spread_index(snapshot: Snapshot, column: str = UNIT_ID) -> list[workers.Delayed]:
+def spread_index(log: Log, column: str = UNIT_ID) -> list[workers.Delayed]:
     """The entries of the index as Dask tasks, one for each bucket of keys."""
-    parts = all_parts(snapshot)
+    parts = all_parts(log)
     n_buckets = math.ceil(sum(map(len, parts)) / KEYS_IN_A_BUCKET)
 
     def entries(keys: np.ndarray, position: int) -> pd.DataFrame:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.goals import Target
-from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.log import Log
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.encoding import MAX_CATEGORIES, Encoding
-from ax_rho.data.tables.frames import flags, levels, numbers
-from ax_rho.data.tables.ids import UNIT_ID, keys_of
+from ax_rho.data.tables.encoding import Encoding
+from ax_rho.data.tables.features import MAX_CATEGORIES
+from ax_rho.data.tables.frames import UNIT_ID, flags, levels, numbers
+from ax_rho.data.tables.ids import keys_of
 from ax_rho.errors import InputError
 
 Group = tuple[str, str]  # a column and one of its labels
@@ -143,10 +144,10 @@ class PeopleReader:
     device: str = "cpu"
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "PeopleReader":
-        arms, settings = snapshot.arms, snapshot.settings
+    def of(cls, log: Log) -> "PeopleReader":
+        arms, settings = log.arms, log.settings
         arm_values, unit_values = {}, {}
-        for metric in snapshot.known_metrics:
+        for metric in log.known_metrics:
             listed, by_unit = metric in arms.attributes, settings.unit_costs.get(metric, {})
             values = arms.known_values(metric) if listed else torch.zeros(len(arms)).double()
             if isinstance(by_unit, str):
@@ -164,7 +165,7 @@ class PeopleReader:
         eligible = tuple((column, arms.select(arm)) for arm, column in settings.eligible.items())
         groups = tuple(settings.group_columns)
         return cls(
-            snapshot.encoding, arms.live, eligible, arm_values, unit_values, groups, settings.device
+            log.encoding, arms.live, eligible, arm_values, unit_values, groups, settings.device
         )
 
     @property

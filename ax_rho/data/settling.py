@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 from ax.exceptions.core import UnsupportedError
 
-from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
@@ -81,8 +80,9 @@ def _settled(snapshot: Snapshot, batches: Sequence[Batch]) -> Derived:
     return derived
 
 
-def _stored_version(part: BatchPart) -> tuple:
-    return replace(part, derived={}).version
+def _as_stored(parts: Sequence[BatchPart]) -> list[BatchPart]:
+    """The parts without derived metrics, on which their versions then do not depend."""
+    return [replace(part, derived={}) for part in parts]
 
 
 def _history(snapshot: Snapshot, derived: Derived, names: Sequence[str]) -> Iterator[Read]:
@@ -101,7 +101,7 @@ def _cap(snapshot: Snapshot, metric: Capped, parts: Sequence[BatchPart]) -> floa
         return pd.Series(np.ceil((values[values > 0] / power).round(9)) * power).value_counts()
 
     slot = "cap", metric.metric
-    found = workers.by_part(slot, parts, _stored_version, lambda p: counts(p.attached_outcome))
+    found = snapshot.per_part(slot, lambda p: counts(p.attached_outcome), _as_stored(parts))
     found = [some for some in found if len(some)]
     if not (found := found or [counts(read) for read in _history(snapshot, {}, metric.inputs)]):
         return None
@@ -125,14 +125,13 @@ def _ratio_totals(
     metric, n_arms = derived[name], len(snapshot.arms)
     assert isinstance(metric, Ratio)
 
-    def key(part: BatchPart) -> tuple:
-        return _stored_version(part), metric.inputs, [derived.get(n) for n in metric.inputs], n_arms
-
     def total(part: BatchPart) -> np.ndarray:
         read = partial(values_of, derived, read=part.attached_outcome)
         return _totals(metric, read, part.arm.numpy(), n_arms)
 
-    return sum(workers.by_part(("ratio", name), parts, key, total), np.zeros((4, n_arms)))
+    given = metric.inputs, [derived.get(n) for n in metric.inputs], n_arms
+    found = snapshot.per_part(("ratio", name), total, _as_stored(parts), given=given)
+    return sum(found, np.zeros((4, n_arms)))
 
 
 def _around(

@@ -1,12 +1,11 @@
 """An experiment at one moment: its settings, arms, encoding and batches."""
 
-import hashlib
 import json
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
-from typing import Any, TypedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
@@ -15,35 +14,20 @@ from ax.core.batch_trial import BatchTrial
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 
-from ax_rho.cache import Cache, Value, cache_of
-from ax_rho.data import workers
+from ax_rho.cache import Cache, cache_of
 from ax_rho.data.arms import Arms, assemble, key_of, listed_arms
 from ax_rho.data.batches import BATCH_LABEL, SEED, Batch, BatchPart, counts, discarded_trials
 from ax_rho.data.goals import Goals
+from ax_rho.data.log import Log, Properties, described_by, each_part, features_in
 from ax_rho.data.search_space import Parameters, parameters_in
 from ax_rho.data.settings import Settings
 from ax_rho.data.tables import codec, formula
-from ax_rho.data.tables.derived import Derived
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.features import SAMPLE_ROWS, Feature, outline
-from ax_rho.data.tables.frames import respelled, select
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, respelled
 from ax_rho.errors import InputError
 
 OUTPUT_COLUMNS = (UNIT_ID, "trial_index", "arm_name", "propensity", "mean", "sem")
-
-
-class Properties(TypedDict, total=False):
-    """What ax-rho keeps on the experiment itself. docs/storage.md describes each key."""
-
-    format: int
-    seed: int
-    strategy: str
-    catalogue: str
-    retired: str
-    derived: str
-    rows: str
-    sums: list[str]
 
 
 @dataclass(frozen=True)
@@ -64,26 +48,13 @@ class PastPlan:
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    """What a verb reads. It is taken once, and a view of it is a copy made with `replace`."""
+class Snapshot(Log):
+    """What a verb reads: the log, and Ax's side. A view of it is a copy made with `replace`."""
 
     experiment: Experiment
-    properties: Properties
-    strategy: str | None  # the stored text of `settings` and `allocator`
-    settings: Settings
-    allocator: Any  # None until the experiment has had one of our strategies
     data: Data
     trials: Sequence[BaseTrial]
     plans: Sequence[PastPlan]
-    all_batches: Sequence[Batch]
-    batches: Sequence[Batch]  # those that count: not failed or abandoned
-    known_metrics: list[str]  # given in advance rather than observed
-    arms: Arms
-    unit_terms: list[formula.Term]  # the products of unit columns that the model uses
-    encoding: Encoding
-    seed: int
-    cache: Cache
-    derived: Derived = field(default_factory=dict, kw_only=True)  # ratios and capped metrics
 
     @classmethod
     def take(
@@ -138,17 +109,9 @@ class Snapshot:
         return Goals.of(self.experiment, self.settings, self.known_metrics, self.derived)
 
     @cached_property
-    def answers(self) -> Cache:
-        """Results for this moment alone, which the parts of one verb share. A view has its own."""
-        return Cache()
-
-    @property
-    def features(self) -> list[str]:
-        return _features(self.unit_terms)
-
-    @property
-    def rule_columns(self) -> list[str]:
-        return self.settings.rule_columns
+    def log(self) -> Log:
+        """The part that models, inference and limits may read."""
+        return Log(**{field.name: getattr(self, field.name) for field in fields(Log)})
 
     @property
     def next_index(self) -> int:
@@ -183,11 +146,10 @@ class Snapshot:
             return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_earlier)
 
         def with_earlier() -> pd.DataFrame:
-            parts = [part for batch in self.batches for part in batch.parts]
             history = self.settings.history
             past = None if history is None else self.described(history, "history")
             here = [outline(table, known) for table in (frame, past, *earlier) if table is not None]
-            return pd.concat([*here, *workers.each(of_part, parts, workers.any_partitioned(parts))])
+            return pd.concat([*here, *each_part(of_part, self.parts)])
 
         encoding = self.encoding.enrolling(frame, self.unit_terms, n_earlier, with_earlier)
         return self._covering_plans(encoding)
@@ -195,18 +157,6 @@ class Snapshot:
     def offering(self, live: torch.Tensor) -> "Snapshot":
         """A view in which the arms in use are those of a mask (n_arms,)."""
         return replace(self, arms=replace(self.arms, live=live))
-
-    def described(self, table: pd.DataFrame, what: str) -> pd.DataFrame | None:
-        """The columns that describe a table's people; None if it has none of the features."""
-        return _described(table, what, self.features, self.rule_columns)
-
-    def salt(self, *purpose: object) -> int:
-        """A 63-bit number fixed by the seed and `purpose`."""
-        digest = hashlib.sha256(json.dumps([self.seed, *purpose]).encode()).digest()
-        return int.from_bytes(digest[:8], "little") >> 1
-
-    def generator(self, *purpose: object) -> torch.Generator:
-        return torch.Generator().manual_seed(self.salt(*purpose))
 
     def batch(self, trial_index: int | None = None) -> Batch:
         """A batch with unit rows; by default the latest."""
@@ -228,24 +178,8 @@ class Snapshot:
         scales = repr(self.encoding.scales)
         return zlib.crc32("".join(text or "" for text in (*texts, scales)).encode())
 
-    def memory(self, before: int | None = None) -> dict[str, torch.Tensor]:
-        """What the allocator last asked to keep, having seen only trials `before` an index."""
-        batches = (b for b in reversed(self.batches) if before is None or b.index <= before)
-        if (text := next(filter(None, (b.stored["memory"] for b in batches)), None)) is None:
-            return {}
-        memory = self.cache.get("memory", text, lambda: codec.loads(text))
-        return dict(memory) if memory.get("signature") == self.memory_signature else {}
-
-
-def once(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Work out `function(snapshot, *arguments)` only once for each snapshot and arguments."""
-
-    @wraps(function)
-    def shared(snapshot: Snapshot, *arguments: Hashable) -> Value:
-        slot = function.__name__, *arguments
-        return snapshot.answers.get(slot, None, lambda: function(snapshot, *arguments))
-
-    return shared
+    def memory(self) -> dict[str, torch.Tensor]:
+        return self.remembered(self.memory_signature)
 
 
 def _column_names(experiment: Experiment, settings: Settings) -> list[str]:
@@ -332,26 +266,14 @@ def _unit_terms(experiment: Experiment, settings: Settings, arms: Arms) -> list[
         of_arm = {formula.ARM, *parameters, *arms.attributes}
         parsed = formula.parse(settings.formula)
         terms = [tuple(name for name in term if name not in of_arm) for term in parsed]
-    if clash := {UNIT_ID, *parameters, *experiment.metrics} & set(_features(terms)):
+    if clash := {UNIT_ID, *parameters, *experiment.metrics} & set(features_in(terms)):
         raise InputError(f"{min(clash)!r} is an id, a parameter or a metric, not a feature.")
     return [term for term in dict.fromkeys(terms) if term]
 
 
-def _features(terms: Sequence[formula.Term]) -> list[str]:
-    return list(dict.fromkeys(name for term in terms for name in term))
-
-
-def _described(
-    table: pd.DataFrame, what: str, features: list[str], rule_columns: list[str]
-) -> pd.DataFrame | None:
-    if len(select(table, [], what, features or rule_columns).columns) == 0:
-        return None
-    return select(table, features, f"The {what} table", rule_columns)
-
-
 def _encoding(text: str | None, settings: Settings, terms: list[formula.Term]) -> Encoding:
     """The latest batch's encoding, extended to cover any history."""
-    raw, features = settings.prior is not None, _features(terms)
+    raw, features = settings.prior is not None, features_in(terms)
     encoding = codec.loads(text) if text else Encoding(raw)
     if dropped := {feature.name for feature in encoding.features} - set(features):
         raise InputError(f"Earlier batches used the feature {min(dropped)!r}; keep it.")
@@ -360,5 +282,5 @@ def _encoding(text: str | None, settings: Settings, terms: list[formula.Term]) -
     encoding = replace(encoding, raw=raw).with_costs(settings.cost_columns, terms)
     if settings.history is None:
         return encoding
-    past = _described(settings.history, "history", features, settings.rule_columns)
+    past = described_by(settings.history, "history", features, settings.rule_columns)
     return encoding if past is None else encoding.extended(past, terms)

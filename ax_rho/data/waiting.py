@@ -7,7 +7,6 @@ batch's outcomes of a metric count once all of them are in, or once that metric 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.observations import usable
 from ax_rho.data.snapshot import Snapshot
@@ -49,10 +48,7 @@ def _missing_by_part(snapshot: Snapshot, batch: Batch) -> list[dict[str, int]]:
         totals = (absent & usable(snapshot, batch, part)[:, None]).sum(0)
         return dict(zip(metrics, totals.tolist(), strict=True))
 
-    def key(part: BatchPart) -> tuple:
-        return part.token, part.stored["outcomes_token"], batch.abandoned_arms, metrics
-
-    return workers.by_part("missing", batch.parts, key, count)
+    return snapshot.per_part("missing", count, batch.parts, given=(batch.abandoned_arms, metrics))
 
 
 def missing_outcomes(snapshot: Snapshot, batch: Batch) -> dict[str, int]:

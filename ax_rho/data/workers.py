@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.cache import Cache
-from ax_rho.data.batches import BatchPart
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -72,26 +71,6 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], spread: bool
         return [function(item) for item in items]
     task = shipped(lambda position: function(items[position]))
     return compute([task(position) for position in range(len(items))])
-
-
-def any_partitioned(parts: Sequence[BatchPart]) -> bool:
-    return any(part.partitioned for part in parts)
-
-
-def by_part(
-    name: Hashable,
-    parts: Sequence[BatchPart],
-    key: Callable[[BatchPart], Any],
-    summarise: Callable[[BatchPart], Result],
-) -> list[Result]:
-    """A small summary of each part, kept in the cache while its `key` stays the same."""
-    found = [part.cache.peek((name, part.slot), key(part)) for part in parts]
-    new = {at: parts[at] for at, summary in enumerate(found) if summary is None}
-    unread = list(new.values())
-    for at, summary in zip(new, each(summarise, unread, any_partitioned(unread)), strict=True):
-        parts[at].cache.put((name, parts[at].slot), key(parts[at]), summary)
-        found[at] = summary
-    return found
 
 
 def addressed(frame: pd.DataFrame, bucket: np.ndarray | int) -> pd.DataFrame:

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
+from ax_rho.data.blocks import LoggedUnits, map_blocks, related_keys
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target, target_of
-from ax_rho.data.observations import UnitRows, batch_rows, learned_part, unit_rows
+from ax_rho.data.observations import UnitRows, learned_part, unit_rows
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
-from ax_rho.inference.logged import LoggedUnits, map_blocks, related_keys
 from ax_rho.inference.model_check import Correction, correct_by_design
 from ax_rho.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.inference.sums import stack_sums
@@ -56,7 +57,7 @@ def arm_means(snapshot: Snapshot, target: Target, *, checked: bool = True) -> tu
 
     Unless `checked`, they are the model's own. A ratio is always checked.
     """
-    fitted = linear_belief(snapshot, target)
+    fitted = linear_belief(evidence_of(snapshot, target))
     context, is_ratio = target_context(snapshot, fitted), _ratio_in(snapshot, target) is not None
     if not is_ratio and (not checked or _is_taken_at_its_word(snapshot)):
         return fitted.arm_means(context)  # It needs no covariance between thousands of arms.
@@ -77,13 +78,13 @@ def checked_means(snapshot: Snapshot, target: Target, before: int | None = None)
     over their probabilities, which is right whatever the model. The plain model without features
     combines these over batches, and `correct_by_design` weighs the result against the model's own.
     """
-    fitted = linear_belief(snapshot, target, before)
+    fitted = linear_belief(evidence_of(snapshot, target).before(before))
     mean, covariance = _at(fitted, target_context(snapshot, fitted))
     if not _is_taken_at_its_word(snapshot) and (found := model_check(snapshot, target, before)):
         mean, covariance = mean + found.shift, covariance + found.covariance
     if (metric := _ratio_in(snapshot, target)) is None:
         return ArmMeans(mean, covariance)
-    if not batch_rows(snapshot, below := target_of(metric.denominator), before):
+    if not evidence_of(snapshot, below := target_of(metric.denominator)).before(before).batches:
         return ArmMeans(mean, covariance)  # Only the ratio's own means were attached.
     # The model's outcome has one scale for all arms. An arm's ratio has its own denominator's.
     scales = checked_means(snapshot, below, before).mean / metric.scale
@@ -98,7 +99,7 @@ def model_check(snapshot: Snapshot, target: Target, before: int | None = None) -
     if not seen or not 2 <= len(snapshot.arms) <= MOST_CHECKED_ARMS:
         return None
     batches = [batch for batch in snapshot.batches if batch.index in seen]
-    fitted = linear_belief(snapshot, learned, before)
+    fitted = linear_belief(evidence_of(snapshot, learned).before(before))
     context = target_context(snapshot, fitted)
     # Whatever else the answer depends on moves the model's means too.
     means = _at(fitted, context)[0].numpy().tobytes()
@@ -156,7 +157,7 @@ def _correction(
         return Correction(shift, doubt, math.nan)
     design_mean, design_covariance = _over_batches(snapshot, rows.values())
     among = seen[:, None], seen
-    more_rows = len(batch_rows(snapshot, learned)) > len(unit_rows(snapshot, learned))
+    more_rows = len(evidence_of(snapshot, learned).batches) > len(unit_rows(snapshot, learned))
     found = correct_by_design(
         (design_mean - mean)[seen], covariance[among], design_covariance[among], more_rows=more_rows
     )

@@ -11,13 +11,14 @@ from ax.api.types import TOutcome, TParameterization
 from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
 from ax_rho.data.people import People, PeopleReader, in_clusters
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.frames import select
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID, select
+from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import arm_means
 from ax_rho.decision.best_within import BestWithin, greedy
@@ -30,14 +31,14 @@ from ax_rho.limits.logged_bound import LoggedBound
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
-from ax_rho.models.fitting import belief, has_evidence
+from ax_rho.models.fitting import belief
 from ax_rho.models.statistics import BLOCK_ROWS
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
 
 
 def require_evidence(snapshot: Snapshot) -> None:
-    if not has_evidence(snapshot, snapshot.goals.objective):
+    if not evidence_of(snapshot, snapshot.goals.objective).exists:
         why = waiting_note(snapshot, [name for name, _ in snapshot.goals.objective])
         raise DataRequiredError(
             f"There is no evidence yet. {why or 'No outcome of the objective is attached.'}"
@@ -86,7 +87,7 @@ def predictions(
             people, _ = target_population(snapshot, None)
             mean = people.mean(people.known[metric]).cpu()
             found[metric] = mean, torch.zeros_like(mean)
-        elif has_evidence(snapshot, target_of(metric)):
+        elif evidence_of(snapshot, target_of(metric)).exists:
             mean, variance = arm_means(snapshot, target_of(metric), checked=checked)
             found[metric] = mean.cpu(), variance.cpu()
     return found
@@ -106,7 +107,7 @@ def recommend(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:
     require_evidence(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
     frame = select(people, columns, "The people table", id_columns(snapshot))
-    fitted = belief(snapshot, snapshot.goals.objective)
+    fitted = belief(evidence_of(snapshot, snapshot.goals.objective))
     return recommendations(snapshot, fitted, frame, wider=with_new_labels(snapshot, frame))
 
 
@@ -115,7 +116,7 @@ def with_new_labels(snapshot: Snapshot, frame: pd.DataFrame) -> tuple[Encoding, 
     view = snapshot.covering(frame)
     if view.encoding.width == snapshot.encoding.width:
         return None
-    return view.encoding, belief(view, view.goals.objective)
+    return view.encoding, belief(evidence_of(view, view.goals.objective))
 
 
 def id_columns(snapshot: Snapshot) -> list[str]:

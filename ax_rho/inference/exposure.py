@@ -12,15 +12,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.data.arm_readings import NOMINAL_UNITS, per_arm_table
 from ax_rho.data.batches import Batch
+from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks, read_blocks, related_keys, replayed
 from ax_rho.data.goals import Target
-from ax_rho.data.observations import (
-    NOMINAL_UNITS,
-    BatchRows,
-    learned_part,
-    per_arm_table,
-    unit_rows,
-)
+from ax_rho.data.observations import BatchRows, learned_part, unit_rows
 from ax_rho.data.people import People
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
@@ -28,8 +24,7 @@ from ax_rho.errors import InputError
 from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regression
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import Estimates, estimate, estimate_in_parts
-from ax_rho.inference.logged import LoggedUnits, map_blocks, read_blocks, related_keys, replayed
-from ax_rho.inference.scores import Logged, Scores, score_arms
+from ax_rho.inference.scores import Scores, score_arms
 
 # Any people's probabilities, (n_people, n_arms), under the plan that is being checked.
 Rule = Callable[[People], Tensor]
@@ -234,7 +229,7 @@ def _fit(sums: RegressionSums, context: Tensor) -> tuple[Tensor, Tensor, float, 
 
 def _chances(block: LoggedUnits, rule: Rule) -> Tensor | None:
     """The rule's probabilities for logged units; None for those stored before it could apply."""
-    snapshot = block.snapshot
+    snapshot = block.log
     with suppress(InputError):
         people = block.people
         if snapshot.settings.cluster is None:

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.data.log import Log
 from ax_rho.data.settings import ArmSelector
-from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
 from ax_rho.inference.pools import Pools
@@ -34,15 +34,15 @@ class Layout:
     always_shown: np.ndarray
 
 
-def one_arm(snapshot: Snapshot, selector: ArmSelector) -> int:
-    matches = snapshot.arms.select(selector).nonzero()[:, 0]
+def one_arm(log: Log, selector: ArmSelector) -> int:
+    matches = log.arms.select(selector).nonzero()[:, 0]
     if len(matches) > 1:
         raise InputError(f"{selector!r} matches {len(matches)} arms; name one.")
     return int(matches)
 
 
 def layouts_for(
-    snapshot: Snapshot,
+    log: Log,
     reference: ArmSelector | None,
     factors: Sequence[str],
     pools: PoolsOption | None,
@@ -50,49 +50,49 @@ def layouts_for(
     if factors and pools is not None:
         raise InputError("Give factors or pools, not both: each makes a table of its own.")
     if factors:
-        return [_levels(snapshot, name, reference) for name in factors]
-    return [by_arm(snapshot, reference) if pools is None else _pools(snapshot, pools, reference)]
+        return [_levels(log, name, reference) for name in factors]
+    return [by_arm(log, reference) if pools is None else _pools(log, pools, reference)]
 
 
-def by_arm(snapshot: Snapshot, reference: ArmSelector | None) -> Layout:
-    arms = snapshot.arms
-    position = (arms.status_quo or 0) if reference is None else one_arm(snapshot, reference)
+def by_arm(log: Log, reference: ArmSelector | None) -> Layout:
+    arms = log.arms
+    position = (arms.status_quo or 0) if reference is None else one_arm(log, reference)
     column = "reference_arm_name", arms.names[position]
     return Layout(Pools.of_arms(len(arms), position), arms.table, column, arms.live.numpy())
 
 
-def _in_the_run(snapshot: Snapshot) -> Tensor:
+def _in_the_run(log: Log) -> Tensor:
     """(n_arms,) whether the arm was given in a batch that has outcomes."""
-    observed = (b for b in snapshot.batches if any(part.metrics for part in b.parts))
+    observed = (b for b in log.batches if any(part.metrics for part in b.parts))
     given = {arm.name for batch in observed for arm in batch.trial.arms}
-    return torch.tensor([name in given for name in snapshot.arms.names])
+    return torch.tensor([name in given for name in log.arms.names])
 
 
-def _reference_arms(snapshot: Snapshot, reference: ArmSelector | None) -> Tensor:
+def _reference_arms(log: Log, reference: ArmSelector | None) -> Tensor:
     if reference is not None:
-        return snapshot.arms.select(reference)
-    return torch.arange(len(snapshot.arms)) == (snapshot.arms.status_quo or 0)
+        return log.arms.select(reference)
+    return torch.arange(len(log.arms)) == (log.arms.status_quo or 0)
 
 
-def _levels(snapshot: Snapshot, name: str, reference: ArmSelector | None) -> Layout:
-    if name not in (varying := snapshot.arms.varying):
+def _levels(log: Log, name: str, reference: ArmSelector | None) -> Layout:
+    if name not in (varying := log.arms.varying):
         raise InputError(f"factors names {name!r}; the parameters that vary are {list(varying)}.")
-    values = pd.Series([as_text(arm.get(name)) for arm in snapshot.arms.parameters])
-    codes, labels = pd.factorize(values.where(_in_the_run(snapshot).numpy()))
+    values = pd.Series([as_text(arm.get(name)) for arm in log.arms.parameters])
+    codes, labels = pd.factorize(values.where(_in_the_run(log).numpy()))
     members = torch.from_numpy(codes) == torch.arange(len(labels))[:, None]
-    holding = (members & _reference_arms(snapshot, reference)).any(1).nonzero()[:, 0].tolist()
+    holding = (members & _reference_arms(log, reference)).any(1).nonzero()[:, 0].tolist()
     # A reference such as "size=large" leaves the other parameters with the default one.
-    default = max(0, int(codes[snapshot.arms.status_quo or 0]))
+    default = max(0, int(codes[log.arms.status_quo or 0]))
     position = holding[0] if len(holding) == 1 else default
     table = pd.DataFrame({"parameter": name, "level": labels, "n_arms": members.sum(1).numpy()})
     column = "reference_level", labels[position]
     return Layout(Pools(members, position), table, column, np.ones(len(labels), bool))
 
 
-def _pools(snapshot: Snapshot, pools: PoolsOption, reference: ArmSelector | None) -> Layout:
+def _pools(log: Log, pools: PoolsOption, reference: ArmSelector | None) -> Layout:
     if not isinstance(pools, Mapping) or not pools:
         raise InputError('pools must name lists of arms, as in {"any offer": ["call", "coupon"]}.')
-    arms, in_run, masks = snapshot.arms, _in_the_run(snapshot), {}
+    arms, in_run, masks = log.arms, _in_the_run(log), {}
     for label, chosen in pools.items():
         listed: Any = chosen if pd.api.types.is_list_like(chosen) else [chosen]
         masks[as_text(label)] = (
@@ -103,9 +103,9 @@ def _pools(snapshot: Snapshot, pools: PoolsOption, reference: ArmSelector | None
     if reference is not None and as_text(reference) in masks:
         base = as_text(reference)
     else:
-        wanted = _reference_arms(snapshot, reference)
+        wanted = _reference_arms(log, reference)
         holding = [label for label, mask in masks.items() if mask[wanted].all()]
-        base = holding[0] if holding else _reference_label(snapshot, reference, masks)
+        base = holding[0] if holding else _reference_label(log, reference, masks)
         masks.setdefault(base, wanted)
     members = torch.stack(list(masks.values()))
     if (shared := (members.sum(0) > 1).nonzero()).numel():
@@ -117,8 +117,8 @@ def _pools(snapshot: Snapshot, pools: PoolsOption, reference: ArmSelector | None
     return Layout(found, table, ("reference_pool", base), np.ones(len(masks), bool))
 
 
-def _reference_label(snapshot: Snapshot, reference: ArmSelector | None, taken: Mapping) -> str:
+def _reference_label(log: Log, reference: ArmSelector | None, taken: Mapping) -> str:
     if reference is not None:
         return as_text(reference)
-    label = "first arm" if snapshot.arms.status_quo is None else "status quo"
+    label = "first arm" if log.arms.status_quo is None else "status quo"
     return f"{label} (reference)" if label in taken else label

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ax_rho.data.blocks import Logged, LoggedUnits
 from ax_rho.data.goals import Target
 from ax_rho.data.tables.derived import linearised
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
-from ax_rho.inference.logged import LoggedUnits
-from ax_rho.inference.scores import Logged
 from ax_rho.inference.working_model import WorkingModel
 
 Group = tuple[str, ...]

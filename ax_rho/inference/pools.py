@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.log import Log
 from ax_rho.data.tables.frames import levels, select
 from ax_rho.data.tables.ids import mix
 from ax_rho.errors import InputError
 from ax_rho.inference.estimator import Estimates, estimate_in_parts
-from ax_rho.inference.logged import LoggedUnits, map_blocks
 from ax_rho.inference.measures import Group, Measure
 from ax_rho.inference.scores import Scores, score_arms
 
@@ -92,7 +92,7 @@ class Effects:
 
 
 def estimate_pools(
-    snapshot: Snapshot, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str] = ()
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str] = ()
 ) -> dict[Key, list[Effects]]:
     """Each pool's estimates, in exactly one of the `Effects` of each measure and group.
 
@@ -100,22 +100,22 @@ def estimate_pools(
     and the reference are then estimated again, on the units to whom both were open.
     """
     asked = pools.members.nonzero().numpy().tobytes(), pools.reference, *by
-    held = {name: snapshot.answers.peek((name, asked), m) for name, m in measures.items()}
+    held = {name: log.answers.peek((name, asked), m) for name, m in measures.items()}
     if new := {name: measures[name] for name in measures if held[name] is None}:
-        found = _by_population(snapshot, new, pools, by)
+        found = _by_population(log, new, pools, by)
         for name, measure in new.items():
             held[name] = {key: parts for key, parts in found.items() if key[0] == name}
-            snapshot.answers.put((name, asked), measure, held[name])
+            log.answers.put((name, asked), measure, held[name])
     return {key: parts for found in held.values() for key, parts in found.items()}
 
 
 def _by_population(
-    snapshot: Snapshot, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
 ) -> dict[Key, list[Effects]]:
-    everyone = torch.zeros(len(snapshot.arms), dtype=torch.bool)
+    everyone = torch.zeros(len(log.arms), dtype=torch.bool)
     positions, found = torch.arange(len(pools)), {}
     barred = {}
-    for key, estimates in _estimate(snapshot, measures, pools, by, everyone).items():
+    for key, estimates in _estimate(log, measures, pools, by, everyone).items():
         sums = estimates.cells.sums
         partly = ((sums.open_units > 0) & (sums.open_units < sums.units)).any(0)
         barred[key] = everyone.index_put((pools.arms,), partly)
@@ -125,13 +125,13 @@ def _by_population(
         return found
 
     needs = (pools.members | pools.members[pools.reference]) & any_barred
-    population = _population_codes(snapshot, needs)
+    population = _population_codes(log, needs)
     for code in population[needs.any(1)].unique():
         wanted = (population == code) & needs.any(1)
         kept = positions[wanted | (positions == pools.reference)]
         some = Pools(pools.members[kept], int((kept < pools.reference).sum()))
         open_to = needs[wanted][0]
-        for key, estimates in _estimate(snapshot, measures, some, by, open_to).items():
+        for key, estimates in _estimate(log, measures, some, by, open_to).items():
             if (barred[key] & open_to).any() and estimates.cells.sums.units.any():
                 whole = found[key][0]
                 found[key][0] = replace(whole, wanted=whole.wanted & ~wanted)
@@ -139,7 +139,7 @@ def _by_population(
     return found
 
 
-def _population_codes(snapshot: Snapshot, needs: Tensor) -> Tensor:
+def _population_codes(log: Log, needs: Tensor) -> Tensor:
     """A number for each row of `needs` (n, n_arms), equal if they are open to the same units."""
 
     def total(blocks: Iterator[LoggedUnits]) -> Tensor:
@@ -151,11 +151,11 @@ def _population_codes(snapshot: Snapshot, needs: Tensor) -> Tensor:
             codes += torch.from_numpy(marks.astype(float)) @ closed.double()
         return codes
 
-    return torch.stack(map_blocks(snapshot, [], total)).sum(0)
+    return torch.stack(map_blocks(log, [], total)).sum(0)
 
 
 def _estimate(
-    snapshot: Snapshot,
+    log: Log,
     measures: Mapping[str, Measure],
     pools: Pools,
     by: Sequence[str],
@@ -181,7 +181,7 @@ def _estimate(
                             yield (name, group), rows.trial_index, score_arms(logged, pools.arms)
 
         def each_part(total: Callable) -> list:
-            return map_blocks(snapshot, targets, lambda blocks: total(scored(blocks)))
+            return map_blocks(log, targets, lambda blocks: total(scored(blocks)))
 
         return estimate_in_parts(each_part, pools.contrasts)
 

@@ -6,36 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.sums import Sums
-
-
-@dataclass(frozen=True)
-class Logged:
-    """Some units of one batch.
-
-    Attributes:
-        arm: (..., n_units) index of the arm given.
-        probabilities: (..., n_units, n_arms) the probabilities it was drawn from.
-        outcome: (..., n_units), NaN where unknown.
-        prediction: (..., n_units, n_arms) from a working model. A poor model costs width, not
-            coverage, as long as it has not seen these outcomes or later ones.
-        cluster: (n_units,) a code from 0, the same in every batch, for units whose outcomes may
-            be related; -1 for a unit that stands alone. None if all do.
-        overfit: factor that undoes the shrinking of residuals by a model that did see them.
-        propensity: (..., n_units) the probability of the arm given, for a log that has no others.
-            `probabilities` then says only which arms were in use.
-        count: (..., n_units) how many independent units each row stands for; by default one.
-            Not with `cluster`.
-    """
-
-    arm: Tensor
-    probabilities: Tensor
-    outcome: Tensor
-    prediction: Tensor
-    cluster: Tensor | None = None
-    overfit: Tensor | float = 1.0
-    propensity: Tensor | None = None
-    count: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks
 from ax_rho.data.goals import Target
-from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.log import Log
 from ax_rho.data.tables.ids import joint_keys
-from ax_rho.inference.logged import LoggedUnits, map_blocks
-from ax_rho.inference.scores import Logged
 
 # A stratum with fewer draws than this keeps its level in the residuals, which errs toward width.
 LEAST_DRAWS = 4
@@ -25,18 +24,18 @@ class StratumLevels:
     overfit: float
 
     def of(self, block: LoggedUnits) -> Tensor:
-        keys = joint_keys(block.units, block.snapshot.settings.strata)
+        keys = joint_keys(block.units, block.log.settings.strata)
         return torch.tensor(self.levels.reindex(keys, fill_value=0.0).to_numpy())
 
 
 def stratum_levels(
-    snapshot: Snapshot,
+    log: Log,
     target: Target,
     trial_indices: Collection[int],
     predicted: Callable[[LoggedUnits], Logged],
 ) -> dict[int, StratumLevels]:
     """By trial, for those of `trial_indices` that stored the strata's columns."""
-    strata = snapshot.settings.strata
+    strata = log.settings.strata
 
     def totals(blocks: Iterator[LoggedUnits]) -> list[pd.DataFrame]:
         found = []
@@ -49,8 +48,8 @@ def stratum_levels(
             found.append(rows.dropna().groupby(["trial", "stratum", "arm"]).sum())
         return found
 
-    batches = [batch for batch in snapshot.batches if batch.index in trial_indices]
-    parts = [table for part in map_blocks(snapshot, [target], totals, batches) for table in part]
+    batches = [batch for batch in log.batches if batch.index in trial_indices]
+    parts = [table for part in map_blocks(log, [target], totals, batches) for table in part]
     return (
         {trial: _fit(cells) for trial, cells in pd.concat(parts).groupby("trial")} if parts else {}
     )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ax_rho.data.blocks import LoggedUnits, read_blocks
 from ax_rho.data.goals import target_of
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.inference.logged import LoggedUnits, observed_metrics, read_blocks
+from ax_rho.data.log import Log
 from ax_rho.inference.sums import Sums
 from ax_rho.inference.two_way import ratio
 
@@ -32,19 +32,19 @@ class Tally(Sums):
     companions: Tensor  # (): for each unit, the units of its cluster in the batch
 
 
-def tally(snapshot: Snapshot) -> Tally:
-    """Totals for each of `snapshot.batches`, which must not be empty."""
-    key = [(batch.index, batch.version) for batch in snapshot.batches], len(snapshot.arms)
-    return snapshot.cache.get("tally", (key, snapshot.encoding), lambda: _tally(snapshot))
+def tally(log: Log) -> Tally:
+    """Totals for each of `log.batches`, which must not be empty."""
+    key = [(batch.index, batch.version) for batch in log.batches], len(log.arms)
+    return log.cache.get("tally", (key, log.encoding), lambda: _tally(log))
 
 
-def _tally(snapshot: Snapshot) -> Tally:
-    targets = [target_of(metric) for metric in observed_metrics(snapshot)]
+def _tally(log: Log) -> Tally:
+    targets = [target_of(metric) for metric in log.metrics]
     batches = []
-    for batch in snapshot.batches:
+    for batch in log.batches:
         total: Any = 0
         clusters = []
-        for block in read_blocks(snapshot, targets, [batch]):
+        for block in read_blocks(log, targets, [batch]):
             total += _count(block)
             clusters.append(block.cluster[block.cluster >= 0])
         size = torch.cat(clusters).unique(return_counts=True)[1]

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.inference.scores import Logged, Scores, score_arms
+from ax_rho.data.blocks import Logged
+from ax_rho.inference.scores import Scores, score_arms
 
 
 @dataclass(frozen=True)

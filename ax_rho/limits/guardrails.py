@@ -12,8 +12,9 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Constraint, Target
-from ax_rho.data.observations import PAST, batch_rows
+from ax_rho.data.observations import PAST
 from ax_rho.data.people import People
 from ax_rho.data.population import mean_context, target_population
 from ax_rho.data.snapshot import Snapshot
@@ -22,7 +23,7 @@ from ax_rho.limits.logged_bound import LoggedBound, logged_bound
 from ax_rho.limits.projection import CUT_MARGIN, ChanceLimit, InfeasibleLimits, MeanLimit
 from ax_rho.linalg import by_row_blocks
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.fitting import has_evidence, linear_belief
+from ax_rho.models.fitting import linear_belief
 
 MOST_RISK_SHARES = 10
 MOST_EXPANDED = 1 << 23  # numbers of a design in a basis that are held at once
@@ -109,9 +110,9 @@ def guardrail_for(
 
     `mean_row` is the population's mean design row, where `people` are only a sample of it.
     """
-    if not has_evidence(snapshot, constraint.target):
+    if not evidence_of(snapshot, constraint.target).exists:
         return None
-    belief = linear_belief(snapshot, constraint.target, cautious=True)
+    belief = linear_belief(evidence_of(snapshot, constraint.target), cautious=True)
     mean_row = people.mean(people.design) if mean_row is None else mean_row
     context = belief.context(mean_row, people.design, people.size)
     control = snapshot.arms.status_quo or 0
@@ -185,7 +186,7 @@ def logged_bounds(
 
 def evidence_key(snapshot: Snapshot, guardrails: Sequence[Guardrail]) -> tuple:
     """Changes whenever the log's bounds for the target population would."""
-    rows = [batch_rows(snapshot, guardrail.target) for guardrail in guardrails]
+    rows = [evidence_of(snapshot, guardrail.target).batches for guardrail in guardrails]
     return (
         [[(batch.label, batch.version) for batch in found if batch.label > PAST] for found in rows],
         [(guardrail.name, guardrail.target) for guardrail in guardrails],

@@ -11,6 +11,7 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import to_linear_operator
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.encoding import Encoding
@@ -80,5 +81,5 @@ def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
     if metric is not None and metric not in observed:
         raise InputError(f"{metric!r} is not one of {observed}.")
     target = snapshot.goals.objective if metric is None else target_of(metric)
-    beliefs = belief(snapshot, target), linear_belief(snapshot, target)
+    beliefs = belief(evidence_of(snapshot, target)), linear_belief(evidence_of(snapshot, target))
     return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)

@@ -7,20 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ax_rho.cache import Cache
-from ax_rho.data import workers
-from ax_rho.data.batches import HELD_FITS, BatchPart
+from ax_rho.data.batches import BatchPart
+from ax_rho.data.evidence import Evidence
 from ax_rho.data.goals import Target
-from ax_rho.data.observations import (
-    batch_rows,
-    has_unit_rows,
-    learned_part,
-    outcome_of,
-    usable,
-)
+from ax_rho.data.log import Log
+from ax_rho.data.observations import outcome_of, usable
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.population import mean_context, stated_target, target_population
-from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec, formula
 from ax_rho.errors import InputError
 from ax_rho.models.belief import Belief, LinearBelief, Observations, OutcomeModel, require_small
@@ -46,8 +39,8 @@ def chosen_model(option: Any, allocator: object) -> OutcomeModel:
     return BUILT_IN[model] if isinstance(model, str) else model
 
 
-def model_of(snapshot: Snapshot) -> OutcomeModel:
-    return chosen_model(snapshot.settings.model, snapshot.allocator)
+def model_of(log: Log) -> OutcomeModel:
+    return chosen_model(log.settings.model, log.allocator)
 
 
 def is_gaussian(model: OutcomeModel) -> bool:
@@ -55,115 +48,76 @@ def is_gaussian(model: OutcomeModel) -> bool:
     return getattr(model, "gaussian", False)
 
 
-def check_size(snapshot: Snapshot) -> None:
+def check_size(log: Log) -> None:
     """Refuse, before any unit is assigned, a problem that the model could not fit afterwards."""
-    if is_gaussian(model_of(snapshot)):
-        require_small(len(snapshot.arms), snapshot.encoding.width)
+    if is_gaussian(model_of(log)):
+        require_small(len(log.arms), log.encoding.width)
 
 
-def has_evidence(snapshot: Snapshot, target: Target) -> bool:
-    return has_unit_rows(snapshot, target) or bool(batch_rows(snapshot, target))
-
-
-def belief(
-    snapshot: Snapshot, target: Target, before: int | None = None, *, cautious: bool = False
-) -> Belief:
-    """The model's belief of a target, from all trials or those `before` an index."""
-    fitted, scale = _fit(snapshot, target, before, cautious)
-    known = known_coefficients(snapshot, target)
+def belief(evidence: Evidence, *, cautious: bool = False) -> Belief:
+    """The model's belief of the evidence's target."""
+    fitted, known = _fit(evidence, cautious), known_coefficients(evidence.log, evidence.target)
     if isinstance(fitted, LinearBelief):
-        return fitted.adjusted(scale, known)
-    return _Adjusted(fitted, scale, known)
+        return fitted.adjusted(evidence.scale, known)
+    return _Adjusted(fitted, evidence.scale, known)
 
 
-def linear_belief(
-    snapshot: Snapshot, target: Target, before: int | None = None, *, cautious: bool = False
-) -> LinearBelief:
+def linear_belief(evidence: Evidence, *, cautious: bool = False) -> LinearBelief:
     """The same belief as plain tensors: itself if it is a `LinearBelief`, or else a summary."""
-    fitted, scale = _fit(snapshot, target, before, cautious, linear=True)
-    assert isinstance(fitted, LinearBelief)
-    return fitted.adjusted(scale, known_coefficients(snapshot, target))
+    fitted = _fit(evidence, cautious)
+
+    def summary() -> LinearBelief:
+        seen = observations_of(evidence, cautious=cautious)
+        return summarised(fitted, seen, evidence.log.generator("summary"))
+
+    is_linear = isinstance(fitted, LinearBelief)
+    linear: Any = fitted if is_linear else evidence.kept(("summary", cautious), summary)
+    return linear.adjusted(evidence.scale, known_coefficients(evidence.log, evidence.target))
 
 
-def target_context(snapshot: Snapshot, fitted: LinearBelief) -> Tensor:
+def target_context(log: Log, fitted: LinearBelief) -> Tensor:
     """The mean of the target population in a belief's basis."""
-    mean_row = mean_context(snapshot).to(snapshot.settings.device)
+    mean_row = mean_context(log).to(log.settings.device)
     if fitted.basis is None:
         return mean_row
-    people = stated_target(snapshot) or target_population(snapshot, None, costs=False)[0]
+    people = stated_target(log) or target_population(log, None, costs=False)[0]
     return fitted.context(mean_row, people.design, people.size)
 
 
-def observations_of(
-    snapshot: Snapshot, learned: Target, before: int | None = None, *, cautious: bool = False
-) -> Observations:
-    """The outcomes of a sum of learned metrics. A stated prior describes the objective's only."""
-    objective, weight = learned_part(snapshot, snapshot.goals.objective), None
-    if learned == objective:
-        weight = 1.0
-    elif len(learned) == len(objective) == 1 and learned[0][0] == objective[0][0]:
-        weight = objective[0][1] / learned[0][1]
+def observations_of(evidence: Evidence, *, cautious: bool = False) -> Observations:
+    """What a model is given. A stated prior describes the objective only."""
+    log, weight = evidence.log, evidence.objective_weight
     return Observations(
-        batches=batch_rows(snapshot, learned, before),
-        arms=snapshot.arms,
-        encoding=snapshot.encoding,
-        structure=structure_of(snapshot),
-        prior=None if weight is None else snapshot.settings.prior,
+        batches=evidence.batches,
+        arms=log.arms,
+        encoding=log.encoding,
+        structure=structure_of(log),
+        prior=None if weight is None else log.settings.prior,
         weight=weight,
         cautious=cautious,
-        device=snapshot.settings.device,
-        memory={} if weight is None else snapshot.memory(before),
-        cache=snapshot.cache.get(("model", learned), None, Cache),
+        device=log.settings.device,
+        memory=evidence.memory,
+        cache=evidence.cache,
     )
 
 
-def _fit(
-    snapshot: Snapshot, target: Target, before: int | None, cautious: bool, *, linear: bool = False
-) -> tuple[Belief, float]:
-    """The fit to a target's learned part, and the multiple of it that the target holds."""
-    learned, scale = learned_part(snapshot, target), 1.0
-    if len(learned) == 1:  # A metric and its multiples share one fit.
-        ((metric, scale),) = learned
-        learned = ((metric, 1.0),)
-    seen = observations_of(snapshot, learned, before, cautious=cautious)
-    # The warm start is part of the key, so that a reloaded experiment gives the same answer.
-    warm = [b.index for b in snapshot.batches if b.stored["memory"]] if seen.memory else None
-    key = seen.versions, warm, warm and before, seen.weight, seen.encoding, _structure_key(snapshot)
-    held, name = snapshot.cache.peek(HELD_FITS, None), (learned, cautious, key)
-
+def _fit(evidence: Evidence, cautious: bool) -> Belief:
     def fit() -> Belief:
-        found = next((belief for other, belief in held or () if other == name), None)
-        if found is None:
-            found = model_of(snapshot).fit(seen, snapshot.generator("belief"))
-            if held is not None:
-                held.append((name, found))
-        return found
+        seen = observations_of(evidence, cautious=cautious)
+        return model_of(evidence.log).fit(seen, evidence.log.generator("belief"))
 
-    fitted = seen.cache.get(("belief", cautious), key, fit)
-    if linear and not isinstance(fitted, LinearBelief):
-        exact, generator = fitted, snapshot.generator("summary")
-        fitted = seen.cache.get(
-            ("summary", cautious), key, lambda: summarised(exact, seen, generator)
-        )
-    return fitted, scale
+    return evidence.kept(("belief", cautious), fit)
 
 
-def _structure_key(snapshot: Snapshot) -> tuple:
-    arms, catalogue = snapshot.arms, snapshot.properties.get("catalogue")
-    columns = snapshot.settings.formula and snapshot.encoding.columns
-    described = repr(arms.space), catalogue, snapshot.known_metrics
-    return snapshot.strategy, arms.parameters, described, columns
-
-
-def structure_of(snapshot: Snapshot) -> Structure:
+def structure_of(log: Log) -> Structure:
     """The model's terms: a kernel over the arms, or the user's formula."""
 
     def build() -> Structure:
-        if (text := snapshot.settings.formula) is None:
-            return kernel_structure(snapshot.arms, snapshot.known_metrics)
-        return formula_structure(formula.parse(text), snapshot.arms, snapshot.encoding)
+        if (text := log.settings.formula) is None:
+            return kernel_structure(log.arms, log.known_metrics)
+        return formula_structure(formula.parse(text), log.arms, log.encoding)
 
-    return snapshot.cache.get("structure", _structure_key(snapshot), build)
+    return log.cache.get("structure", log.setup, build)
 
 
 @dataclass(frozen=True)
@@ -185,16 +139,16 @@ class _Adjusted:
         return self.scale * drawn + design @ self.known.to(design).T
 
 
-def known_coefficients(snapshot: Snapshot, target: Target) -> Tensor:
+def known_coefficients(log: Log, target: Target) -> Tensor:
     """The known metrics' part of a target, as coefficients (n_arms, n_columns) on the design."""
-    reader, encoding = PeopleReader.of(snapshot), snapshot.encoding
-    coefficients = torch.zeros(len(snapshot.arms), encoding.width, dtype=torch.float64)
+    reader, encoding = PeopleReader.of(log), log.encoding
+    coefficients = torch.zeros(len(log.arms), encoding.width, dtype=torch.float64)
     for metric, weight in target:
-        if metric not in snapshot.known_metrics:
+        if metric not in log.known_metrics:
             continue
         coefficients[:, 0] += weight * reader.arm_values[metric]
         for column, factor in reader.unit_values[metric]:
-            if (column,) not in snapshot.unit_terms:
+            if (column,) not in log.unit_terms:
                 raise InputError(
                     f"{metric!r} is summed with learned metrics and varies with the column "
                     f"{column!r}; add that column to `features`."
@@ -206,20 +160,19 @@ def known_coefficients(snapshot: Snapshot, target: Target) -> Tensor:
     return coefficients
 
 
-def pending_gram(snapshot: Snapshot, fitted: LinearBelief) -> Tensor | None:
+def pending_gram(evidence: Evidence, fitted: LinearBelief) -> Tensor | None:
     """Gram matrices (n_arms, p, p) of the units in running batches that have no outcome yet."""
-    target = learned_part(snapshot, snapshot.goals.objective)
-    n_arms = len(snapshot.arms)
+    log, target, n_arms = evidence.log, evidence.learned, len(evidence.log.arms)
 
     def waiting(part: BatchPart) -> Tensor:
-        used = usable(snapshot, running[part.slot[0]], part)
+        used = usable(log, running[part.slot[0]], part)
         rows = torch.from_numpy(np.isnan(outcome_of(part, target)) & used)
-        design, arm = part.design(snapshot.encoding)[rows], part.arm[rows]
+        design, arm = part.design(log.encoding)[rows], part.arm[rows]
         return summarise(design, arm, 0 * design[:, 0], n_arms, basis=fitted.basis).gram
 
-    running = {r.index: r for r in snapshot.batches if not r.trial.status.is_terminal}
-    layout = snapshot.encoding, n_arms, codec.dumps(fitted.basis) if running else None
-    keys = {index: (batch.version, target, layout) for index, batch in running.items()}
+    running = {r.index: r for r in log.batches if not r.trial.status.is_terminal}
+    basis = codec.dumps(fitted.basis) if running else None
+    given = target, log.encoding, n_arms, basis, [b.abandoned_arms for b in running.values()]
     parts = [part for batch in running.values() for part in batch.parts]
-    grams = workers.by_part("pending", parts, lambda part: keys[part.slot[0]], waiting)
-    return sum(grams[1:], grams[0]).to(snapshot.settings.device) if grams else None
+    grams = log.per_part("pending", waiting, parts, given=given)
+    return sum(grams[1:], grams[0]).to(log.settings.device) if grams else None

@@ -14,9 +14,10 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.inference.intervals import holm, interval, lift, p_value
-from ax_rho.inference.scores import Logged, score_arms, score_choices
+from ax_rho.inference.scores import score_arms, score_choices
 from ax_rho.inference.selection import correct_for_selection, pick_winner
 from benchmarks.intervals.coverage_runs import SCENARIOS, STRATEGIES, Scenario, simulate
 

@@ -12,8 +12,8 @@ from ax_rho.allocators.interface import NextBatch, Plan, default_floor, steady_s
 from ax_rho.allocators.real import Real
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.top_two import TopTwo
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.adjustment import shared_slopes, sum_regression
-from ax_rho.inference.scores import Logged
 from ax_rho.limits.draw import draw, pick, rounding_slack, stratified_uniform
 from ax_rho.limits.projection import FeasibleSet, MeanLimit
 from ax_rho.models.belief import LinearBelief

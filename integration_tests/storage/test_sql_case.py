@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from ax_rho import uniform_strategy
 from ax_rho.analysis.tree_rules import sample_units, tree_features, tree_for
+from ax_rho.data.evidence import evidence_of
 from ax_rho.models.fitting import belief
 from integration_tests.helpers import new_client
 
@@ -58,7 +59,10 @@ def trees(tmp_path_factory):
         client.export_recommendation(path := tmp_path_factory.mktemp("t") / "t.sql", tree_depth=3)
 
         snapshot = client._snapshot()
-        encoding, fitted = snapshot.encoding, belief(snapshot, snapshot.goals.objective)
+        encoding, fitted = (
+            snapshot.encoding,
+            belief(evidence_of(snapshot, snapshot.goals.objective)),
+        )
         tree = tree_for(snapshot, fitted, encoding.design(sample_units(snapshot)), 3)
         rewards = tree.rewards(tree_features(encoding, encoding.design(table))).numpy().copy()
         rewards[~table["adult"], snapshot.arms.index({"arm": "C"})] = -np.inf

@@ -18,13 +18,11 @@ from ax_rho.analysis.effects import objective_as_stated
 from ax_rho.analysis.report.formats import Look, Scale, quoted
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.data import workers
 from ax_rho.data.batches import BatchPart
+from ax_rho.data.evidence import evidence_of, observed_metrics
+from ax_rho.data.holdout import steps_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.errors import InputError
-from ax_rho.inference.holdout import steps_of
-from ax_rho.inference.logged import observed_metrics
-from ax_rho.models.fitting import has_evidence
 
 # What a card needs, and what to say when it is lacking.
 Need = tuple[Callable[[Snapshot], object], str]
@@ -32,7 +30,7 @@ UNITS: Need = (lambda snapshot: snapshot.batches, "No batch of units has been as
 OUTCOMES: Need = (observed_metrics, "No unit has an outcome yet.")
 SCORED: Need = (steps_of, "No unit has an outcome of the objective yet.")
 EVIDENCE: Need = (
-    lambda snapshot: has_evidence(snapshot, snapshot.goals.objective),
+    lambda snapshot: evidence_of(snapshot, snapshot.goals.objective).exists,
     "No evidence yet.",
 )
 FEATURES: Need = (lambda snapshot: snapshot.encoding.width > 1, "The strategy has no features.")
@@ -104,7 +102,7 @@ def scale_of(snapshot: Snapshot, metric: str | None = None) -> Scale:
         outcome = part.outcome(name)
         return bool(((outcome == 0) | (outcome == 1) | np.isnan(outcome)).all())
 
-    found = workers.by_part(("binary", name), parts, lambda part: part.version, is_binary)
+    found = snapshot.per_part(("binary", name), is_binary, parts)
     return Scale(is_rate=bool(parts) and all(found))
 
 

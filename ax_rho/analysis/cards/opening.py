@@ -29,6 +29,7 @@ from ax_rho.analysis.stopping import DEFAULT_REGRET_SHARE, stopping_summary
 from ax_rho.analysis.summaries import recommended_sample
 from ax_rho.analysis.winner import Winner, objective_estimates, recommendable, winner_of, winner_row
 from ax_rho.analysis.wording import OK, arm_labels, format_chance
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import waiting_note
@@ -37,7 +38,6 @@ from ax_rho.decision.recommend import ranked_arms
 from ax_rho.errors import InputError
 from ax_rho.inference.pools import Pools, estimate_pools
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.fitting import has_evidence
 
 Line = tuple[str, str]  # a topic, and what there is to say of it
 # A mix that gives this share of people the best single arm is not worth the trouble.
@@ -76,7 +76,7 @@ def _checks(snapshot: Snapshot, status: HealthcheckStatus) -> dict[str, str]:
 
 
 def _decision(snapshot: Snapshot) -> tuple[str, list[Line]]:
-    if not has_evidence(snapshot, snapshot.goals.objective):
+    if not evidence_of(snapshot, snapshot.goals.objective).exists:
         return "There is nothing to decide yet: no outcome counts so far.", []
     winner, row = winner_of(snapshot), None
     with suppress(InputError):  # No arm has an interval yet.

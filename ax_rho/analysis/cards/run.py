@@ -10,7 +10,8 @@ from ax_rho.analysis.cards.card import UNITS, ExperimentAnalysis, name_of
 from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.formats import Look, plain
 from ax_rho.analysis.summaries import limits_table, shares_table
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.log import once
+from ax_rho.data.snapshot import Snapshot
 
 # Planned shares within this factor of each other count as even.
 ABOUT_EVEN = 1.05

@@ -24,8 +24,9 @@ from ax_rho.analysis.report.figures import Panel
 from ax_rho.analysis.report.formats import Look, quoted
 from ax_rho.analysis.summaries import EVERYONE, segments_table
 from ax_rho.analysis.wording import arm_labels
-from ax_rho.data.snapshot import Snapshot, once
-from ax_rho.inference.holdout import steps_of
+from ax_rho.data.holdout import steps_of
+from ax_rho.data.log import once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.fitting import model_of
 from ax_rho.models.low_rank.model import LowRankModel

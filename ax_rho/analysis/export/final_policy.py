@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.people import People
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import BestWithin
@@ -48,7 +49,7 @@ def final_policy(snapshot: Snapshot, people: People) -> FinalPolicy:
     """What `recommend` does for `people`, who matter only if there are outcome constraints."""
     if snapshot.settings.goal == "best_arm":
         return _alike_for_all(rank_scores(snapshot))
-    value_of = belief(snapshot, snapshot.goals.objective).predict
+    value_of = belief(evidence_of(snapshot, snapshot.goals.objective)).predict
     if not snapshot.goals.constraints:
         return FinalPolicy(value_of)
     best = within_constraints(snapshot, value_of(people.design), people, value_of)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.analysis.tree_rules import plain_columns, sample_units, tree_for
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.features import Feature
@@ -42,7 +43,7 @@ def _case(branches: list[tuple[str, Lines]], otherwise: Lines) -> Lines:
 
 def tree_as_sql(snapshot: Snapshot, depth: int) -> str:
     """The tree of `estimate_policy_value`. It gives `arm_name`, or NULL if no arm is allowed."""
-    units, fitted = sample_units(snapshot), belief(snapshot, snapshot.goals.objective)
+    units, fitted = sample_units(snapshot), belief(evidence_of(snapshot, snapshot.goals.objective))
     tree = tree_for(snapshot, fitted, snapshot.encoding.design(units), depth)
     return "\n".join([*_Writer(snapshot, units).expression(tree), ""])
 

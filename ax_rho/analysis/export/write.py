@@ -11,8 +11,8 @@ import pandas as pd
 from ax_rho.analysis.export.final_policy import final_policy
 from ax_rho.analysis.export.sql_case import tree_as_sql
 from ax_rho.analysis.policy_value import require_tree
-from ax_rho.data import workers
 from ax_rho.data.batches import BatchPart
+from ax_rho.data.log import each_part
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import stated_target, target_population
 from ax_rho.data.snapshot import Snapshot
@@ -75,7 +75,7 @@ def _enrolled(snapshot: Snapshot) -> pd.DataFrame:
     def sample(part: BatchPart) -> pd.DataFrame:
         return part.units[mix(part.keys, part.slot[0]) % one_in == 0]
 
-    found = workers.each(sample, parts, workers.any_partitioned(parts))
+    found = each_part(sample, parts)
     return pd.concat(found, ignore_index=True) if found else pd.DataFrame()
 
 

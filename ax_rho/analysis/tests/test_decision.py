@@ -11,8 +11,9 @@ from ax_rho.analysis.cards import DecisionCard, EffectsCard
 from ax_rho.analysis.report.formats import Scale, lift, plain, total
 from ax_rho.analysis.tests.test_cards import cards_of
 from ax_rho.cache import cache_of
+from ax_rho.data import blocks
 from ax_rho.data.batches import HELD_FITS, HELD_ROWS
-from ax_rho.inference import logged, pools
+from ax_rho.inference import pools
 from integration_tests.helpers import by_arm, choice, new_client, outcomes_for, people, run
 
 PRICES = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 2.0]})
@@ -72,7 +73,7 @@ def test_holding_rows_and_fits_changes_no_card_and_lets_them_go(clear_win, monke
     assert cache_of(clear_win.experiment).peek(HELD_ROWS, None) is None
     assert cache_of(clear_win.experiment).peek(HELD_FITS, None) is None
     monkeypatch.setattr("ax_rho.client.holding", nullcontext)
-    monkeypatch.setattr(logged, "MOST_HELD", 0)
+    monkeypatch.setattr(blocks, "MOST_HELD", 0)
     for title, card in cards_of(clear_win).items():
         pd.testing.assert_frame_equal(card.df, held[title].df)
 

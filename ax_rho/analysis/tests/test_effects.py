@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 import torch
 
 from ax_rho import InputError, real_strategy, rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.inference.scores import Logged
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.tests.logs import estimate_arms, tensor
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 

@@ -4,7 +4,8 @@ import pytest
 
 from ax_rho import InputError, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
-from ax_rho.inference.holdout import known_before, steps_of
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.holdout import known_before, steps_of
 from ax_rho.models.fitting import belief
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 
@@ -92,7 +93,11 @@ def test_a_policy_never_sees_the_outcomes_that_score_it():
         later = step.parts_of(snapshot, snapshot.batches[0].parts[0].keys) >= step.part
         client.attach_outcomes(outcomes.assign(y=outcomes["y"] + spoil * later), correct=True)
         snapshot = snapshot_of(client.experiment)
-        fits.append(belief(known_before(snapshot, step), snapshot.goals.objective).posterior.mean)
+        fits.append(
+            belief(
+                evidence_of(known_before(snapshot, step), snapshot.goals.objective)
+            ).posterior.mean
+        )
     assert 150 < later.sum() < 250
     assert fits[0].any()
     np.testing.assert_array_equal(*fits)

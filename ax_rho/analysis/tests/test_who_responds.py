@@ -17,7 +17,7 @@ from ax_rho import (
     top_two_strategy,
     uniform_strategy,
 )
-from ax_rho.inference.scores import Logged
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
 from integration_tests.helpers import new_client, outcomes_for, people, run
 

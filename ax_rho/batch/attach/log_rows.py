@@ -17,13 +17,21 @@ from scipy.special import betainc
 from ax_rho.batch.attach.upload import observed_metrics
 from ax_rho.data.arms import describe
 from ax_rho.data.batches import BatchPart, StoredPart
-from ax_rho.data.observations import batch_column
+from ax_rho.data.old_rows import batch_column
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.search_space import MAX_ARMS, parameters_in
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import as_text, first_row, numbers, respelled, select, storable
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.frames import (
+    UNIT_ID,
+    as_text,
+    first_row,
+    numbers,
+    respelled,
+    select,
+    storable,
+)
+from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.data.waiting import LEFT_UNKNOWN
 from ax_rho.errors import InputError
 

@@ -12,6 +12,7 @@ from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.id_index import IdIndex, all_parts, id_index
 from ax_rho.data.snapshot import OUTPUT_COLUMNS, Snapshot
 from ax_rho.data.tables.frames import (
+    UNIT_ID,
     as_pandas,
     as_strings,
     as_text,
@@ -20,7 +21,7 @@ from ax_rho.data.tables.frames import (
     respelled,
     select,
 )
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.errors import InputError
 
 TRIAL_INDEX = "trial_index"

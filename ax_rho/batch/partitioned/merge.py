@@ -12,8 +12,7 @@ from ax_rho.data import workers
 from ax_rho.data.batches import Batch
 from ax_rho.data.id_index import IdIndex, all_parts, spread_index
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import as_pandas
-from ax_rho.data.tables.ids import UNIT_ID
+from ax_rho.data.tables.frames import UNIT_ID, as_pandas
 
 _ROW = "ax_rho row"
 

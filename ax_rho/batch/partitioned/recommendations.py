@@ -7,10 +7,12 @@ import pandas as pd
 from ax_rho.batch.partitioned.survey import SAMPLE_SIZE, survey
 from ax_rho.batch.partitioned.table import Table, count_parts
 from ax_rho.data import workers
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import confirmed_bounds
 from ax_rho.decision.recommend import (
     id_columns,
@@ -30,7 +32,7 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     table = Table.of(people, columns, "The people table", id_columns(snapshot))
     found = survey(snapshot, table)
     wider = with_new_labels(snapshot, found.outline)
-    fitted = belief(snapshot, snapshot.goals.objective)
+    fitted = belief(evidence_of(snapshot, snapshot.goals.objective))
     # Choosing within bounds, or one arm for all, consults summaries that workers must be handed.
     summaries = bool(snapshot.goals.constraints) or snapshot.settings.goal == "best_arm"
     guardrails = (

@@ -9,7 +9,8 @@ from ax_rho.batch.partitioned.table import Table, with_categories
 from ax_rho.data import workers
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.features import Feature, lowest, outline
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of, mix
 
 # Limits are priced on the sample, whose means are then off by 0.4% of a standard deviation.
 SAMPLE_SIZE = 65_536

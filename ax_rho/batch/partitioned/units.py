@@ -18,7 +18,8 @@ from ax_rho.batch.partitioned.table import Table, count_parts, with_categories
 from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix, require_distinct
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.errors import InputError
 from ax_rho.limits.budgets import Room
 from ax_rho.limits.parts import check_policy

@@ -10,8 +10,16 @@ import torch
 from scipy.special import ndtri
 
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import Kind, holds_numbers, kind_of, levels, numbers, ordinary
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import (
+    UNIT_ID,
+    Kind,
+    holds_numbers,
+    kind_of,
+    levels,
+    numbers,
+    ordinary,
+)
+from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.errors import InputError
 
 MAX_CATEGORIES = 500

@@ -2,8 +2,9 @@
 
 import torch
 
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.estimator import differences_from, estimate
-from ax_rho.inference.scores import Logged, score_arms
+from ax_rho.inference.scores import score_arms
 from ax_rho.limits.draw import pick, stratified_uniform
 
 

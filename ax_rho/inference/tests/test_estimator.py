@@ -8,10 +8,11 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.adjustment import shared_slopes, sum_regression
 from ax_rho.inference.estimator import differences_from, estimate
 from ax_rho.inference.intervals import interval
-from ax_rho.inference.scores import Logged, score_arms, score_choices
+from ax_rho.inference.scores import score_arms, score_choices
 from ax_rho.inference.tests.logs import coverage, drawn_batch, estimate_arms, normal, tensor
 from ax_rho.inference.two_way import fit_two_way
 

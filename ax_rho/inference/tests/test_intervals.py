@@ -8,9 +8,10 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import confint_proportions_2indep
 from torch.testing import assert_close
 
+from ax_rho.data.blocks import Logged
 from ax_rho.inference.estimator import estimate
 from ax_rho.inference.intervals import holm, interval, lift, p_value
-from ax_rho.inference.scores import Logged, score_arms
+from ax_rho.inference.scores import score_arms
 from ax_rho.inference.tests.logs import coverage, drawn_batch, estimate_arms, normal, tensor
 
 

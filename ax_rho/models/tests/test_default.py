@@ -9,6 +9,7 @@ from scipy import stats
 
 from ax_rho import BatchClient, Prior, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
 from ax_rho.data.observations import UnitRows
 from ax_rho.data.tables import codec
@@ -20,8 +21,9 @@ from integration_tests.helpers import new_client, outcomes_for, people, probabil
 from integration_tests.scale.test_dask import assert_close, pandas_twin, spread
 
 
-def belief_of(client, **options):
-    return linear_belief(snapshot_of(client.experiment), target_of("y"), **options)
+def belief_of(client, before=None, **options):
+    evidence = evidence_of(snapshot_of(client.experiment), target_of("y"))
+    return linear_belief(evidence.before(before), **options)
 
 
 def middle_aged(rows):

@@ -7,17 +7,13 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from ax_rho.data.batches import Batch, BatchPart
-from ax_rho.data.observations import learned_part, unit_rows
-from ax_rho.data.population import average_unit, enrolled, enrolled_context
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.blocks import LoggedUnits, cluster_keys
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.log import Log, once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.ids import mix
-from ax_rho.inference.logged import LoggedUnits, cluster_keys
-from ax_rho.inference.working_model import REFIT_GROWTH
-from ax_rho.models.belief import Belief
-from ax_rho.models.fitting import belief, has_evidence, linear_belief
 
 # The first step can only teach. Large batches are cut, so that it holds about 1 in this many units.
 LEAST_STEPS = 4
@@ -32,14 +28,14 @@ class Step:
     n_parts: int
     n_rows: float
 
-    def parts_of(self, snapshot: Snapshot, keys: np.ndarray) -> np.ndarray:
-        return mix(keys, snapshot.salt("holdout", self.trial_index)) % np.uint64(self.n_parts)
+    def parts_of(self, log: Log, keys: np.ndarray) -> np.ndarray:
+        return mix(keys, log.salt("holdout", self.trial_index)) % np.uint64(self.n_parts)
 
 
 @once
 def steps_of(snapshot: Snapshot) -> list[Step]:
     """The steps that hold outcomes of the objective, in order."""
-    batch_rows = unit_rows(snapshot, learned_part(snapshot, snapshot.goals.objective))
+    batch_rows = evidence_of(snapshot, snapshot.goals.objective).units
     total, steps = sum(rows.n_rows for rows in batch_rows), []
     for rows in batch_rows:
         n_parts = math.ceil(LEAST_STEPS * rows.n_rows / total)
@@ -54,7 +50,7 @@ def split(block: LoggedUnits, steps: list[Step]) -> Iterator[tuple[int, LoggedUn
             continue
         if step.n_parts == 1:
             yield position, block
-        elif len(rows := np.flatnonzero(step.parts_of(block.snapshot, block.keys) == step.part)):
+        elif len(rows := np.flatnonzero(step.parts_of(block.log, block.keys) == step.part)):
             yield position, block.take(rows)
 
 
@@ -66,34 +62,6 @@ def known_before(snapshot: Snapshot, step: Step) -> Snapshot:
         batches.append(_EarlierParts(batch.trial, batch.stored, batch.cache, snapshot, step))
     trials = [trial for trial in snapshot.trials if trial.index < step.trial_index]
     return replace(snapshot, trials=trials, batches=batches)
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """What was known of the objective before a step."""
-
-    view: Snapshot
-    fitted: Belief
-    arm_means: Tensor  # (n_arms,), over all units enrolled
-
-
-@once
-def fits_before(snapshot: Snapshot) -> list[Fit | None]:
-    """For each of `steps_of`, the latest fit; None while there was nothing to learn from."""
-    objective = snapshot.goals.objective
-    fits: list[Fit | None] = []
-    latest, seen, fitted_on = None, 0.0, 0.0
-    for step in steps_of(snapshot):
-        if seen >= REFIT_GROWTH * fitted_on:
-            view = known_before(snapshot, step)
-            if has_evidence(view, objective):
-                fitted, linear = belief(view, objective), linear_belief(view, objective)
-                people = enrolled(snapshot) or average_unit(snapshot, 1.0)
-                context = linear.context(enrolled_context(snapshot), people.design, people.size)
-                latest, fitted_on = Fit(view, fitted, linear.arm_means(context)[0]), seen
-        fits.append(latest)
-        seen += step.n_rows
-    return fits
 
 
 @dataclass(frozen=True, eq=False)

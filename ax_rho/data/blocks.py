@@ -17,13 +17,11 @@ from ax_rho.data import workers
 from ax_rho.data.batches import HELD_FITS, HELD_ROWS, Batch, BatchPart
 from ax_rho.data.goals import Target
 from ax_rho.data.id_index import id_index, repeats
+from ax_rho.data.log import Log
 from ax_rho.data.observations import learned_part, outcome_of, usable
 from ax_rho.data.people import People, PeopleReader
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.derived import attached_inputs
-from ax_rho.data.tables.ids import UNIT_ID
-from ax_rho.inference.scores import Logged
-from ax_rho.linalg import BLOCK_ELEMENTS, pad_to
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.linalg import block_rows, pad_to
 
 SMALL_PART, PARTS_AT_ONCE = 64, 128
 # Up to about this many numbers (400 MB) are kept from one reading of the rows to the next.
@@ -31,10 +29,39 @@ MOST_HELD = 50_000_000
 
 
 @dataclass(frozen=True)
+class Logged:
+    """Some units of one batch.
+
+    Attributes:
+        arm: (..., n_units) index of the arm given.
+        probabilities: (..., n_units, n_arms) the probabilities it was drawn from.
+        outcome: (..., n_units), NaN where unknown.
+        prediction: (..., n_units, n_arms) from a working model. A poor model costs width, not
+            coverage, as long as it has not seen these outcomes or later ones.
+        cluster: (n_units,) a code from 0, the same in every batch, for units whose outcomes may
+            be related; -1 for a unit that stands alone. None if all do.
+        overfit: factor that undoes the shrinking of residuals by a model that did see them.
+        propensity: (..., n_units) the probability of the arm given, for a log that has no others.
+            `probabilities` then says only which arms were in use.
+        count: (..., n_units) how many independent units each row stands for; by default one.
+            Not with `cluster`.
+    """
+
+    arm: Tensor
+    probabilities: Tensor
+    outcome: Tensor
+    prediction: Tensor
+    cluster: Tensor | None = None
+    overfit: Tensor | float = 1.0
+    propensity: Tensor | None = None
+    count: Tensor | None = None
+
+
+@dataclass(frozen=True)
 class LoggedUnits:
     """Some units of one batch. Tensors have a row for each, and are on the CPU."""
 
-    snapshot: Snapshot
+    log: Log
     trial_index: int
     units: pd.DataFrame  # unit_id and the stored columns
     keys: np.ndarray  # from `cluster_keys`
@@ -60,11 +87,11 @@ class LoggedUnits:
 
     @cached_property
     def people(self) -> People:
-        return PeopleReader.of(self.snapshot).read(self.units, self.design)
+        return PeopleReader.of(self.log).read(self.units, self.design)
 
     def known_values(self, target: Target) -> Tensor:
         """The known metrics' part of a target, (n_units, n_arms)."""
-        has_any = learned_part(self.snapshot, target) != target
+        has_any = learned_part(self.log, target) != target
         values = self.people.values(target).cpu() if has_any else self.design.new_zeros(())
         return values.expand_as(self.probabilities)
 
@@ -78,44 +105,42 @@ class LoggedUnits:
 
 
 def read_blocks(
-    snapshot: Snapshot,
+    log: Log,
     targets: Sequence[Target],
     batches: Sequence[Batch] | None = None,
     *,
     width: int = 1,
 ) -> Iterator[LoggedUnits]:
     """The rows of `batches`, by default all that count, for work on `width` numbers a row."""
-    related = related_keys(snapshot)
-    for batch in snapshot.batches if batches is None else batches:
+    related = related_keys(log)
+    for batch in log.batches if batches is None else batches:
         for is_small, parts in groupby(batch.parts, lambda part: len(part) < SMALL_PART):
-            read = partial(_part_blocks, snapshot, targets, batch, related=related, width=width)
+            read = partial(_part_blocks, log, targets, batch, related=related, width=width)
             blocks = chain.from_iterable(map(read, parts))
             yield from _joined(blocks) if is_small else blocks
 
 
-def _is_small(snapshot: Snapshot) -> bool:
-    width = 2 * snapshot.encoding.width + 4 * len(snapshot.arms)
-    numbers = width * sum(batch.n_units for batch in snapshot.batches)
-    return numbers <= MOST_HELD and not any(batch.partitioned for batch in snapshot.all_batches)
+def _is_small(log: Log) -> bool:
+    width = 2 * log.encoding.width + 4 * len(log.arms)
+    numbers = width * sum(batch.n_units for batch in log.batches)
+    return numbers <= MOST_HELD and not any(batch.partitioned for batch in log.all_batches)
 
 
 @contextmanager
-def holding(snapshot: Snapshot) -> Iterator[None]:
+def holding(log: Log) -> Iterator[None]:
     """For work that goes over the run many times: keep every fit, and the rows if they are few."""
-    snapshot.cache.put(HELD_FITS, None, [])
-    snapshot.cache.put(HELD_ROWS, None, Cache() if _is_small(snapshot) else None)
+    log.cache.put(HELD_FITS, None, [])
+    log.cache.put(HELD_ROWS, None, Cache() if _is_small(log) else None)
     try:
         yield
     finally:
-        snapshot.cache.put(HELD_ROWS, None, None)
-        snapshot.cache.put(HELD_FITS, None, None)
+        log.cache.put(HELD_ROWS, None, None)
+        log.cache.put(HELD_FITS, None, None)
 
 
-def replayed(
-    snapshot: Snapshot, read: Callable[[], Iterable[Value]]
-) -> Callable[[], Iterable[Value]]:
+def replayed(log: Log, read: Callable[[], Iterable[Value]]) -> Callable[[], Iterable[Value]]:
     """`read`, whose pieces are worked out only once if the rows are few enough to keep."""
-    return cache(lambda: list(read())) if _is_small(snapshot) else read
+    return cache(lambda: list(read())) if _is_small(log) else read
 
 
 def _joined(blocks: Iterator[LoggedUnits]) -> Iterator[LoggedUnits]:
@@ -137,43 +162,41 @@ def _joined(blocks: Iterator[LoggedUnits]) -> Iterator[LoggedUnits]:
 
 
 def map_blocks(
-    snapshot: Snapshot,
+    log: Log,
     targets: Sequence[Target],
     total: Callable[[Iterator[LoggedUnits]], Any],
     batches: Sequence[Batch] | None = None,
 ) -> list[Any]:
     """`total` of `read_blocks`, in parts that share no cluster: Dask's parts, or all at once."""
-    batches = snapshot.batches if batches is None else batches
+    batches = log.batches if batches is None else batches
     parts = [(batch, part) for batch in batches for part in batch.parts]
-    related = related_keys(snapshot)
+    related = related_keys(log)
     if len(related) or not any(batch.partitioned for batch in batches):
-        return [total(read_blocks(snapshot, targets, batches))]
-    return workers.each(
-        lambda at: total(_part_blocks(snapshot, targets, *at, related)), parts, True
-    )
+        return [total(read_blocks(log, targets, batches))]
+    return workers.each(lambda at: total(_part_blocks(log, targets, *at, related)), parts, True)
 
 
 def _part_blocks(
-    snapshot: Snapshot,
+    log: Log,
     targets: Sequence[Target],
     batch: Batch,
     part: BatchPart,
     related: pd.Index,
     width: int = 1,
 ) -> Iterator[LoggedUnits]:
-    n_arms = len(snapshot.arms)
-    size = max(1024, BLOCK_ELEMENTS // max(n_arms, width))
-    in_use = torch.tensor([name not in batch.abandoned_arms for name in snapshot.arms.names])
-    units, counted = part.units, usable(snapshot, batch, part)
-    keys = cluster_keys(snapshot, part)
+    n_arms = len(log.arms)
+    size = block_rows(torch.device("cpu"), max(n_arms, width))
+    in_use = torch.tensor([name not in batch.abandoned_arms for name in log.arms.names])
+    units, counted = part.units, usable(log, batch, part)
+    keys = cluster_keys(log, part)
     read_probabilities = part.probability_reader()
-    outcomes = (outcome_of(part, learned_part(snapshot, target)) for target in targets)
+    outcomes = (outcome_of(part, learned_part(log, target)) for target in targets)
     whole = LoggedUnits(
-        snapshot=snapshot,
+        log=log,
         trial_index=batch.index,
         units=units,
         keys=keys,
-        design=part.design(snapshot.encoding),
+        design=part.design(log.encoding),
         arm=part.arm,
         probabilities=torch.empty(len(part), 0),
         cluster=torch.from_numpy(related.get_indexer(keys)),
@@ -190,37 +213,24 @@ def _part_blocks(
         yield replace(whole.take(rows), probabilities=table)
 
 
-def cluster_keys(snapshot: Snapshot, part: BatchPart) -> np.ndarray:
+def cluster_keys(log: Log, part: BatchPart) -> np.ndarray:
     """A key for each unit, equal for those that were assigned together."""
-    column = snapshot.settings.cluster
+    column = log.settings.cluster
     return part.keys if column is None else part.keys_in(column)
 
 
-def related_keys(snapshot: Snapshot) -> pd.Index:
+def related_keys(log: Log) -> pd.Index:
     """The clusters, or without any the people, that hold more than one row."""
-    parts = [part for batch in snapshot.batches for part in batch.parts]
+    parts = log.parts
 
     def find() -> pd.Index:
-        if any(batch.partitioned for batch in snapshot.all_batches):
-            return pd.Index(repeats(snapshot, snapshot.settings.cluster or UNIT_ID).keys)
-        if snapshot.settings.cluster is None or not parts:
-            keys = id_index(snapshot).keys
+        if any(batch.partitioned for batch in log.all_batches):
+            return pd.Index(repeats(log, log.settings.cluster or UNIT_ID).keys)
+        if log.settings.cluster is None or not parts:
+            keys = id_index(log).keys
         else:
-            keys = np.sort(np.concatenate([cluster_keys(snapshot, p) for p in parts]))
+            keys = np.sort(np.concatenate([cluster_keys(log, p) for p in parts]))
         return pd.Index(np.unique(keys[1:][keys[1:] == keys[:-1]]))
 
-    version = snapshot.settings.cluster, [part.token for part in parts]
-    return snapshot.cache.get("related", version, find)
-
-
-def observed_metrics(snapshot: Snapshot) -> list[str]:
-    """Metrics with unit outcomes, those of the objective first."""
-    parts = (part for batch in snapshot.batches for part in batch.parts)
-    seen = dict.fromkeys(name for part in parts for name in part.metrics)
-    return [name for name in dict.fromkeys([*snapshot.goals.required, *seen]) if name in seen]
-
-
-def reported_metrics(snapshot: Snapshot) -> list[str]:
-    """`observed_metrics`, and the ratios and capped metrics that are worked out from them."""
-    seen, derived = observed_metrics(snapshot), snapshot.derived
-    return seen + [name for name in derived if set(attached_inputs(derived, [name])) <= set(seen)]
+    version = log.settings.cluster, [part.token for part in parts]
+    return log.cache.get("related", version, find)
