@@ -22,7 +22,7 @@ from ax_rho.allocators.interface import (
     in_basis,
 )
 from ax_rho.allocators.lookahead import FinalChoice, Lookahead
-from ax_rho.allocators.roots import standardised
+from ax_rho.allocators.roots import gram_root, standardised
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.limits.projection import FeasibleSet
@@ -107,7 +107,8 @@ def solve(
         columns, posterior, decision = in_few_columns(posterior, design, decision, width)
         design = design @ columns
         if pending is not None:
-            pending = columns.mT.unsqueeze(-3) @ pending @ columns.unsqueeze(-3)
+            root = columns.mT.unsqueeze(-3) @ gram_root(pending)
+            pending = root @ root.mT
     noise = posterior.noise_variance
     pending = None if pending is None else pending / noise[..., None, None]
     lookahead = Lookahead(posterior, decision, generator, pending)

@@ -13,15 +13,17 @@ from torch import Tensor
 from ax_rho.linalg import identity_like
 from ax_rho.models.posterior import Posterior
 
-# The share by which a diagonal is raised: above the rounding of a sum of thousands of squares.
-JITTER = 1e-12
+# The share by which a diagonal is raised: above the rounding of a sum of millions of squares.
+JITTER = 1e-10
 
 
-def gram_root(gram: Tensor) -> Tensor:
-    """The Cholesky factor of a sum of squares (..., d, d), of any rank and in any units."""
-    raised = gram.diagonal(dim1=-2, dim2=-1) * JITTER + torch.finfo(gram.dtype).tiny
-    gram = gram + torch.diag_embed(raised)
-    return gram.sqrt() if gram.shape[-1] <= 1 else torch.linalg.cholesky(gram)
+def gram_root(gram: Tensor, ridge: float = 1e-300) -> Tensor:
+    """The Cholesky factor of `ridge` plus a sum of squares (..., d, d), of any rank and unit."""
+    if gram.shape[-1] <= 1:
+        return (gram + ridge).sqrt_()
+    gram = gram.clone()
+    gram.diagonal(dim1=-2, dim2=-1).mul_(1 + JITTER).add_(ridge)
+    return torch.linalg.cholesky(gram)
 
 
 def standardised(posterior: Posterior) -> tuple[Posterior, Tensor]:
@@ -83,7 +85,7 @@ def own_root_after(own: Tensor, information: Tensor) -> Tensor:
 
 def _over_root(matrix: Tensor, rows: Tensor) -> Tensor:
     """`matrix K^-T`, for the lower triangular K with `K K' = I + rows' rows`."""
-    root = gram_root(rows.mT @ rows + identity_like(rows))
+    root = gram_root(rows.mT @ rows, ridge=1.0)
     if root.shape[-1] == 1:
         return matrix / root
     return torch.linalg.solve_triangular(root.mT, matrix, upper=True, left=False)

@@ -164,7 +164,7 @@ class TopTwoPolicy:
 
     def variance(self, design: Tensor) -> Tensor:
         if self.covariance is not None:
-            return quadratic_form(design, self.covariance)
+            return quadratic_form(design, self.covariance).clamp_min_(0)  # Rounding may pass 0.
         assert self.roots is not None
         return torch.linalg.vector_norm(design.unsqueeze(-3) @ self.roots, dim=-1).square_().mT
 

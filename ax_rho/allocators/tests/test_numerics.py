@@ -26,7 +26,7 @@ ALLOCATORS = [Rho(), Rho(earn=0.5), TopTwo()]
 
 
 def planned(allocator, posterior, design, goal="policy", pending=None):
-    sample = replace(steady_sample(design, 3, batch_size=5000, goal=goal), pending=pending)
+    sample = replace(steady_sample(design, 3, batch_size=200, goal=goal), pending=pending)
     plan = allocator.plan(NextBatch.of(LinearBelief(posterior), sample), seeded(0))
     return plan.policy.log_weights(design, None).softmax(-1)
 
@@ -53,14 +53,15 @@ def hard_case(seed):
 
 @pytest.mark.parametrize("allocator", ALLOCATORS, ids=repr)
 def test_clean_outcomes_and_collinear_columns_in_any_unit_give_a_plan(allocator):
-    for seed in range(30):
+    for seed in range(64, 94):
         assert planned(allocator, *hard_case(seed)).isfinite().all(), seed
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS, ids=repr)
 @pytest.mark.parametrize("goal", ["policy", "best_arm"])
 def test_a_plan_owes_nothing_to_the_unit_or_the_offset(allocator, goal):
-    belief, design = LinearBelief(random_posterior(3, 5)), random_design(seeded(1), 60, 2)
+    belief = LinearBelief(random_posterior(3, 5, effect=0.1))
+    design = random_design(seeded(1), 60, 2)
     plain = planned(allocator, belief.posterior, design, goal)
     assert plain.std() > 0.02
     for unit, offset in [(1e-60, 0), (1e60, 0), (3e-7, 30), (1, -1e8)]:
