@@ -136,3 +136,49 @@ def test_polars_and_arrow_tables_serve_as_pandas_ones_do():
         client.attach_outcomes(convert(batch.assign(y=(batch["arm"] == "B") * (units["x"] - 3))))
         found.append(client.recommend(convert(units)))
         assert_frame_equal(found[-1], found[0])
+
+
+def labels_of(client):
+    return client.get_policy().reader.encoding.features[0].labels
+
+
+def test_a_label_gets_its_own_term_once_ten_people_have_had_it(tmp_path):
+    """The town "slow" has four new people a week, and "few" the same four every week."""
+    client, found = new_client(uniform_strategy(features=["town"]), "AB"), []
+    for week in range(4):
+        units = pd.DataFrame({"unit_id": 100 * week + np.arange(60), "town": "big"})
+        units.loc[:3, "town"] = "slow"
+        units.loc[4:7, ["unit_id", "town"]] = [[-n, "few"] for n in range(1, 5)]
+        batch = client.get_next_batch(units)
+        client.attach_outcomes(batch.assign(y=5.0 * (units["town"] == "slow") + units.index % 2))
+        found.append(labels_of(client))
+        chosen = client.recommend(units)
+    assert found == [("big",), ("big",), ("big", "slow"), ("big", "slow")]
+    # The earlier rows have moved to the new term, as in a client that reads them afresh.
+    assert_frame_equal(reloaded(client, tmp_path).recommend(units), chosen)
+    assert chosen["mean"][0] == pytest.approx(5.5, abs=0.5)
+
+
+def test_a_label_that_becomes_common_finds_room(monkeypatch):
+    monkeypatch.setattr("ax_rho.data.tables.features.MAX_CATEGORIES", 5)
+    client = new_client(uniform_strategy(features=["town"]), "AB")
+    first = pd.DataFrame({"unit_id": range(72), "town": [*"abcdef"] * 12})
+    client.get_next_batch(first)
+    client.get_next_batch(pd.DataFrame({"unit_id": range(100, 400), "town": "new"}))
+    assert len(labels_of(client)) == 5 and "new" in labels_of(client)
+
+
+@pytest.mark.parametrize(("sigma", "zeros", "gaps"), [(1, 0, 0), (1.5, 0.7, 0), (1.3, 0.3, 0.2)])
+def test_intervals_are_as_narrow_as_regression_adjustments(sigma, zeros, gaps):
+    sm = pytest.importorskip("statsmodels.api")
+
+    rng, size = np.random.default_rng(5), 6000
+    before = rng.lognormal(3, sigma, size) * (rng.random(size) >= zeros)
+    units = pd.DataFrame({"before": np.where(rng.random(size) < gaps, np.nan, before)})
+    client = new_client(uniform_strategy(features=["before"]), "AB")
+    run(client, [units], lambda _, arm: 0.9 * before + (arm == "B"), noise=5 + 0.1 * before)
+    log, found = client.get_log(), client.estimate_effects().iloc[1]
+    columns = np.c_[log["arm"] == "B", log["before"].fillna(0), log["before"].isna()]
+    plain = sm.OLS(log["y"], sm.add_constant(columns[:, : 2 + (gaps > 0)])).fit(cov_type="HC1")
+    width = found["difference_high"] - found["difference_low"]
+    assert width < 1.05 * np.ptp(plain.conf_int().iloc[1])

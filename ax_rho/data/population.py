@@ -15,10 +15,11 @@ from ax_rho.data.log import Log
 from ax_rho.data.people import People, PeopleReader, stack
 from ax_rho.data.tables.frames import first_row, numbers
 from ax_rho.data.tables.ids import mix, smallest
+from ax_rho.data.tables.samples import N_UNITS as N_UNITS
 from ax_rho.errors import InputError
 from ax_rho.linalg import pad_to
 
-BATCH, N_UNITS = "batch", "n_units"
+BATCH = "batch"
 # Plans are made on at most this many units and targets.
 PLANNING_UNITS, PLANNING_TARGETS = 1024, 512
 

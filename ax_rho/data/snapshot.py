@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -25,6 +25,7 @@ from ax_rho.data.tables import codec, formula
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.features import SAMPLE_ROWS, Feature, outline
 from ax_rho.data.tables.frames import UNIT_ID, respelled
+from ax_rho.data.tables.samples import as_people
 from ax_rho.errors import InputError
 
 OUTPUT_COLUMNS = (UNIT_ID, "trial_index", "arm_name", "propensity", "mean", "sem")
@@ -81,7 +82,7 @@ class Snapshot(Log):
         encoded = latest.stored["encoding"] if latest else None
         used = (plan.report[SEED] for plan in plans if SEED in plan.report)
         seeds = settings.seed, properties.get("seed"), next(used, None)
-        return cls(
+        snapshot = cls(
             experiment=experiment,
             properties=properties.copy(),
             strategy=text,
@@ -102,6 +103,17 @@ class Snapshot(Log):
             seed=next((seed for seed in seeds if seed is not None), torch.initial_seed() % 2**32),
             cache=cache,
         )
+        is_old = any(feature.legacy for feature in snapshot.encoding.features)
+        return snapshot._upgraded() if is_old else snapshot
+
+    def _upgraded(self) -> "Snapshot":
+        """Formats 1 and 2 kept rare labels and single values, which no export may hold."""
+
+        def refit() -> Encoding:
+            rows = self._outline([], sum(map(len, self.parts)))
+            return self.encoding.upgraded(self.unit_terms, rows, sum(map(len, self.parts)))
+
+        return replace(self, encoding=self.cache.get("upgraded", self.encoding, refit))
 
     @cached_property
     def goals(self) -> Goals:
@@ -118,14 +130,14 @@ class Snapshot(Log):
         return self.trials[-1].index + 1 if self.trials else 0
 
     def covering(self, frame: pd.DataFrame) -> "Snapshot":
-        """A view whose encoding also has columns for the categories in `frame`."""
-        return self._covering_plans(self.encoding.extended(frame, self.unit_terms))
+        """A view whose encoding also covers `frame`, whose people take no part in the run."""
+        return self._covering_plans(self.encoding.extended(frame, self.unit_terms, adding=False))
 
     def _covering_plans(self, encoding: Encoding) -> "Snapshot":
         for what in ("forecast", "target"):
             table = getattr(self.settings, what)
             if table is not None and (described := self.described(table, what)) is not None:
-                encoding = encoding.extended(described, self.unit_terms)
+                encoding = encoding.extended(as_people(described, table), self.unit_terms)
         return self if encoding is self.encoding else replace(self, encoding=encoding)
 
     @property
@@ -138,21 +150,23 @@ class Snapshot(Log):
 
         `earlier` are the units so far of a simulated run, which has no batches of its own.
         """
-        known = self.known_features
         n_earlier = sum(batch.n_units for batch in self.batches) + sum(map(len, earlier))
+        with_earlier = partial(self._outline, [frame, *earlier], n_earlier)
+        encoding = self.encoding.enrolling(frame, self.unit_terms, n_earlier, with_earlier)
+        return self._covering_plans(encoding)
+
+    def _outline(self, tables: list[pd.DataFrame], n_earlier: int) -> pd.DataFrame:
+        """The outline of some tables, the history, and the units so far."""
+        known, history = self.known_features, self.settings.history
 
         def of_part(part: BatchPart) -> pd.DataFrame:
             # Twice its share of the sample, which it all but never exceeds.
             return outline(part.units, known, 64 + 2 * SAMPLE_ROWS * len(part) // n_earlier)
 
-        def with_earlier() -> pd.DataFrame:
-            history = self.settings.history
-            past = None if history is None else self.described(history, "history")
-            here = [outline(table, known) for table in (frame, past, *earlier) if table is not None]
-            return pd.concat([*here, *each_part(of_part, self.parts)])
-
-        encoding = self.encoding.enrolling(frame, self.unit_terms, n_earlier, with_earlier)
-        return self._covering_plans(encoding)
+        if history is not None and (past := self.described(history, "history")) is not None:
+            tables = [*tables, as_people(past, history)]
+        found = [*(outline(table, known) for table in tables), *each_part(of_part, self.parts)]
+        return pd.concat(found) if found else pd.DataFrame()
 
     def offering(self, live: torch.Tensor) -> "Snapshot":
         """A view in which the arms in use are those of a mask (n_arms,)."""
@@ -283,4 +297,4 @@ def _encoding(text: str | None, settings: Settings, terms: list[formula.Term]) -
     if settings.history is None:
         return encoding
     past = described_by(settings.history, "history", features, settings.rule_columns)
-    return encoding if past is None else encoding.extended(past, terms)
+    return encoding if past is None else encoding.extended(as_people(past, settings.history), terms)

@@ -8,9 +8,10 @@ import pandas as pd
 from ax_rho.batch.partitioned.table import Table, with_categories
 from ax_rho.data import workers
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.features import Feature, lowest, outline
+from ax_rho.data.tables.features import Feature, outline
 from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.data.tables.ids import keys_of, mix
+from ax_rho.data.tables.samples import lowest
 
 # Limits are priced on the sample, whose means are then off by 0.4% of a standard deviation.
 SAMPLE_SIZE = 65_536

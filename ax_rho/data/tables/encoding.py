@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.tables import codec
+from ax_rho.data.tables.bulk import Bulk, signed_log
+from ax_rho.data.tables.features import FAR_ABOVE, FAR_BELOW, OTHER, SETTLED, STRAIGHT
 from ax_rho.data.tables.features import MAX_CATEGORIES as MAX_CATEGORIES
-from ax_rho.data.tables.features import SAMPLE_ROWS, SETTLED, Bulk, ranked, sampled, signed_log
 from ax_rho.data.tables.features import Factor as Factor
 from ax_rho.data.tables.features import Feature as Feature
 from ax_rho.data.tables.frames import Kind, levels, plain_columns
+from ax_rho.data.tables.samples import FEWEST_PEOPLE, SAMPLE_ROWS, ranked, sampled
 from ax_rho.errors import InputError
 
 MAX_COLUMNS = 2_000
@@ -58,8 +60,7 @@ class Encoding:
     @cached_property
     def scales(self) -> tuple:
         """A key that changes whenever the design of rows already encoded may change."""
-        each = ((f.name, f.origin, f.scale, f.bulk, f.given_scale) for f in self.features)
-        return (*each, tuple(f.is_number for f in self.features), self.costs)
+        return (*(feature.scales for feature in self.features), self.costs)
 
     def columns_of(self, term: Sequence[str]) -> tuple[int, ...]:
         """Design columns of a product of features; the constant for an empty one."""
@@ -68,11 +69,15 @@ class Encoding:
         return tuple(
             position
             for position, column in enumerate(self.columns, start=1)
-            if {name for name, _ in column} == set(term) and not self.is_as_given(column[0])
+            if {name for name, _ in column} == set(term) and not self._is_cost(column[0])
         )
 
-    def is_as_given(self, factor: Factor) -> bool:
+    def _is_cost(self, factor: Factor) -> bool:
         return factor[1] == AS_GIVEN and factor[0] in self.costs
+
+    def is_as_given(self, factor: Factor) -> bool:
+        """Whether other factors already say all that this one does, so that no rule needs it."""
+        return factor[1] in (STRAIGHT, OTHER) or self._is_cost(factor)
 
     def exact_column(self, name: str) -> tuple[int, float, float] | None:
         """(position, origin, scale) with cost = origin + scale * design[position], once seen."""
@@ -90,13 +95,22 @@ class Encoding:
             return self
         return replace(self, costs=costs)._with({f.name: f for f in self.features}, [])
 
-    def extended(self, frame: pd.DataFrame, terms: Terms) -> "Encoding":
-        """The encoding that also covers `frame`; `terms` are the wanted products of features."""
+    def extended(self, frame: pd.DataFrame, terms: Terms, *, adding: bool = True) -> "Encoding":
+        """The encoding that also covers `frame`; `terms` are the wanted products of features.
+
+        Unless `adding`, a known category's new labels all go to `OTHER`, however common they are.
+        """
         features = {feature.name: feature for feature in self.features}
-        return self._covering(features, frame, terms, plain_columns(frame), 0)
+        return self._covering(features, frame, terms, plain_columns(frame), 0, adding)
 
     def _covering(
-        self, known: dict[str, Feature], frame: pd.DataFrame, terms: Terms, plain: dict, total: int
+        self,
+        known: dict[str, Feature],
+        frame: pd.DataFrame,
+        terms: Terms,
+        plain: dict,
+        total: int,
+        adding: bool = True,
     ) -> "Encoding":
         features, names = dict(known), dict.fromkeys(itertools.chain(*terms))
         if new := [n for n in names if n not in features or features[n].is_untyped]:
@@ -106,7 +120,9 @@ class Encoding:
             fitted = fitted if fitted.n_values == 0 else replace(fitted, fitted_at=total)
             features[name] = fitted.with_labels([""] * (name in features))
         for name in names:
-            features[name] = _labelled(features[name], frame, plain.get(name))
+            features[name] = _labelled(
+                features[name], frame, plain.get(name), adding or name in new
+            )
         return self._with(features, terms)
 
     def enrolling(
@@ -118,8 +134,9 @@ class Encoding:
     ) -> "Encoding":
         """As `extended`, for units that join `n_earlier` others.
 
-        Features that were fitted on too few values, or that these units have drifted from, are
-        fitted again on `with_earlier()`, the outline of all the rows.
+        Features that were fitted on too few values, that these units have drifted from, or whose
+        rare labels may have become common, are fitted again on `with_earlier()`, the outline of
+        all the rows.
         """
         total, plain = n_earlier + min(len(frame), SAMPLE_ROWS), plain_columns(frame)
         features = {feature.name: feature for feature in self.features}
@@ -127,19 +144,36 @@ class Encoding:
         for name, feature in features.items():
             if feature.n_values < SETTLED and (kind := feature.other_kind(frame[name])):
                 due[name] = kind
-            elif feature.is_number and not self.raw:
-                if _is_due(feature, frame, plain.get(name), n_earlier, total):
-                    due[name] = "date" if feature.is_date else "number"
-            elif feature.n_values < SETTLED and not feature.is_untyped:
-                seen = feature.n_values + int(frame[name].count())
-                features[name] = replace(feature, n_values=min(seen, SETTLED))
-        rows = with_earlier() if due else frame
-        for name, kind in due.items():
-            fitted = replace(Feature.of(rows, name, kind, raw=self.raw), fitted_at=total)
-            features[name] = _labelled(
-                fitted.with_labels([""] * ("" in features[name].labels)), rows
-            )
+                continue
+            if feature.is_number:
+                is_due = not self.raw and _is_due(feature, frame, plain.get(name), n_earlier, total)
+            else:
+                is_due = feature.pooled_at is not None and total >= _GROWTH * feature.fitted_at
+                if feature.n_values < SETTLED and not feature.is_untyped:
+                    seen = feature.n_values + int(frame[name].count())
+                    features[name] = replace(feature, n_values=min(seen, SETTLED))
+            due |= {name: feature.kind} if is_due else {}
+        if due:
+            features |= self._refitted(features, due, with_earlier(), total)
         return self._covering(features, frame, terms, plain, total)
+
+    def upgraded(self, terms: Terms, rows: pd.DataFrame, n_units: int) -> "Encoding":
+        """An encoding of format 1 or 2, fitted again on the outline of its `rows`."""
+        features = {feature.name: feature for feature in self.features}
+        due = {name: feature.kind for name, feature in features.items() if feature.legacy}
+        features |= self._refitted(features, due, rows.reindex(columns=[*{*rows, *due}]), n_units)
+        return self._with(features, [term for term in terms if features.keys() >= set(term)])
+
+    def _refitted(
+        self, features: dict[str, Feature], due: dict[str, Kind], rows: pd.DataFrame, total: int
+    ) -> dict[str, Feature]:
+        def refitted(feature: Feature, kind: Kind) -> Feature:
+            if kind == feature.kind == "category":
+                return feature.recounted(rows)
+            fitted = Feature.of(rows, feature.name, kind, raw=self.raw)
+            return _labelled(fitted.with_labels([""] * ("" in feature.labels)), rows)
+
+        return {n: replace(refitted(features[n], kind), fitted_at=total) for n, kind in due.items()}
 
     def _with(self, features: dict[str, Feature], terms: Terms) -> "Encoding":
         factors = [[features[name].factors for name in term] for term in terms]
@@ -163,7 +197,7 @@ class Encoding:
         return Encoder(self)
 
     def wild_counts(self, frame: pd.DataFrame) -> dict[str, int]:
-        """For each number, how many of a table's values are so far out as to count as missing."""
+        """For each number, how many of a table's values are so far out as to be set apart."""
         present = (feature for feature in self._numbers if feature.name in frame)
         return {f.name: int(f.bulk.is_wild(f.read(frame[f.name])).sum()) for f in present}
 
@@ -176,7 +210,7 @@ class Encoding:
             if (name := feature.name) not in frame:
                 found = np.zeros(len(frame), "int16")
             elif not feature.is_number:
-                found, labels = levels(frame[name], MAX_CATEGORIES, fold=True)
+                found, labels = levels(frame[name], fold=True)
                 place = {label: position for position, label in enumerate(feature.labels)}
                 found = np.array([place.get(label, -1) for label in labels], "int16")[found]
             elif name in plain and not feature.is_date:
@@ -201,18 +235,14 @@ def _block(columns: list[np.ndarray], rows: slice, dtype: str) -> Tensor:
     return torch.from_numpy(block.reshape(len(columns), rows.stop - rows.start))
 
 
-def _labelled(feature: Feature, frame: pd.DataFrame, values: np.ndarray | None = None) -> Feature:
-    """The feature with a label for all in `frame`. `values` are its numbers, if at hand."""
+def _labelled(
+    feature: Feature, frame: pd.DataFrame, values: np.ndarray | None = None, adding: bool = True
+) -> Feature:
+    """The feature with a column for all in `frame`. `values` are its numbers, if at hand."""
     if not feature.is_number:
-        return feature.with_labels(levels(frame[feature.name], MAX_CATEGORIES, fold=True)[1])
-    if values is None or feature.is_date:
-        values = feature.read(frame[feature.name])
-    if not feature.scale:
-        feature = feature.varied(values)
-    if feature.labels or len(values) == 0:
-        return feature
-    usual = feature.bulk.wild_below <= float(values.min()) <= float(values.max())
-    return feature.with_labels([""] * (not usual or float(values.max()) > feature.bulk.wild_above))
+        return feature.meeting_labels(frame, adding=adding)
+    at_hand = values is not None and not feature.is_date
+    return feature.meeting_numbers(values if at_hand else feature.read(frame[feature.name]))  # type: ignore[arg-type]
 
 
 def _is_due(
@@ -225,8 +255,10 @@ def _is_due(
     values = feature.read(frame[feature.name]) if values is None else values
     if not feature.bulk.is_outside(values).any():
         return False
-    outside = feature.bulk.is_outside(feature.read(sampled(frame, feature.name)))
-    drifted = outside.mean() > feature.share_outside + _DRIFT
+    outside = feature.bulk.is_outside(feature.read(sampled(frame, feature.name)[0]))
+    expected = feature.share_outside * len(outside)
+    beyond_chance = FEWEST_PEOPLE + 4 * math.sqrt(expected)  # such as a new group of big customers
+    drifted = outside.sum() - expected > min(_DRIFT * len(outside), beyond_chance)
     return not feature.scale or (drifted and total >= _GROWTH * feature.fitted_at)
 
 
@@ -249,16 +281,21 @@ class Encoder:
         self.per_unit = by_number(lambda f: 1 / (f.scale or 1))[:, None]
         self.given_origin = by_number(lambda f: f.given_origin)[:, None]
         self.given_scale = by_number(lambda f: f.given_scale)[:, None]
+        bent = slice(self.n_straight, None)
+        self.straight_origin = by_number(lambda f: f.straight_origin)[bent, None]
+        self.straight_scale = by_number(lambda f: f.straight_scale or 1)[bent, None]
         self.gappy = [i for i, feature in enumerate(numbers) if feature.labels]
+        self.wild_is_missing = by_number(lambda f: f.legacy)[self.gappy, None] == 1
         self.costs = [i for i, feature in enumerate(numbers) if feature.name in encoding.costs]
-        pairs = [(i, j) for i, f in enumerate(self.categories) for j in range(len(f.labels))]
+        pairs = [(i, j) for i, f in enumerate(self.categories) for j in range(-1, len(f.labels))]
         self.category, level = torch.from_numpy(np.array(pairs, "int64").reshape(-1, 2).T)
         self.level = level[:, None].short()
         factors: list[Factor] = [
             *((feature.name, None) for feature in numbers),
-            *((numbers[i].name, "") for i in self.gappy),
+            *((feature.name, STRAIGHT) for feature in numbers[bent]),
+            *((numbers[i].name, odd) for odd in ("", FAR_BELOW, FAR_ABOVE) for i in self.gappy),
             *((numbers[i].name, AS_GIVEN) for i in self.costs),
-            *(factor for feature in self.categories for factor in feature.factors),
+            *((f.name, label) for f in self.categories for label in (OTHER, *f.labels)),
         ]
         row = {factor: position for position, factor in enumerate(factors, start=1)}
         rows = [[0], *([row[factor] for factor in column] for column in encoding.columns)]
@@ -276,21 +313,26 @@ class Encoder:
 
         Args:
             values: (len(numbers), n_rows), with NaN for a missing one.
-            codes: (len(categories), n_rows): positions among the labels, or -1 for a new one.
+            codes: (len(categories), n_rows): positions among the labels, or -1 for any other.
             all_usual: Spares the masks, which take half of the time.
         """
         factors = [torch.ones(1, values.shape[1], dtype=torch.float64)]
         if self.numbers:
             usual = None if all_usual else self._is_usual(values)
             tamed = torch.minimum(torch.maximum(values, self.least), self.most)
+            straight = []
             if self.n_straight < len(self.numbers):
-                bent = signed_log((tamed[self.n_straight :] - self.centre) / self.width)
+                held = tamed[self.n_straight :]
+                straight = [((held - self.straight_origin) / self.straight_scale, self.n_straight)]
+                bent = signed_log((held - self.centre) / self.width)
                 tamed = torch.cat([tamed[: self.n_straight], bent])
-            scaled = (tamed - self.origin) * self.per_unit
-            factors.append(scaled if usual is None else torch.where(usual, scaled, 0.0))
+            for scaled, first in (((tamed - self.origin) * self.per_unit, 0), *straight):
+                factors.append(scaled if usual is None else torch.where(usual[first:], scaled, 0.0))
             if self.gappy:
-                gaps = torch.zeros_like(values[self.gappy]) if usual is None else ~usual[self.gappy]
-                factors.append(gaps.double())
+                odd = values[self.gappy]
+                below, above = odd < self.wild_below[self.gappy], odd > self.wild_above[self.gappy]
+                missing = odd.isnan() | (self.wild_is_missing & (below | above))
+                factors += [missing.double(), below.double(), above.double()]
             if self.costs:
                 given = ((values - self.given_origin) / self.given_scale)[self.costs]
                 factors.append(torch.where(given.isnan(), 0.0, given))

@@ -1,168 +1,55 @@
-"""What one feature's values are like: their kind, their usual range and their skew."""
+"""What one feature's values are like: a number and its scale, or a category and its labels."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from scipy.special import ndtri
 
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import (
-    UNIT_ID,
-    Kind,
-    holds_numbers,
-    kind_of,
-    levels,
-    numbers,
-    ordinary,
-)
-from ax_rho.data.tables.ids import keys_of, mix
+from ax_rho.data.tables.bulk import TINY, Bulk, power_of_two
+from ax_rho.data.tables.frames import Kind, kind_of, levels, numbers, ordinary
+from ax_rho.data.tables.samples import FEWEST_PEOPLE as FEWEST_PEOPLE
+from ax_rho.data.tables.samples import RANK, distinct_pairs, lowest, rank_of, sampled, witnesses
+from ax_rho.data.tables.samples import SAMPLE_ROWS as SAMPLE_ROWS
 from ax_rho.errors import InputError
 
 MAX_CATEGORIES = 500
-# Features are fitted on this many rows, chosen by id so that Dask and pandas choose the same.
-SAMPLE_ROWS = 8192
-# With fewer values than these behind it, a feature's scale, or even its kind, is provisional.
-SETTLED, TINY = 200, 30
-# Text with more distinct values than this, nearly one to a row, is an id.
-_LIKELY_ID = 60
-# (99th - 1st percentile) / (75th - 25th) is 3.4 for a normal law, 4.2 for an exponential one, and
-# 7 for a log-normal one with sigma 1. Above this, a few rows would decide a straight line.
-_SKEWED = 8.0
-# Values are capped, and then wild, this many usual ranges beyond the usual range.
-_CAPPED_AT, _WILD_AT = 0.5, 3.0
-_RARE, _COMMON = 0.05, 0.3
-_RANK = "ax_rho rank"
-_LEVELS = np.linspace(0.01, 0.99, 50)
+# With fewer values than this behind it, a feature's scale, or even its kind, is provisional.
+SETTLED = 200
 
-# A factor is a feature and one of its levels. For a number, None is its value and "" is missing.
+# A factor is a feature and one of its levels. For a number, None is its value. "" is missing.
 Factor = tuple[str, str | None]
+# The other levels that are not a user's. Labels are in lower case, so none can be taken for these.
+OTHER = "(Other)"  # any label that too few people have
+FAR_BELOW, FAR_ABOVE = "(Far below)", "(Far above)"  # a wild number
+STRAIGHT = "(Straight)"  # a number that is on a log scale, without the logarithm
+_UNBOUNDED = Bulk()
 
 
-def signed_log(distance: Any) -> Any:
-    """sign(d) log(1 + |d|), of an array or a tensor."""
-    library = torch if isinstance(distance, torch.Tensor) else np
-    return library.sign(distance) * library.log1p(abs(distance))
+def _origin_and_scale(values: np.ndarray, origin: float | None = None) -> tuple[float, float]:
+    """The mean of sorted values, unless given, and the root mean square about it.
 
-
-@codec.registered("Bulk")
-@dataclass(frozen=True)
-class Bulk:
-    """Where a number's values lie.
-
-    A value outside [`wild_below`, `wild_above`] counts as missing. Any other is held within
-    [`least`, `most`], and if `width` is not 0 it becomes signed_log((value - centre) / width).
+    If few people differ from the rest, those two would give their values away, and are rounded.
     """
-
-    least: float = -math.inf
-    most: float = math.inf
-    wild_below: float = -math.inf
-    wild_above: float = math.inf
-    centre: float = 0.0
-    width: float = 0.0
-
-    def is_wild(self, values: np.ndarray) -> np.ndarray:
-        return (values < self.wild_below) | (values > self.wild_above)
-
-    def is_outside(self, values: np.ndarray) -> np.ndarray:
-        return (values < self.least) | (values > self.most)
-
-    def tamed(self, values: np.ndarray) -> np.ndarray:
-        held = values.clip(self.least, self.most)
-        return signed_log((held - self.centre) / self.width) if self.width else held
-
-    def untamed(self, tamed: float) -> float:
-        """The inverse of `tamed`, within the caps."""
-        if not self.width:
-            return float(tamed)
-        return self.centre + self.width * math.copysign(math.expm1(min(abs(tamed), 700)), tamed)
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Bulk":
-        distinct, count = np.unique(values, return_counts=True)
-        if len(distinct) == 1:
-            return cls(float(distinct[0]), float(distinct[0]))
-        room = 1 + TINY / len(values)  # A few values understate the range.
-        first, last = _without_strays(distinct, count, _WILD_AT * room)
-        usual, weight = distinct[first : last + 1], _weights(count[first : last + 1])
-        share = weight.cumsum() / weight.sum()
-        bulk = _above_a_floor(usual, count[first : last + 1]) or (
-            _unskewed(usual[share.searchsorted(_LEVELS)]) if len(values) >= TINY else cls()
-        )
-        low, high = bulk.tamed(usual[share.searchsorted([0.005, 0.995])]).tolist()
-        capped, wild = (room * (high - low) * ranges for ranges in (_CAPPED_AT, _WILD_AT))
-        below, above = bulk.untamed(low - wild), bulk.untamed(high + wild)
-        # A stray value that recurs is a code, such as -999, however near a logarithm brings it.
-        if count[:first].max(initial=0) > 1:
-            below = max(below, float(distinct[first - 1] / 2 + distinct[first] / 2))
-        if count[last + 1 :].max(initial=0) > 1:
-            above = min(above, float(distinct[last] / 2 + distinct[last + 1] / 2))
-        least, most = bulk.untamed(low - capped), bulk.untamed(high + capped)
-        return cls(max(least, below), min(most, above), below, above, bulk.centre, bulk.width)
-
-
-def _weights(count: np.ndarray) -> np.ndarray:
-    """Weights of distinct values, by which a common one, such as 0, cannot hide the others."""
-    weight = np.sqrt(count)
-    return np.minimum(weight, (weight.sum() - weight) / 4)
-
-
-def _without_strays(distinct: np.ndarray, count: np.ndarray, ranges: float) -> tuple[int, int]:
-    """The first and last of sorted values that no wide gap parts from their densest half."""
-    total = np.r_[0, _weights(count).cumsum()]
-    ends = total.searchsorted(total[:-2] + total[-1] / 2) - 1
-    starts = np.flatnonzero(ends < len(distinct))
-    ends = np.maximum(ends[starts], starts + 1)
-    densest = np.argmin(distinct[ends] - distinct[starts])
-
-    def reach(values: np.ndarray, count: np.ndarray, start: int, end: int) -> int:
-        gap = np.diff(values[end:])
-        for position in end + np.flatnonzero(gap / ranges > values[end:-1] - values[start]):
-            beyond = values[position + 1 :]
-            codes = len(beyond) <= 3 and np.ptp(beyond) < _RARE * gap[position - end]
-            if codes or count[position + 1 :].sum() <= _RARE * count.sum():
-                return int(position)
-        return len(values) - 1
-
-    start, end, top = int(starts[densest]), int(ends[densest]), len(distinct) - 1
-    last = reach(distinct, count, start, end)
-    return top - reach(-distinct[::-1], count[::-1], top - last, top - start), last
-
-
-def _above_a_floor(distinct: np.ndarray, count: np.ndarray) -> Bulk | None:
-    """A logarithm for an amount that is often at its least, and has a long tail otherwise."""
-    if count[0] < _COMMON * count.sum() or len(distinct) < TINY:
-        return None
-    share = count[1:].cumsum() / count[1:].sum()
-    low, median, high = distinct[1:][share.searchsorted([0.25, 0.5, 0.99])] - distinct[0]
-    bulk = Bulk(centre=float(distinct[0]), width=float(low) / 4)
-    return bulk if high > _SKEWED * median else None
-
-
-def _unskewed(quantiles: np.ndarray) -> Bulk:
-    """No logarithm for light tails; else the one that makes the quantiles most nearly normal."""
-    middle = quantiles[37] - quantiles[12]
-    if not quantiles[-1] - quantiles[0] > _SKEWED * middle > 0:
-        return Bulk()
-    centres, widths = quantiles[[0, 25, -1], None, None], middle * 2.0 ** np.arange(-20, 4)[:, None]
-    tried = signed_log((quantiles - centres) / widths)
-    fit = tried @ ndtri(_LEVELS) / tried.std(-1)
-    centre, width = np.unravel_index(fit.argmax(), fit.shape)
-    return Bulk(centre=centres[centre].item(), width=widths[width].item())
-
-
-def _root_mean_square(distance: np.ndarray) -> float:
-    most = np.abs(distance).max()  # Dividing by it keeps the squares from overflowing.
-    return float(most * np.mean((distance / most) ** 2) ** 0.5) if most else 0.0
+    middle = float(values[len(values) // 2])
+    if origin is None and values[0] == values[-1]:
+        return middle, 0.0
+    centre = float(values.mean()) if origin is None else origin
+    most = np.abs(values - centre).max()  # Dividing by it keeps the squares from overflowing.
+    scale = float(most * np.mean(((values - centre) / most) ** 2) ** 0.5) if most else 0.0
+    if np.count_nonzero(values != middle) >= FEWEST_PEOPLE or not scale:
+        return centre, scale
+    scale = power_of_two(scale)
+    return scale * round(centre / scale) if origin is None else origin, scale
 
 
 @codec.registered("Feature")
 @dataclass(frozen=True)
 class Feature:
-    """A category with its labels, or a number that enters as (bulk.tamed(x) - origin) / scale."""
+    """A category with its labels, or a number that enters as (bulk.tamed(x) - origin) / scale.
+
+    A number's `labels` say which of missing, `FAR_BELOW` and `FAR_ABOVE` have been seen.
+    """
 
     name: str
     is_number: bool
@@ -170,22 +57,38 @@ class Feature:
     scale: float = 0.0  # 0 while every value seen has been the origin
     labels: tuple[str, ...] = ()
     is_date: bool = False
-    bulk: Bulk = Bulk()
+    bulk: Bulk = _UNBOUNDED
     given_origin: float = 0.0  # These two serve a cost column, which is also needed untamed.
     given_scale: float = 1.0
     n_values: int = 0  # that it was fitted on
     share_outside: float = 0.0  # of those values
     fitted_at: int = 0  # units enrolled by then
+    straight_origin: float = 0.0
+    straight_scale: float = 0.0  # 0 if there is no `STRAIGHT` column
+    pooled_at: int | None = None  # how many labels there were when the first one went to `OTHER`
+    legacy: bool = True  # of format 1 or 2: any label is kept, and a wild number counts as missing
 
     @property
     def factors(self) -> list[Factor]:
-        value: list[Factor] = [(self.name, None)] if self.is_number else []
-        return value + [(self.name, label) for label in self.labels]
+        value: list[str | None] = [None] * self.is_number + [STRAIGHT] * bool(self.straight_scale)
+        other = [OTHER] * (self.pooled_at is not None)
+        return [(self.name, level) for level in (*value, *self.labels, *other)]
+
+    @property
+    def scales(self) -> tuple:
+        """Changes whenever rows that were already encoded may change. A label may leave `OTHER`."""
+        moved = () if self.pooled_at is None else self.labels[self.pooled_at :]
+        numeric = self.origin, self.scale, self.bulk, self.given_scale, self.straight_scale
+        return self.name, self.is_number, self.legacy, *numeric, *filter(None, moved)
 
     @property
     def is_untyped(self) -> bool:
         """Whether it has only ever been missing."""
-        return not self.is_number and self.labels == ("",)
+        return not self.is_number and self.factors == [(self.name, "")]
+
+    @property
+    def kind(self) -> Kind:
+        return "date" if self.is_date else "number" if self.is_number else "category"
 
     def value_at(self, encoded: float) -> float:
         """The number, or days since 1970, that has a given value in the design."""
@@ -197,51 +100,86 @@ class Feature:
     @classmethod
     def of(cls, frame: pd.DataFrame, name: str, kind: Kind | None, *, raw: bool) -> "Feature":
         """The feature fitted to a table, without labels yet. With `raw` it is left as given."""
-        column, sample = ordinary(frame[name]), sampled(frame, name)
-        sample = column if sample.isna().all() else sample
-        if kind is None and sample.isna().all():
-            return cls(name, False)
-        if (kind := kind or kind_of(sample)) == "category":
-            if len(column) < 2 * MAX_CATEGORIES and column.nunique() > 0.95 * len(column):
-                levels(column, _LIKELY_ID)
-            return cls(name, False, n_values=int(sample.count()))
-        feature = cls(name, True, scale=float(raw), is_date=kind == "date")
-        values = _present(feature.read(sample))
-        feature = replace(feature, n_values=len(values))
-        if len(sample) < len(column) and (len(values) == 0 or values[0] == values[-1]):
+        column, (sample, rank) = ordinary(frame[name]), sampled(frame, name)
+        if kind is None and column.isna().all():
+            return cls(name, False, legacy=False)
+        if (kind := kind or kind_of(column if sample.isna().all() else sample)) == "category":
+            _refuse_ids(sample)
+            return cls(name, False, n_values=int(sample.count()), legacy=False)
+        feature = cls(name, True, scale=float(raw), is_date=kind == "date", legacy=False)
+        values = feature.read(sample)
+        values, rank = values[~np.isnan(values)], rank[~np.isnan(values)]
+        feature = replace(feature, n_values=len(np.unique(rank)))
+        if raw or feature.n_values < FEWEST_PEOPLE:  # The column is 0 until there are more.
+            return feature if raw else replace(feature, bulk=Bulk(0.0, 0.0))
+        values = values[distinct_pairs(values, rank)]
+        if len(sample) < len(column) and values[0] == values[-1]:
             whole = _present(feature.read(column))  # A rare flag may be missed by the sample.
-            values = np.sort(np.r_[values, whole[:1], whole[-1:]])
-        if raw or len(values) == 0:
-            return feature
-        bulk, median = Bulk.of(values), float(values[len(values) // 2])
-        tamed = bulk.tamed(values[~bulk.is_wild(values)])
-        origin = float(tamed[0] if tamed[0] == tamed[-1] else tamed.mean())
+            values = np.r_[whole[:1], values, whole[-1:]]
+        bulk = Bulk.of(values)
+        outside = float(bulk.is_outside(values).mean())
+        return replace(feature._scaled(bulk, values), n_values=len(values), share_outside=outside)
+
+    def _scaled(self, bulk: Bulk, values: np.ndarray, zero: float | None = None) -> "Feature":
+        """With columns of unit spread over sorted `values`, about their mean or else `zero`."""
+        usual = values[~bulk.is_wild(values)]
+        tamed_zero = None if zero is None else float(bulk.tamed(np.array(zero)))
+        origin, scale = _origin_and_scale(bulk.tamed(usual), tamed_zero)
+        straight = _origin_and_scale(usual, zero) if bulk.width else (0.0, 0.0)
+        given = straight[0] if bulk.width else origin
         return replace(
-            feature,
+            self,
             origin=origin,
-            scale=_root_mean_square(tamed - origin),
+            scale=scale,
             bulk=bulk,
-            given_origin=median,
-            given_scale=_root_mean_square(values - median) or 1.0,
-            share_outside=float(bulk.is_outside(values).mean()),
+            straight_origin=straight[0],
+            straight_scale=straight[1],
+            given_origin=given,
+            given_scale=power_of_two(_origin_and_scale(values, given)[1]) or 1.0,
         )
 
     def varied(self, values: np.ndarray) -> "Feature":
         """A number that has been constant, scaled to `values`. The constant still encodes as 0."""
         constant, values = np.array([self.origin]), _present(values)
-        if (values == constant).all():
+        if (values == constant).all() or (self.n_values < FEWEST_PEOPLE and not self.legacy):
             return self
         bulk = Bulk.of(np.r_[values, constant.repeat(len(values))])
-        bulk = Bulk() if bulk.is_outside(constant)[0] else bulk
-        origin = float(bulk.tamed(constant)[0])
-        scale = _root_mean_square(bulk.tamed(values) - origin)
-        given = _root_mean_square(values - constant)
-        return replace(self, origin=origin, scale=scale, bulk=bulk, given_scale=given)
+        unfit = bulk.is_outside(constant)[0] or bulk.is_wild(values).all()
+        return self._scaled(Bulk() if unfit else bulk, values, self.origin)
 
     def with_labels(self, labels: list[str]) -> "Feature":
-        if len(merged := tuple(dict.fromkeys([*self.labels, *labels]))) > MAX_CATEGORIES:
-            raise InputError(f"Column {self.name!r} has passed {MAX_CATEGORIES} categories.")
+        merged = tuple(dict.fromkeys([*self.labels, *labels]))
         return self if merged == self.labels else replace(self, labels=merged)
+
+    def meeting_numbers(self, values: np.ndarray) -> "Feature":
+        """This number with a column for each sort of odd value among `values`."""
+        feature = self if self.scale else self.varied(values)
+        low, high = feature.bulk.wild_below, feature.bulk.wild_above
+        if len(values) == 0 or low <= values.min() <= values.max() <= high:
+            return feature
+        odd = {"": np.isnan(values), FAR_BELOW: values < low, FAR_ABOVE: values > high}
+        return feature.with_labels(["" if self.legacy else x for x in odd if odd[x].any()])
+
+    def meeting_labels(self, frame: pd.DataFrame, *, adding: bool = True) -> "Feature":
+        """This category with a column for all in `frame`: its own for a label that is common."""
+        labels = levels(frame[self.name], fold=True)[1]
+        feature = self
+        if adding and not {"", *self.labels}.issuperset(labels):
+            new = [label for label in common_labels(frame, self.name) if label not in self.labels]
+            feature = self.with_labels(sorted(new[: max(0, MAX_CATEGORIES - len(self.labels))]))
+        feature = feature.with_labels([""] * ("" in labels))
+        if feature.pooled_at is None and not set(feature.labels).issuperset(labels):
+            return replace(feature, pooled_at=len(feature.labels))
+        return feature
+
+    def recounted(self, frame: pd.DataFrame) -> "Feature":
+        """This category, given all the rows so far. Labels make way if commoner ones need room."""
+        common = common_labels(frame, self.name)
+        if not self.legacy and len({*self.labels, *common}) <= MAX_CATEGORIES:
+            return self.meeting_labels(frame)
+        kept = tuple(x for x in self.labels if x in {"", *common[:MAX_CATEGORIES]})
+        pooled_at = None if kept == self.labels and self.pooled_at is None else 0
+        return replace(self, labels=kept, pooled_at=pooled_at, legacy=False).meeting_labels(frame)
 
     def other_kind(self, column: pd.Series) -> Kind | None:
         """The kind that new values show this feature to be, if too few had suggested another."""
@@ -251,7 +189,7 @@ class Feature:
             if _all_read(column, dates=self.is_date) or self.n_values == 0:
                 return None
             return "category" if kind_of(column) == "category" else None
-        known, found = pd.Series(self.labels), pd.Series(levels(column, len(column), fold=True)[1])
+        known, found = pd.Series(self.labels, dtype=object), pd.Series(levels(column, fold=True)[1])
         codes = found.str.fullmatch(r"\d*").all()
         if codes or found.isin(known).all() or not _all_read(known):
             return None
@@ -271,28 +209,20 @@ def _all_read(column: pd.Series, *, dates: bool = False) -> bool:
     return True
 
 
-def _rank(frame: pd.DataFrame) -> np.ndarray:
-    if _RANK in frame:
-        return frame[_RANK].to_numpy()
-    has_ids = UNIT_ID in frame and not frame[UNIT_ID].hasnans
-    return mix(keys_of(frame[UNIT_ID]) if has_ids else np.arange(len(frame), dtype="uint64"), 2)
+def _refuse_ids(sample: pd.Series) -> None:
+    is_meant = isinstance(sample.dtype, pd.CategoricalDtype)
+    if not is_meant and len(sample) > MAX_CATEGORIES and len(levels(sample)[1]) == len(sample):
+        raise InputError(
+            f"Column {sample.name!r} has a different value in every row, such as "
+            f"{sample.iloc[0]!r}. Is it an id, or numbers read as text? If it is meant as a "
+            "feature, make it a pandas category."
+        )
 
 
-def lowest(rank: np.ndarray, size: int) -> np.ndarray:
-    """A mask of the `size` rows of lowest rank, and of any that tie with them."""
-    if len(rank) <= size:
-        return np.ones(len(rank), bool)
-    return rank <= np.partition(rank, size - 1)[size - 1]
-
-
-def ranked(frame: pd.DataFrame) -> pd.DataFrame:
-    """The table with its rows' places in the sample, so that ids are hashed only once."""
-    return frame if len(frame) <= SAMPLE_ROWS else frame.assign(**{_RANK: _rank(frame)})
-
-
-def sampled(frame: pd.DataFrame, name: str) -> pd.Series:
-    column = ordinary(frame[name])
-    return column if len(frame) <= SAMPLE_ROWS else column[lowest(_rank(frame), SAMPLE_ROWS)]
+def common_labels(frame: pd.DataFrame, name: str) -> list[str]:
+    """A column's labels that enough people have, the commonest more or less first."""
+    codes, labels = levels(frame[name], fold=True)
+    return [labels[code] for code in witnesses(codes, rank_of(frame))[1] if labels[code]]
 
 
 def outline(
@@ -300,23 +230,21 @@ def outline(
 ) -> pd.DataFrame:
     """Rows from which the features `known` are fitted and extended as they would be from all.
 
-    They are the sample, and a row for each label, extreme and missing value. So the outline of
-    several tables' outlines is that of the tables together.
+    They are the sample, each label's witnesses, and a row for each extreme and missing value. So
+    the outline of several tables' outlines is that of the tables together.
     """
-    rank = _rank(frame)
-    kept, names = lowest(rank, size), [name for name in known if name in frame]
+    rank = rank_of(frame)
+    sample, names = lowest(rank, size), [name for name in known if name in frame]
+    kept = sample.copy()
     for name in names if len(frame) > size else ():
         column, feature = ordinary(frame[name]), known[name]
-        kept[column.isna().argmax()] = True
-        labelled = feature is not None and not feature.is_number and not feature.is_untyped
-        if labelled or not holds_numbers(column):
-            first = np.flatnonzero(~column.duplicated())
-            kept[first[: 2 * MAX_CATEGORIES]] = True
-            if labelled or len(first) <= 2 * MAX_CATEGORIES:
-                continue
-        dates = feature.is_date if feature else kind_of(column[kept]) == "date"
-        values = numbers(column, dates=dates, strict=False)
-        kept[np.isnan(values).argmax()] = True
+        kept[[column.isna().argmin(), column.isna().argmax()]] = True
+        kind = kind_of(column[sample]) if feature is None or feature.is_untyped else feature.kind
+        if kind == "category":
+            kept[witnesses(levels(column, fold=True)[0], rank)[0]] = True
+            continue
+        values = numbers(column, dates=kind == "date", strict=False)
+        kept[(np.isnan(values) & column.notna().to_numpy()).argmax()] = True  # It is refused later.
         if not np.isnan(values).all():
             kept[[np.nanargmin(values), np.nanargmax(values)]] = True
-    return frame.loc[kept, names].assign(**{_RANK: rank[kept]})
+    return frame.loc[kept, names].assign(**{RANK: rank[kept]})

@@ -279,7 +279,9 @@ def _factorized(column: pd.Series) -> tuple[np.ndarray, Any]:
         raise InputError(f"Column {column.name!r} needs one value in each row: {error}.") from error
 
 
-def levels(column: pd.Series, most: int, *, fold: bool = False) -> tuple[np.ndarray, list[str]]:
+def levels(
+    column: pd.Series, most: float = np.inf, *, fold: bool = False
+) -> tuple[np.ndarray, list[str]]:
     """Each row's position in the column's sorted labels. Missing values have the label "".
 
     With `fold`, labels that differ only in letter case or Unicode form are one.

@@ -1,4 +1,4 @@
-"""A clear refusal for a batch whose probabilities cannot fit in this process's memory."""
+"""A clear refusal for any result that cannot fit in this process's memory."""
 
 import math
 import os
@@ -29,19 +29,24 @@ def _memory_limit() -> float:
     return min([installed, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
 
 
-def require_memory(n_units: int, n_arms: int, *, in_blocks: bool = False) -> None:
-    """Refuse units who each need their own probabilities, if there is no room for those."""
-    needed = (BYTES_IN_BLOCKS if in_blocks else BYTES_AT_ONCE) * n_units * n_arms
+def require_bytes(needed: float, what: str, advice: str) -> None:
+    """Refuse at once to make `what`, such as "The effects for 9 people", if it cannot fit."""
     if needed > SURELY_FITS and needed > (limit := _memory_limit()):
         raise InputError(
-            f"{n_units:,} units with {n_arms:,} arms need over {needed / 1e9:.1f} GB, and this "
-            f"process may use {limit / 1e9:.1f} GB. {ADVICE}"
+            f"{what} need over {needed / 1e9:.1f} GB, and this process may use "
+            f"{limit / 1e9:.1f} GB. {advice}"
         )
 
 
+def require_memory(n_units: int, n_arms: int, *, in_blocks: bool = False) -> None:
+    """Refuse units who each need their own probabilities, if there is no room for those."""
+    needed = (BYTES_IN_BLOCKS if in_blocks else BYTES_AT_ONCE) * n_units * n_arms
+    require_bytes(needed, f"{n_units:,} units with {n_arms:,} arms", ADVICE)
+
+
 @contextmanager
-def explaining_lack_of_memory() -> Iterator[None]:
-    """For a batch that passes `require_memory`, but not with all else that is in memory."""
+def explaining_lack_of_memory(advice: str = ADVICE) -> Iterator[None]:
+    """For work that passes `require_bytes`, but not with all else that is in memory."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -49,4 +54,4 @@ def explaining_lack_of_memory() -> Iterator[None]:
         is_torchs = isinstance(error, torch.cuda.OutOfMemoryError) or "CPUAllocator" in str(error)
         if not (is_torchs or isinstance(error, MemoryError)):
             raise
-        raise InputError(f"Memory ran out for this many units and arms. {ADVICE}") from error
+        raise InputError(f"Memory ran out for this many units and arms. {advice}") from error

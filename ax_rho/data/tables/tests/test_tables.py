@@ -12,12 +12,14 @@ from ax_rho.errors import DamagedStateError, InputError
 
 TERMS = [("age",), ("town",), ("member",)]
 FIRST = pd.DataFrame({"age": [10, 30], "town": ["b", "a"], "member": [True, True]})
+FIRST = pd.concat([FIRST] * 10)
 LATER = pd.DataFrame({"age": [None, 40], "town": ["c", None], "member": [False, None]})
+LATER = pd.concat([LATER] * 10)
 
 
 def test_a_design_worked_by_hand():
     encoding = Encoding().extended(FIRST, TERMS).extended(LATER, TERMS)
-    assert dict(zip(encoding.labels, encoding.design(LATER).T.tolist(), strict=True)) == {
+    assert dict(zip(encoding.labels, encoding.design(LATER[:2]).T.tolist(), strict=True)) == {
         "constant": [1, 1],
         "age": [0, 2],
         "town=a": [0, 0],
@@ -38,7 +40,7 @@ def test_later_batches_only_append_columns():
 
 
 def test_a_category_is_the_same_as_number_or_text():
-    encoding = Encoding().extended(pd.DataFrame({"c": ["1", "2"]}), [("c",)])
+    encoding = Encoding().extended(pd.DataFrame({"c": ["1", "2"] * 10}), [("c",)])
     assert encoding.design(pd.DataFrame({"c": [2.0, 1.0]})).tolist() == [[1, 0, 1], [1, 1, 0]]
 
 
@@ -94,7 +96,7 @@ def test_a_changed_character_is_noticed():
 
 
 def test_a_category_is_one_whatever_its_case_or_unicode_form():
-    frame = pd.DataFrame({"c": ["Süd", "SU\u0308D ", "Nord"]})
+    frame = pd.DataFrame({"c": ["Süd", "SU\u0308D ", "Nord", "nord"] * 5})
     assert Encoding().extended(frame, [("c",)]).labels == ["constant", "c=nord", "c=süd"]
 
 
