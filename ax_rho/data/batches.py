@@ -196,6 +196,12 @@ class BatchPart:
         """`unit_id` and the stored columns. Only the part last used stays decoded."""
         return self._decoded("units", self.token, lambda: _table(self.stored["units"]))
 
+    @property
+    def unit_columns(self) -> list[str]:
+        """The columns of `units`, which need not be read from Parquet for this."""
+        blob = self.stored["units"]
+        return list(blob["columns"] if "parquet" in blob else self.units)
+
     def design(self, encoding: Encoding) -> Tensor:
         return self._decoded("design", (self.token, encoding), lambda: encoding.design(self.units))
 

@@ -18,10 +18,10 @@ from ax_rho.data.batches import HELD_FITS, HELD_ROWS, Batch, BatchPart
 from ax_rho.data.goals import Target
 from ax_rho.data.id_index import id_index, repeats
 from ax_rho.data.log import Log
-from ax_rho.data.observations import learned_part, outcome_of, usable
+from ax_rho.data.observations import learned_part, outcome_of, probability_reader, usable
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.tables.frames import UNIT_ID
-from ax_rho.linalg import block_rows, pad_to
+from ax_rho.linalg import block_rows
 
 SMALL_PART, PARTS_AT_ONCE = 64, 128
 # Up to about this many numbers (400 MB) are kept from one reading of the rows to the next.
@@ -189,7 +189,7 @@ def _part_blocks(
     in_use = torch.tensor([name not in batch.abandoned_arms for name in log.arms.names])
     units, counted = part.units, usable(log, batch, part)
     keys = cluster_keys(log, part)
-    read_probabilities = part.probability_reader()
+    read_probabilities = probability_reader(log, part)
     outcomes = (outcome_of(part, learned_part(log, target)) for target in targets)
     whole = LoggedUnits(
         log=log,
@@ -208,7 +208,7 @@ def _part_blocks(
     )
     for start in range(0, len(part), size):
         rows = slice(start, start + size)
-        table = pad_to(read_probabilities(rows), n_arms)
+        table = read_probabilities(rows)
         table = table * in_use if batch.abandoned_arms else table
         yield replace(whole.take(rows), probabilities=table)
 

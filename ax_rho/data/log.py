@@ -54,6 +54,7 @@ class Log:
     arms: Arms
     unit_terms: list[formula.Term]  # the products of unit columns that the model uses
     encoding: Encoding
+    is_limited: bool  # whether any budget, share or guardrail ties units together
     seed: int
     cache: Cache
     derived: Derived = field(default_factory=dict)  # ratios and capped metrics

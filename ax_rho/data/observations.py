@@ -1,6 +1,6 @@
 """The units' outcomes as rows for a model."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -15,7 +15,11 @@ from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.goals import Target
 from ax_rho.data.id_index import repeating_trials
 from ax_rho.data.log import Log
+from ax_rho.data.steering import Levels, unconfounded
+from ax_rho.data.tables import codec
+from ax_rho.data.tables.frames import UNIT_ID, flags
 from ax_rho.data.tables.ids import keys_of, mix
+from ax_rho.linalg import block_rows, pad_to
 
 PAST, ONE_ARM_TRIALS = -2, -1  # Labels of batches that are not a trial; past ones go lower.
 Summary = TypeVar("Summary")
@@ -29,6 +33,16 @@ class UnitRows:
     weight: Tensor | None = None  # (n_rows,): units that a row counts for
     within_variance: Tensor | None = None  # (n_rows,): where a row is a mean of units
     keys: np.ndarray | None = None  # (n_rows,): of the units' ids, to sample rows in any order
+    levels: Levels | None = None  # where arms were closed to some of the units
+
+    @property
+    def units(self) -> Tensor:
+        """`weight`, or 1 for each row."""
+        return torch.ones_like(self.outcome) if self.weight is None else self.weight
+
+    def net(self, outcome: Tensor) -> Tensor:
+        """What a fit takes in place of these rows' `outcome`, or of any map of it."""
+        return outcome if self.levels is None else outcome - self.levels.of(outcome)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +128,89 @@ def _unit_rows(log: Log, batch: Batch, part: BatchPart, target: Target, repeats:
     )
 
 
+def open_arms(log: Log, part: BatchPart) -> Tensor:
+    """(n_units, n_arms) whether each unit could have got each arm."""
+    read, n_arms = probability_reader(log, part), len(log.arms)
+    size = block_rows(torch.device("cpu"), n_arms)
+    return torch.cat([read(slice(at, at + size)) > 0 for at in range(0, len(part), size)])
+
+
+def probability_reader(log: Log, part: BatchPart) -> Callable[[slice], Tensor]:
+    """A function that gives some rows of a part's probabilities, with a column for every arm.
+
+    For a log with only the given arm's, they say no more than which arms were open.
+    """
+    read, n_arms = part.probability_reader(), len(log.arms)
+    if not part.propensity_only:
+        return lambda rows: pad_to(read(rows), n_arms)
+    arm, is_certain = part.arm, part.propensity() > 1 - 1e-9
+    rules = [
+        (log.arms.select(governed), torch.from_numpy(flags(part.units[column])))
+        for governed, column in log.settings.eligible.items()
+        if column in part.unit_columns
+    ]
+    # A rule that the log breaks was made for later batches.
+    rules = [(governed, allowed) for governed, allowed in rules if allowed[governed[arm]].all()]
+
+    def probabilities(rows: slice) -> Tensor:
+        table = pad_to(read(rows), n_arms)
+        for governed, allowed in rules:
+            table = table * (allowed[rows, None] | ~governed)
+        given = arm[rows, None] == torch.arange(n_arms)
+        return given.to(table).where(is_certain[rows, None], table)
+
+    return probabilities
+
+
+def _is_steered(log: Log, batch: Batch, repeats: bool) -> bool:
+    """Whether a unit's probabilities may have depended on more than its own features."""
+    if not batch.stored["policy"]:  # A log from elsewhere.
+        return True
+    settings, first = log.settings, batch.parts[0]
+    by_cluster = settings.cluster is not None and bool(log.features)
+    # Limits are priced afresh for each part of an open batch, and who comes early may differ.
+    by_arrival = len(batch.parts) > 1 and not batch.partitioned and log.is_limited
+
+    def columns() -> set[str]:
+        others = set(first.unit_columns) - {UNIT_ID, *log.features}
+        return set(codec.loads(batch.stored["policy"]).columns) if others else others
+
+    read = log.cache.get(("policy columns", batch.index), first.token, columns)
+    return by_cluster or by_arrival or (settings.sticky and repeats) or not read <= {*log.features}
+
+
+def _steered_rows(
+    log: Log, batch: Batch, parts: Sequence[BatchPart], target: Target, repeats: bool
+) -> UnitRows:
+    """The rows of some parts as one, on which the design can no longer confound a fit."""
+    found = [_unit_rows(log, batch, part, target, repeats) for part in parts]
+    design, arm, outcome = (
+        torch.cat([getattr(rows, name) for rows in found]) for name in ("design", "arm", "outcome")
+    )
+    if len(arm) == 0:
+        return found[0]
+    seen = np.concatenate([_observed(log, batch, part, target)[0] for part in parts])
+    propensity = torch.cat([part.propensity() for part in parts])[seen]
+    is_open = torch.cat([open_arms(log, part) for part in parts])[seen]
+    weight, levels = unconfounded(
+        design, arm, outcome, propensity, is_open, fully_logged=not parts[0].propensity_only
+    )
+    weight *= torch.cat([rows.units for rows in found])
+    keys = np.concatenate([part.keys for part in parts])[seen]
+    return UnitRows(design, arm, outcome, weight, keys=keys, levels=levels)
+
+
+def _readers(
+    log: Log, batch: Batch, target: Target, repeats: bool, steered: bool
+) -> tuple[Callable[[], UnitRows], ...]:
+    parts = batch.counted_parts
+    if not steered:
+        return tuple(partial(_unit_rows, log, batch, part, target, repeats) for part in parts)
+    # Each of Dask's parts is a large random sample, and can be made valid by itself.
+    groups = [[part] for part in parts] if batch.partitioned else [parts]
+    return tuple(partial(_steered_rows, log, batch, group, target, repeats) for group in groups)
+
+
 def _count_observed(log: Log, batch: Batch, target: Target) -> int:
     slot = "observed", batch.index, target
     if (n_rows := log.cache.peek(slot, batch.counted_version)) is None:
@@ -135,12 +232,11 @@ def unit_rows(log: Log, target: Target) -> list[BatchRows]:
         index, own = batch.index, batch.counted_version
         if n_rows := _count_observed(log, batch, target):
             repeats = index in repeating or (column is not None and bool(batch_rows))
-            parts = [
-                partial(_unit_rows, log, batch, part, target, repeats)
-                for part in batch.counted_parts
-            ]
-            version = own, earlier if repeats else None, cluster, column
-            batch_rows.append(BatchRows(index, version, n_rows, tuple(parts), batch.partitioned))
+            steered = _is_steered(log, batch, repeats)
+            parts = _readers(log, batch, target, repeats, steered)
+            rules = steered and tuple(log.settings.eligible.items())
+            version = own, earlier if repeats else None, cluster, column, rules
+            batch_rows.append(BatchRows(index, version, n_rows, parts, batch.partitioned))
             if repeating or column is not None:
                 earlier = hash((earlier, own))
     return batch_rows

@@ -81,6 +81,10 @@ class Snapshot(Log):
         encoded = latest.stored["encoding"] if latest else None
         used = (plan.report[SEED] for plan in plans if SEED in plan.report)
         seeds = settings.seed, properties.get("seed"), next(used, None)
+        limits = (
+            settings.shares or settings.capacity or settings.total_budget or settings.constraints
+        )
+        config = experiment.optimization_config
         return cls(
             experiment=experiment,
             properties=properties.copy(),
@@ -95,6 +99,7 @@ class Snapshot(Log):
             known_metrics=_known_metrics(experiment, settings, tables),
             arms=arms,
             unit_terms=terms,
+            is_limited=bool(limits or (config and config.outcome_constraints)),
             encoding=cache.get(
                 "encoding", (encoded, text), lambda: _encoding(encoded, settings, terms)
             ),

@@ -136,9 +136,9 @@ def _decode(batch: BatchRows) -> list[UnitRows]:
 
 def as_units(part: UnitRows) -> UnitRows:
     """Rows with weights and no inner variance. A mean becomes four rows with its moments."""
-    weight = torch.ones_like(part.outcome) if part.weight is None else part.weight
+    weight = part.units
     if part.within_variance is None:
-        return replace(part, weight=weight)
+        return replace(part, outcome=part.net(part.outcome), weight=weight, levels=None)
     sd = (part.within_variance.nan_to_num() * (1 - 1 / weight).clamp_min(0)).sqrt()
     # Adjacent rows go to different halves of REAL's estimator, so each half gets both signs.
     signs = sd.new_tensor([1, 1, -1, -1])

@@ -52,7 +52,7 @@ def _summarised(
 
     outcome = rows.outcome if amounts is None or are_means else amounts(rows.outcome)
     weights = rows.weight, rows.within_variance
-    return summarise(rows.design, rows.arm, outcome, n_arms, *weights, basis and columns)
+    return summarise(rows.design, rows.arm, rows.net(outcome), n_arms, *weights, basis and columns)
 
 
 def statistics_of(
