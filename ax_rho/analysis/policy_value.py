@@ -14,7 +14,7 @@ from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features
 from ax_rho.analysis.wording import notes, statuses, with_interval
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import greedy
-from ax_rho.decision.recommend import choose_by_value
+from ax_rho.decision.decision import decide
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.estimator import Estimates, differences_from, estimate
@@ -78,7 +78,7 @@ class _Learned:
 
         rules = {"policy": (means, self.fitted.predict), "blind": (blind(means), blind)}
         arms = {
-            name: choose_by_value(self.view, values, people, None, value_of)
+            name: decide(self.view).choose_by(values, people, None, value_of)
             for name, (values, value_of) in rules.items()
             if name in names
         }

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from ax_rho.allocators import rho
 from ax_rho.allocators.lookahead import FinalChoice
-from ax_rho.analysis.winner import chances_of, recommendable, winner_of
+from ax_rho.analysis.winner import winner_of
 from ax_rho.analysis.wording import arm_columns, format_number, labelled
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.data.observations import batch_rows, learned_part
 from ax_rho.data.people import stack
 from ax_rho.data.population import later_units, target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision import recommend
-from ax_rho.decision.arm_means import checked_means
+from ax_rho.decision.arm_means import arm_means
+from ax_rho.decision.decision import decide
 from ax_rho.decision.regret import DRAWS, expected_regret
 from ax_rho.decision.stakes import decision_to_improve
 from ax_rho.errors import InputError
@@ -81,9 +81,7 @@ class StoppingSummary:
 
 def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     """See `BatchClient.get_stopping_summary`."""
-    recommend.require_evidence(snapshot)
-    fitted = linear_belief(snapshot, snapshot.goals.objective)
-    winner = winner_of(snapshot)
+    winner, fitted = winner_of(snapshot), linear_belief(snapshot, snapshot.goals.objective)
     order = np.argsort(-winner.chances - (np.arange(len(snapshot.arms)) == winner.arm), stable=True)
     arms = arm_columns(snapshot, ["probability_best"]).assign(probability_best=winner.chances)
     arms = arms.take(order[snapshot.arms.live.numpy()[order]])
@@ -92,7 +90,7 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     weight, means = _weights_and_means(fitted, decision)
     regret = modelled = _worth_of_learning(fitted, decision, 1.0)
     if snapshot.settings.goal == "best_arm":
-        checked = checked_means(snapshot, snapshot.goals.objective)
+        checked = decide(snapshot).means
         means = checked.mean.to(means).where(means.isfinite(), means)
         regret = float(expected_regret(means[0].cpu(), checked.covariance))
     at_random = means.where(means.isfinite(), torch.nan).nanmean(-1)
@@ -138,13 +136,14 @@ def _worth_of_learning(fitted: LinearBelief, decision: FinalChoice, share: float
 def chance_history(snapshot: Snapshot) -> pd.DataFrame:
     """`probability_best` by `trial_index` and arm, from the outcomes up to that trial."""
     objective = snapshot.goals.objective
-    candidates = recommendable(snapshot)
+    decision = decide(snapshot)
     trials = sorted(rows.label for rows in batch_rows(snapshot, objective) if rows.label >= 0)
     trials = trials or [snapshot.next_index - 1]
     looks = np.unique(np.linspace(0, len(trials) - 1, MAX_LOOKS).round().astype(int))
     tables = []
     for trial in (trials[look] for look in looks):
-        chances = chances_of(snapshot, candidates, None if trial == trials[-1] else trial + 1)
+        then = decision.means if trial == trials[-1] else arm_means(snapshot, objective, trial + 1)
+        chances = decision.chances_from(then)
         labels = labelled(snapshot, range(len(snapshot.arms)))
         columns = {"trial_index": trial, "arm_name": snapshot.arms.names, "arm": labels}
         table = pd.DataFrame(columns | {"probability_best": chances})

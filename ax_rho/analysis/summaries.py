@@ -18,11 +18,10 @@ from ax_rho.data.population import enrolled_context, target_population
 from ax_rho.data.snapshot import Snapshot, once
 from ax_rho.data.tables.encoding import MAX_CATEGORIES, Feature
 from ax_rho.data.tables.frames import levels, numbers
-from ax_rho.decision import recommend
+from ax_rho.decision.decision import decide
 from ax_rho.inference.logged import read_blocks
 from ax_rho.inference.tally import tally
 from ax_rho.limits.guardrails import guardrail_for
-from ax_rho.models.fitting import belief
 
 SHOWN_FEATURES = 3
 SHOWN_LEVELS = 5
@@ -95,11 +94,8 @@ def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
 def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor]:
     """A sample of the units enrolled, the same as tensors, and the arm recommended to each."""
     units = sample_units(snapshot)
-    people, fitted = (
-        PeopleReader.of(snapshot).read(units),
-        belief(snapshot, snapshot.goals.objective),
-    )
-    return units, people, recommend.choose(snapshot, fitted, people)
+    people = PeopleReader.of(snapshot).read(units)
+    return units, people, decide(snapshot).choose(people)
 
 
 @once

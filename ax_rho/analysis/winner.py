@@ -1,6 +1,5 @@
 """The one winner that every result names, and how sure we are of it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,17 +12,14 @@ from ax_rho.analysis.effects import DIFFERENCE, LIFT, MEAN, NoOutcomes, Reading
 from ax_rho.analysis.wording import arm_labels, format_chance, notes
 from ax_rho.data.observations import learned_part, unit_rows
 from ax_rho.data.settings import ArmSelector
-from ax_rho.data.snapshot import Snapshot, once
-from ax_rho.decision.arm_means import checked_means
-from ax_rho.decision.recommend import ranked_arms
-from ax_rho.decision.regret import chance_best
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.decision import decide
 from ax_rho.errors import InputError
 from ax_rho.inference.estimator import Estimates
 from ax_rho.inference.intervals import holm
 from ax_rho.inference.layouts import by_arm
 from ax_rho.inference.pools import Effects, estimate_pools
 from ax_rho.inference.selection import correct_for_selection, pick_winner
-from ax_rho.limits.projection import InfeasibleLimits
 
 # Standard errors by which another arm must lead over the run for that alone to show a change.
 CLEAR_LEAD = 2.0
@@ -50,25 +46,10 @@ class Winner:
     verdict: str
 
 
-@once
-def recommendable(snapshot: Snapshot) -> Tensor:
-    """The arms that could be recommended to everyone; failing any, those in use."""
-    with suppress(InfeasibleLimits):
-        return torch.isin(torch.arange(len(snapshot.arms)), ranked_arms(snapshot).cpu())
-    return snapshot.arms.live
-
-
-def chances_of(snapshot: Snapshot, candidates: Tensor, before: int | None = None) -> np.ndarray:
-    """Each arm's probability of being the best of `candidates`, from trials `before` an index."""
-    means = checked_means(snapshot, snapshot.goals.objective, before)
-    return chance_best(means.mean.where(candidates, -torch.inf), means.covariance).numpy()
-
-
 def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = None) -> Winner:
     """The winner. `run` saves work where the objective's estimates for all arms are at hand."""
-    candidates, objective = recommendable(snapshot), snapshot.goals.objective
-    arm = int(checked_means(snapshot, objective).mean.where(candidates, -torch.inf).argmax())
-    chances = chances_of(snapshot, candidates)
+    decision, objective = decide(snapshot), snapshot.goals.objective
+    candidates, arm, chances = decision.contenders, decision.leader, decision.chances
     if run is None and len(unit_rows(snapshot, learned_part(snapshot, objective))) > 1:
         run = objective_estimates(snapshot)
     changed, run_leader = (
@@ -127,7 +108,7 @@ def winner_row(
         measures[cost] = effects.cost_measure(snapshot, cost, target)
     if (name, ()) not in (found := estimate_pools(snapshot, measures, layout.pools)):
         raise NoOutcomes.in_(snapshot)
-    parts, candidates = found[name, ()], recommendable(snapshot)
+    parts, candidates = found[name, ()], decide(snapshot).contenders
     table = effects.results_of(parts, reading)
     if table["ci_low"][candidates.numpy()].isna().all():
         raise InputError("No arm has enough data for an interval yet, so there is no winner.")

@@ -15,7 +15,7 @@ from ax_rho.data.arms import key_of
 from ax_rho.data.goals import target_of
 from ax_rho.data.observations import per_arm_table, summary_rows
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.recommend import Predictions, predictions, require_evidence
+from ax_rho.decision.decision import Predictions, predictions, require_evidence
 from ax_rho.models.belief import LinearBelief
 from ax_rho.models.hierarchical import fit, no_data
 from ax_rho.models.statistics import combine, summarise
@@ -74,9 +74,7 @@ class BatchAdapter(Adapter):
     ) -> list[ObservationData]:
         snapshot = self._covering(observation_features)
         require_evidence(snapshot)
-        return self._observations(
-            snapshot, observation_features, predictions(snapshot, checked=False)
-        )
+        return self._observations(snapshot, observation_features, predictions(snapshot))
 
     def _cross_validate(
         self,

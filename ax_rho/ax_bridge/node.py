@@ -48,7 +48,7 @@ from ax_rho.data.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
 from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.decision.recommend import predictions, ranked_arms
+from ax_rho.decision.decision import decide, predictions
 from ax_rho.errors import InputError
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.fitting import has_evidence, is_gaussian, model_of
@@ -359,7 +359,7 @@ def _best_arm(snapshot: Snapshot) -> Any:
     if not has_evidence(snapshot, snapshot.goals.objective):
         return None
     try:
-        best = int(ranked_arms(snapshot)[0])
+        best = decide(snapshot).best_arm
     except InfeasibleLimits:
         return None
     found = predictions(snapshot, [name for name, _ in snapshot.goals.objective])

@@ -39,7 +39,8 @@ from ax_rho.data.population import (
 from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.ids import smallest
-from ax_rho.decision.recommend import affordable_arms, choose_by_value
+from ax_rho.decision.decision import Decision
+from ax_rho.decision.within import affordable_arms
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
 from ax_rho.models.belief import LinearBelief
@@ -214,7 +215,8 @@ class SideBySide:
                 arms = self.best_arm(run, belief).expand(len(design))
             else:
                 people = self._people(design, len(design))
-                arms = choose_by_value(view, belief.predict(people.design), people)
+                decision = Decision(view, view.goals.objective)
+                arms = decision.choose_by(belief.predict(people.design), people)
             found.append(arms.cpu().numpy())
         return found
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ax_rho.data.batches import Batch
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.observations import UnitRows, batch_rows, learned_part, unit_rows
 from ax_rho.data.population import stated_target
-from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.snapshot import Snapshot, once
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
@@ -38,31 +38,26 @@ MOST_CHECKED_ARMS = 1024
 LEAST_SCALE = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ArmMeans:
     """The belief of each arm's mean, if the whole target population got it from now on.
 
     Attributes:
         mean: (n_arms,).
-        covariance: (n_arms, n_arms).
+        variance: (n_arms,).
+        reported: (n_arms,) the means, brought within the outcome's range.
+        joint: Works out the `covariance`, which between thousands of arms is dear.
     """
 
     mean: Tensor
-    covariance: Tensor
+    variance: Tensor
+    reported: Tensor
+    joint: Callable[[], Tensor]
 
-
-def arm_means(snapshot: Snapshot, target: Target, *, checked: bool = True) -> tuple[Tensor, Tensor]:
-    """`checked_means` for reporting: means within the outcome's range, and variances.
-
-    Unless `checked`, they are the model's own. A ratio is always checked.
-    """
-    fitted = linear_belief(snapshot, target)
-    context, is_ratio = target_context(snapshot, fitted), _ratio_in(snapshot, target) is not None
-    if not is_ratio and (not checked or _is_taken_at_its_word(snapshot)):
-        return fitted.arm_means(context)  # It needs no covariance between thousands of arms.
-    found = checked_means(snapshot, target)
-    mean, variance = found.mean.to(context), found.covariance.diagonal().clamp(min=0).to(context)
-    return mean if is_ratio else fitted.bounded(mean, context), variance
+    @cached_property
+    def covariance(self) -> Tensor:
+        """(n_arms, n_arms)."""
+        return self.joint()
 
 
 def _ratio_in(snapshot: Snapshot, target: Target) -> Ratio | None:
@@ -70,7 +65,8 @@ def _ratio_in(snapshot: Snapshot, target: Target) -> Ratio | None:
     return metric if len(target) == 1 and isinstance(metric, Ratio) else None
 
 
-def checked_means(snapshot: Snapshot, target: Target, before: int | None = None) -> ArmMeans:
+@once
+def arm_means(snapshot: Snapshot, target: Target, before: int | None = None) -> ArmMeans:
     """The belief of a target, from all trials or those `before` an index.
 
     In each batch, an arm's *design* estimate is the model's mean plus its residuals weighted by one
@@ -78,17 +74,25 @@ def checked_means(snapshot: Snapshot, target: Target, before: int | None = None)
     combines these over batches, and `correct_by_design` weighs the result against the model's own.
     """
     fitted = linear_belief(snapshot, target, before)
-    mean, covariance = _at(fitted, target_context(snapshot, fitted))
+    context = target_context(snapshot, fitted)
+    overall = fitted.posterior.at(context)
+    mean, variance = overall.mean[:, 0].cpu(), overall.variance(context.new_ones(1, 1))[0].cpu()
+    doubt: Tensor | float = 0.0
     if not _is_taken_at_its_word(snapshot) and (found := model_check(snapshot, target, before)):
-        mean, covariance = mean + found.shift, covariance + found.covariance
-    if (metric := _ratio_in(snapshot, target)) is None:
-        return ArmMeans(mean, covariance)
-    if not batch_rows(snapshot, below := target_of(metric.denominator), before):
-        return ArmMeans(mean, covariance)  # Only the ratio's own means were attached.
+        mean, doubt = mean + found.shift, found.covariance
+        variance = (variance + doubt.diagonal()).clamp(min=0)
+
+    def joint() -> Tensor:
+        return _at(fitted, context)[1] + doubt
+
+    metric = _ratio_in(snapshot, target)
+    if metric is None or not batch_rows(snapshot, below := target_of(metric.denominator), before):
+        return ArmMeans(mean, variance, fitted.bounded(mean.to(context), context).cpu(), joint)
     # The model's outcome has one scale for all arms. An arm's ratio has its own denominator's.
-    scales = checked_means(snapshot, below, before).mean / metric.scale
+    scales = arm_means(snapshot, below, before).mean / metric.scale
     stretch, point = 1 / scales.clamp(min=LEAST_SCALE), target[0][1] * metric.point
-    return ArmMeans(point + stretch * (mean - point), stretch[:, None] * covariance * stretch)
+    mean = point + stretch * (mean - point)
+    return ArmMeans(mean, stretch**2 * variance, mean, lambda: stretch[:, None] * joint() * stretch)
 
 
 def model_check(snapshot: Snapshot, target: Target, before: int | None = None) -> Correction | None:

@@ -9,9 +9,10 @@ from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.figures import Panel
 from ax_rho.analysis.report.formats import Look, quoted
 from ax_rho.analysis.stopping import chance_history
-from ax_rho.analysis.winner import recommendable, winner_of
+from ax_rho.analysis.winner import winner_of
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.decision import decide
 
 SIGNIFICANCE = 0.05
 
@@ -90,7 +91,7 @@ class ProbabilityBestCard(ExperimentAnalysis):
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         table = chance_history(snapshot)
-        moves = table["trial_index"].nunique() > 1 and recommendable(snapshot).sum() > 1
+        moves = table["trial_index"].nunique() > 1 and decide(snapshot).contenders.sum() > 1
         figure = figures.chance_figure(table) if moves else None
         finding, look = winner_of(snapshot).verdict, Look(["probability_best"])
         if snapshot.goals.constraints:

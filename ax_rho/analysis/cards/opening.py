@@ -27,13 +27,12 @@ from ax_rho.analysis.effects import (
 from ax_rho.analysis.report.formats import Look, lift, plain, quoted, total
 from ax_rho.analysis.stopping import DEFAULT_REGRET_SHARE, stopping_summary
 from ax_rho.analysis.summaries import recommended_sample
-from ax_rho.analysis.winner import Winner, objective_estimates, recommendable, winner_of, winner_row
+from ax_rho.analysis.winner import Winner, objective_estimates, winner_of, winner_row
 from ax_rho.analysis.wording import OK, arm_labels, format_chance
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import waiting_note
-from ax_rho.decision.arm_means import arm_means
-from ax_rho.decision.recommend import ranked_arms
+from ax_rho.decision.decision import decide
 from ax_rho.errors import InputError
 from ax_rho.inference.pools import Pools, estimate_pools
 from ax_rho.limits.projection import InfeasibleLimits
@@ -120,7 +119,7 @@ def _policy_wins(snapshot: Snapshot) -> bool:
     if (value := scored_policy(snapshot)) is None or value.helps or not constrained:
         return value is not None and value.helps
     # Features do not help, but the limits may allow a better arm for some and not for all.
-    means = arm_means(snapshot, snapshot.goals.objective)[0].cpu()
+    means = decide(snapshot).means.mean
     unlimited = int(means.where(snapshot.arms.live, -math.inf).argmax())
     arm = winner_of(snapshot).arm
     nearly_all = arm != snapshot.arms.status_quo and (chosen == arm).double().mean() >= NEARLY_ALL
@@ -131,10 +130,7 @@ def _policy_wins(snapshot: Snapshot) -> bool:
 
 
 def _has_single_arm(snapshot: Snapshot) -> bool:
-    try:
-        return len(ranked_arms(snapshot)) > 0
-    except InfeasibleLimits:
-        return False
+    return len(decide(snapshot).ranking) > 0
 
 
 def _headline(snapshot: Snapshot, winner: Winner, row: pd.Series | None) -> str:
@@ -159,7 +155,7 @@ def _standing(snapshot: Snapshot, winner: Winner) -> str:
     among = f" of the {int(snapshot.arms.live.sum()):,} arms"
     if limited and _has_single_arm(snapshot):
         among = " of the arms that keep the limits if everyone gets them"
-        if len(ranked_arms(snapshot)) == 1:
+        if len(decide(snapshot).ranking) == 1:
             return f"Only {name} is known to keep the limits if everyone gets it."
     elif limited:
         return "No arm is known to keep the limits if everyone gets it."
@@ -248,7 +244,7 @@ def _together(snapshot: Snapshot) -> pd.Series | None:
     control, (name, target, _) = snapshot.arms.status_quo, objective_as_stated(snapshot)
     is_control = torch.arange(len(snapshot.arms)) == (control or 0)
     given = objective_estimates(snapshot).cells.sums.matched.sum(0) > 0
-    others = recommendable(snapshot) & given & ~is_control
+    others = decide(snapshot).contenders & given & ~is_control
     if control is None or others.sum() < 2:
         return None
     pools = Pools(torch.stack([is_control, others]), 0)

@@ -19,11 +19,11 @@ import torch
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor
 
-from ax_rho.analysis.export.final_policy import FinalPolicy
 from ax_rho.data.arms import Arms
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.tables.features import Feature
 from ax_rho.data.tables.frames import numbers, spellings
+from ax_rho.decision.rule import FinalPolicy
 from ax_rho.errors import InputError
 
 OUTPUT = "arm_name"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from ax_rho.analysis.export.final_policy import final_policy
 from ax_rho.analysis.export.sql_case import tree_as_sql
 from ax_rho.analysis.policy_value import require_tree
 from ax_rho.data import workers
@@ -18,7 +17,7 @@ from ax_rho.data.population import stated_target, target_population
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import select
 from ax_rho.data.tables.ids import mix
-from ax_rho.decision.recommend import require_evidence
+from ax_rho.decision.decision import decide, require_evidence
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 
@@ -64,7 +63,7 @@ def _as_onnx(snapshot: Snapshot, people: pd.DataFrame | None) -> bytes:
         if len(seen) == 0:
             raise InputError("The people table has no rows.")
         priced_on = reader.read(seen)
-    policy = final_policy(snapshot, priced_on or target_population(snapshot, None)[0])
+    policy = decide(snapshot).rule(priced_on or target_population(snapshot, None)[0])
     return policy_as_onnx(reader, policy, snapshot.arms, seen)
 
 

@@ -7,49 +7,34 @@ import pandas as pd
 from ax_rho.batch.partitioned.survey import SAMPLE_SIZE, survey
 from ax_rho.batch.partitioned.table import Table, count_parts
 from ax_rho.data import workers
-from ax_rho.data.people import PeopleReader
-from ax_rho.data.population import target_population
+from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
-from ax_rho.decision.best_within import confirmed_bounds
-from ax_rho.decision.recommend import (
-    id_columns,
-    ranked_arms,
-    recommendations,
-    require_evidence,
-    with_new_labels,
-)
-from ax_rho.limits.guardrails import guardrails_for
-from ax_rho.models.fitting import belief
+from ax_rho.decision.decision import decide
+from ax_rho.decision.recommend import id_columns, recommendations, with_new_labels
 
 
 def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     """A lazy Dask DataFrame, row for row with `people`."""
-    require_evidence(snapshot)
+    decision = decide(snapshot)
     columns = [*snapshot.features, *snapshot.rule_columns]
     table = Table.of(people, columns, "The people table", id_columns(snapshot))
     found = survey(snapshot, table)
     wider = with_new_labels(snapshot, found.outline)
-    fitted = belief(snapshot, snapshot.goals.objective)
-    # Choosing within bounds, or one arm for all, consults summaries that workers must be handed.
-    summaries = bool(snapshot.goals.constraints) or snapshot.settings.goal == "best_arm"
-    guardrails = (
-        guardrails_for(snapshot, *target_population(snapshot, None))[0] if summaries else []
-    )
-    logged = None
-    if snapshot.settings.goal == "best_arm":
-        ranked_arms(snapshot)
-    elif guardrails and found.n_rows:
+
+    def sample() -> People:
+        return PeopleReader.of(snapshot).read(_sample(table, SAMPLE_SIZE / found.n_rows))
+
+    if found.n_rows:
         # The log is read once, here, and its bounds for a sample of the people serve every bucket.
-        sample = PeopleReader.of(snapshot).read(_sample(table, SAMPLE_SIZE / found.n_rows))
-        logged = confirmed_bounds(snapshot, fitted.predict, sample)
+        decision = decision.for_workers(sample)
 
     def choose(frame: pd.DataFrame) -> pd.DataFrame:
-        return recommendations(snapshot, fitted, frame, logged, wider)
+        return recommendations(decision, frame, wider)
 
     column = next((name for name in id_columns(snapshot) if name in table.empty), None)
     if not snapshot.goals.constraints and column in (UNIT_ID, None):
-        return table.mapped(choose, summaries=summaries).to_dask()
+        return table.mapped(choose).to_dask()
     # Each bucket keeps to the bounds by itself, which costs little if it is a random sample.
     return table.through_buckets(
         column,

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.people import People
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.best_within import BestWithin
-from ax_rho.decision.recommend import rank_scores, within_constraints
+from ax_rho.decision.best_within import BestWithin, greedy
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.fitting import belief
 
 # Prices are raised by the first of these factors that keeps the limits with no draw at random.
 _MARKUPS = (1.0, *(1 + 1e-5 * 2**power for power in range(16)))
@@ -39,30 +36,25 @@ class FinalPolicy:
             scores = torch.where(self.offered, scores, scores - _LAST_RESORT)
         return torch.where(people.allowed, scores, -math.inf)
 
-
-def _alike_for_all(scores: Tensor) -> FinalPolicy:
-    return FinalPolicy(lambda design: 0 * design[:, :1] + scores)
-
-
-def final_policy(snapshot: Snapshot, people: People) -> FinalPolicy:
-    """What `recommend` does for `people`, who matter only if there are outcome constraints."""
-    if snapshot.settings.goal == "best_arm":
-        return _alike_for_all(rank_scores(snapshot))
-    value_of = belief(snapshot, snapshot.goals.objective).predict
-    if not snapshot.goals.constraints:
-        return FinalPolicy(value_of)
-    best = within_constraints(snapshot, value_of(people.design), people, value_of)
-    if best is None:
-        message = "Nothing is shown to keep the guardrails: the file gives everyone the status quo."
-        warnings.warn(message, stacklevel=6)
-        is_control = torch.arange(len(snapshot.arms)) == (snapshot.arms.status_quo or 0)
-        return _alike_for_all(is_control.double().log())
-    policy = FinalPolicy(value_of, best.offered, best.charges)
-    return policy if best.balanced is None else _without_draws(policy, best, people)
+    def choose(self, people: People) -> Tensor:
+        """(n_people,) each person's arm."""
+        if self.charges is None and self.offered is None:
+            return greedy(self.value_of(people.design), people)
+        return self.scores(people).argmax(-1)
 
 
-def _without_draws(policy: FinalPolicy, best: BestWithin, people: People) -> FinalPolicy:
+def for_everyone(values: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function of a design that gives each person the same `values` (n_arms,)."""
+    return lambda design: values.to(design).expand(design.shape[0], -1)
+
+
+def without_draws(
+    value_of: Callable[[Tensor], Tensor], best: BestWithin, people: People
+) -> FinalPolicy:
     """`recommend` splits people of equal gain at random. A file cannot, and takes the safe side."""
+    policy = FinalPolicy(value_of, best.offered, best.charges)
+    if best.balanced is None:
+        return policy
     weight, values = people.size / people.size.sum(), best.values
     charges = torch.zeros_like(values) if best.charges is None else best.charges(people)
     at_hand = replace(policy, value_of=lambda _: values, charges=lambda _: charges)
@@ -84,6 +76,6 @@ def _without_draws(policy: FinalPolicy, best: BestWithin, people: People) -> Fin
         warnings.warn(
             f"To meet {names}, recommend splits people who are alike at random. The exported "
             f"policy keeps within the limits without that, so {moved:.1%} get another arm.",
-            stacklevel=7,
+            stacklevel=6,
         )
     return replace(policy, markup=markup)

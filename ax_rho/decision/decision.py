@@ -1,0 +1,305 @@
+"""The one decision: what to roll out, what it is worth, and how sure we are.
+
+Every verb that names an arm, for everyone or for a person, reads it from here.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from ax.exceptions.core import DataRequiredError
+from torch import Tensor
+
+from ax_rho.data.goals import Target, target_of
+from ax_rho.data.people import People
+from ax_rho.data.population import target_population
+from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.waiting import waiting_note
+from ax_rho.decision.arm_means import ArmMeans, arm_means
+from ax_rho.decision.best_within import BestWithin, confirmed_bounds, greedy
+from ax_rho.decision.regret import chance_best
+from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
+from ax_rho.decision.within import Standing, affordable_arms, fit_for, search, standings
+from ax_rho.limits.draw import draw
+from ax_rho.limits.logged_bound import LoggedBound
+from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.linalg import block_rows
+from ax_rho.models.belief import Belief
+from ax_rho.models.fitting import belief, has_evidence
+
+Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
+ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value under each arm
+
+
+def require_evidence(snapshot: Snapshot, objective: Target | None = None) -> None:
+    """Refuse to decide before any outcome of the objective counts."""
+    objective = objective or snapshot.goals.objective
+    if not has_evidence(snapshot, objective):
+        why = waiting_note(snapshot, [name for name, _ in objective])
+        raise DataRequiredError(
+            f"There is no evidence yet. {why or 'No outcome of the objective is attached.'}"
+        )
+
+
+@once
+def decide(snapshot: Snapshot, objective: Target | None = None) -> "Decision":
+    """The decision for a weighted sum of metrics; by default, for the experiment's objective."""
+    require_evidence(snapshot, objective)
+    return Decision(snapshot, objective or snapshot.goals.objective)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What some people would get.
+
+    Attributes:
+        people: Those people.
+        probabilities: (n_rows, n_arms); 0 or 1, but where a limit splits people of equal gain.
+        unshown: The guardrails that it is not shown to keep, since nothing is.
+    """
+
+    people: People
+    probabilities: Tensor
+    unshown: tuple[str, ...] = ()
+
+    @property
+    def shares(self) -> Tensor:
+        """(n_arms,) the share of the people on each arm."""
+        return self.people.mean(self.probabilities).cpu()
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """What to roll out, given all that is known. Each part is worked out when it is first read.
+
+    Arms are positions in the snapshot's, and larger values of the `objective` are better.
+
+    Attributes:
+        snapshot: The experiment.
+        objective: What is to be made large.
+        uses_features: If not, everyone is valued at the arms' overall means.
+        logged: The log's bounds, for Dask workers, who cannot read it.
+    """
+
+    snapshot: Snapshot
+    objective: Target
+    uses_features: bool = True
+    logged: Sequence[LoggedBound] | None = None
+
+    # One arm for everyone
+
+    @cached_property
+    def means(self) -> ArmMeans:
+        """The objective's, if the whole target population got each arm from now on."""
+        return arm_means(self.snapshot, self.objective)
+
+    def predictions(self, metrics: Iterable[str] | None = None) -> Predictions:
+        """The same for each metric that is known or has data."""
+        return predictions(self.snapshot, metrics)
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        """How each arm stands with each guardrail."""
+        return standings(self.snapshot)
+
+    @cached_property
+    def candidates(self) -> Tensor:
+        """(n_arms,) the arms that are shown to keep every constraint if everyone gets them.
+
+        Failing any, the status quo stays if it is affordable; `unshown` tells the two cases apart.
+        """
+        people, _ = target_population(self.snapshot, None)
+        safe = stays = affordable_arms(self.snapshot, people).cpu()
+        for standing in self.standings:
+            safe = safe & standing.keeps
+        control = self.snapshot.arms.status_quo
+        return (
+            safe if safe.any() or control is None else stays & (torch.arange(len(safe)) == control)
+        )
+
+    @cached_property
+    def ranking(self) -> Tensor:
+        """The `candidates`, best first. There may be none."""
+        arms = self.candidates.nonzero()[:, 0]
+        if len(arms) < 2:
+            return arms
+        return arms[self.means.mean[arms].argsort(descending=True, stable=True)]
+
+    @property
+    def best_arm(self) -> int:
+        """The first of the `ranking`.
+
+        Raises:
+            InfeasibleLimits: If there is none.
+        """
+        if not len(self.ranking):
+            raise self._nothing_keeps("No single arm")
+        return int(self.ranking[0])
+
+    @property
+    def contenders(self) -> Tensor:
+        """(n_arms,) those among which a leader is named: the `candidates`, or else all in use."""
+        return self.candidates if self.candidates.any() else self.snapshot.arms.live
+
+    @property
+    def leader(self) -> int:
+        """The `best_arm`; if there is none, the arm that would be best without the constraints."""
+        return int(self.means.mean.where(self.contenders, -math.inf).argmax())
+
+    @cached_property
+    def chances(self) -> np.ndarray:
+        """(n_arms,) each arm's probability of being the best of the `contenders`."""
+        return self.chances_from(self.means)
+
+    def chances_from(self, means: ArmMeans) -> np.ndarray:
+        """The `chances` that other means would give, such as those of an earlier day."""
+        return chance_best(means.mean.where(self.contenders, -math.inf), means.covariance).numpy()
+
+    def unshown(self, arm: int) -> tuple[str, ...]:
+        """The guardrails that an arm is not shown to keep if everyone gets it."""
+        return tuple(each.constraint.name for each in self.standings if not each.keeps[arm])
+
+    def warn_if_unshown(self, arm: int) -> None:
+        """Say so if an arm is given only because nothing is shown to keep a guardrail."""
+        if arm == self.snapshot.arms.status_quo and (names := "; ".join(self.unshown(arm))):
+            message = f"Nothing is shown to keep {names}, not even the status quo."
+            warnings.warn(f"{message} This gives everyone the status quo.", stacklevel=5)
+
+    def _nothing_keeps(self, what: str) -> InfeasibleLimits:
+        names = "; ".join(constraint.name for constraint in self.snapshot.goals.constraints)
+        return InfeasibleLimits(f"{what} is known to meet {names}.")
+
+    # An arm for each person
+
+    @cached_property
+    def belief(self) -> Belief:
+        """The objective for any person under every arm."""
+        return belief(self.snapshot, self.objective)
+
+    @cached_property
+    def blind(self) -> "Decision":
+        """The decision that would be made without looking at anyone's features."""
+        return replace(self, uses_features=False)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether a person's features bear on their arm."""
+        has_features = self.uses_features and self.snapshot.encoding.width > 1
+        return has_features and self.snapshot.settings.goal == "policy"
+
+    @cached_property
+    def value_of(self) -> ValueOf:
+        """What is maximised: from a design to (n_people, n_arms)."""
+        return self.belief.predict if self.is_personal else for_everyone(self.means.mean)
+
+    def choose(
+        self, people: People, order: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        """The recommended arm (n_rows,) for each of `people`.
+
+        Args:
+            people: Those to choose for.
+            order: A limit that binds is filled from rows of equal gain at random, in this order.
+            values: (n_rows, n_arms) in place of `value_of`'s, for rows that are clusters.
+
+        Raises:
+            InfeasibleLimits: If no choice is known to meet the constraints.
+        """
+        if self.snapshot.settings.goal == "best_arm":
+            return self._by_rank(people, self.ranking).choose(people)
+        if values is None and not self.snapshot.goals.constraints:
+            # The values of all people need not be held at once.
+            blocks = people.blocks(block_rows(people.size.device, len(self.snapshot.arms)))
+            return torch.cat([greedy(self.value_of(some.design), some) for some in blocks])
+        values = self.value_of(people.design) if values is None else values
+        return self.choose_by(values, people, order, self.value_of)
+
+    def choose_by(
+        self,
+        values: Tensor,
+        people: People,
+        order: Tensor | None = None,
+        value_of: ValueOf | None = None,
+    ) -> Tensor:
+        """As `choose`, for any `values`. By `value_of`, guardrails are checked on logged units."""
+        if not self.snapshot.goals.constraints:
+            return greedy(values, people)
+        if (best := search(self.snapshot, values, people, value_of, self.logged)) is None:
+            return self._last_resort(people).choose(people)
+        if best.balanced is None:
+            return best.probabilities.argmax(-1)
+        order = torch.arange(len(people), device=people.size.device) if order is None else order
+        return draw(best.probabilities, order, self.snapshot.generator("recommend"), best.balanced)
+
+    def rule(self, people: People) -> FinalPolicy:
+        """`choose` as a function of one person, with the limits priced on `people`."""
+        if isinstance(best := self._best_for(people), BestWithin):
+            return without_draws(self.value_of, best, people)
+        if self.standings:
+            self.warn_if_unshown(int(best.choose(people)[0]))
+        return best
+
+    def rollout(self, people: People | None = None) -> Rollout:
+        """What `choose` does for `people`; by default, for the target population."""
+        people = target_population(self.snapshot, None)[0] if people is None else people
+        if isinstance(best := self._best_for(people), BestWithin):
+            return Rollout(people, best.probabilities)
+        arm = best.choose(people)
+        given = torch.nn.functional.one_hot(arm, len(self.snapshot.arms)).to(people.design)
+        return Rollout(people, given, self.unshown(int(arm[0])))
+
+    def _best_for(self, people: People) -> FinalPolicy | BestWithin:
+        if self.snapshot.settings.goal == "best_arm":
+            return self._by_rank(people, self.ranking)
+        if not self.snapshot.goals.constraints:
+            return FinalPolicy(self.value_of)
+        values = self.value_of(people.design)
+        found = search(self.snapshot, values, people, self.value_of, self.logged)
+        return found or self._last_resort(people)
+
+    def _last_resort(self, people: People) -> FinalPolicy:
+        """Where no mix is shown to keep the guardrails, the best single arm that may be given."""
+        return self._by_rank(people, self.ranking[fit_for(self.snapshot, people)[self.ranking]])
+
+    def _by_rank(self, people: People, ranking: Tensor) -> FinalPolicy:
+        """Each person gets the first arm of `ranking` that is open to them."""
+        if not len(ranking):
+            raise self._nothing_keeps("No choice")
+        if not people.allowed[..., ranking].any(-1).all():
+            raise InfeasibleLimits("Some people may get none of the arms that meet the bounds.")
+        rank = torch.full((len(self.snapshot.arms),), -math.inf, dtype=torch.float64)
+        rank[ranking] = -torch.arange(len(ranking)).to(rank)
+        return FinalPolicy(for_everyone(rank))
+
+    def for_workers(self, sample: Callable[[], People]) -> "Decision":
+        """A copy that chooses without reading the log, for people like a `sample` of them."""
+        logged = None
+        if self.snapshot.settings.goal == "best_arm":
+            self.warn_if_unshown(self.best_arm)
+        elif self.standings:
+            logged = confirmed_bounds(self.snapshot, self.value_of, people := sample())
+            if not logged:
+                self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]))
+        ready = replace(self, logged=logged)
+        needs_ranking = self.standings or self.snapshot.settings.goal == "best_arm"
+        for part in ("belief", "value_of", *["ranking"] * bool(needs_ranking)):
+            getattr(ready, part)  # What has been read is kept, and so travels with the copy.
+        return ready
+
+
+def predictions(snapshot: Snapshot, metrics: Iterable[str] | None = None) -> Predictions:
+    """Each arm's mean over the target population, for the metrics that are known or have data."""
+    found = {}
+    for metric in snapshot.experiment.metrics if metrics is None else metrics:
+        if metric in snapshot.known_metrics:
+            people, _ = target_population(snapshot, None)
+            mean = people.mean(people.known[metric]).cpu()
+            found[metric] = mean, torch.zeros_like(mean)
+        elif has_evidence(snapshot, target_of(metric)):
+            means = arm_means(snapshot, target_of(metric))
+            found[metric] = means.reported, means.variance
+    return found
