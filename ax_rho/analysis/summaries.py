@@ -13,13 +13,14 @@ from ax_rho.analysis.health import by_batch_and_arm
 from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import format_number, labelled
 from ax_rho.batch.assign import stored_policy
+from ax_rho.data.blocks import read_blocks
+from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import enrolled_context, target_population
-from ax_rho.data.snapshot import Snapshot, once
-from ax_rho.data.tables.encoding import MAX_CATEGORIES, Feature
+from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.features import MAX_CATEGORIES, Feature
 from ax_rho.data.tables.frames import levels, numbers
 from ax_rho.decision.decision import decide
-from ax_rho.inference.logged import read_blocks
 from ax_rho.inference.tally import tally
 from ax_rho.limits.guardrails import guardrail_for
 

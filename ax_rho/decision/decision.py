@@ -14,10 +14,12 @@ import torch
 from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target, target_of
+from ax_rho.data.log import once
 from ax_rho.data.people import People
 from ax_rho.data.population import target_population
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import ArmMeans, arm_means
 from ax_rho.decision.best_within import BestWithin, confirmed_bounds, greedy
@@ -29,7 +31,7 @@ from ax_rho.limits.logged_bound import LoggedBound
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief
-from ax_rho.models.fitting import belief, has_evidence
+from ax_rho.models.fitting import belief
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
 ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value under each arm
@@ -38,7 +40,7 @@ ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value und
 def require_evidence(snapshot: Snapshot, objective: Target | None = None) -> None:
     """Refuse to decide before any outcome of the objective counts."""
     objective = objective or snapshot.goals.objective
-    if not has_evidence(snapshot, objective):
+    if not evidence_of(snapshot, objective).exists:
         why = waiting_note(snapshot, [name for name, _ in objective])
         raise DataRequiredError(
             f"There is no evidence yet. {why or 'No outcome of the objective is attached.'}"
@@ -178,7 +180,7 @@ class Decision:
     @cached_property
     def belief(self) -> Belief:
         """The objective for any person under every arm."""
-        return belief(self.snapshot, self.objective)
+        return belief(evidence_of(self.snapshot, self.objective))
 
     @cached_property
     def blind(self) -> "Decision":
@@ -299,7 +301,7 @@ def predictions(snapshot: Snapshot, metrics: Iterable[str] | None = None) -> Pre
             people, _ = target_population(snapshot, None)
             mean = people.mean(people.known[metric]).cpu()
             found[metric] = mean, torch.zeros_like(mean)
-        elif has_evidence(snapshot, target_of(metric)):
+        elif evidence_of(snapshot, target_of(metric)).exists:
             means = arm_means(snapshot, target_of(metric))
             found[metric] = means.reported, means.variance
     return found

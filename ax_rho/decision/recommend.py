@@ -8,11 +8,12 @@ import torch
 from ax.api.types import TOutcome, TParameterization
 from torch import Tensor
 
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.people import People, PeopleReader, in_clusters
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.frames import select
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID, select
+from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import greedy
 from ax_rho.decision.decision import Decision, decide, require_evidence
 from ax_rho.decision.within import affordable_arms
@@ -60,7 +61,7 @@ def with_new_labels(snapshot: Snapshot, frame: pd.DataFrame) -> Wider | None:
     view = snapshot.covering(frame)
     if view.encoding.width == snapshot.encoding.width:
         return None
-    return view.encoding, belief(view, view.goals.objective)
+    return view.encoding, belief(evidence_of(view, view.goals.objective))
 
 
 def id_columns(snapshot: Snapshot) -> list[str]:

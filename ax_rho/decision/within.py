@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.goals import Constraint
+from ax_rho.data.log import once
 from ax_rho.data.people import People
 from ax_rho.data.population import mean_context, target_population
-from ax_rho.data.snapshot import Snapshot, once
+from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import BestWithin
 from ax_rho.limits.budgets import constraint_budgets
 from ax_rho.limits.guardrails import guardrail_for, guardrails_for, logged_bounds

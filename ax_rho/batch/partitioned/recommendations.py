@@ -9,7 +9,8 @@ from ax_rho.batch.partitioned.table import Table, count_parts
 from ax_rho.data import workers
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.decision import decide
 from ax_rho.decision.recommend import id_columns, recommendations, with_new_labels
 
