@@ -3,12 +3,12 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, Literal, Self
 
 import pandas as pd
-from ax.analysis.analysis import Analysis
+from ax.analysis.analysis import Analysis, display_cards
 from ax.api.client import Client
 from ax.api.configs import StorageConfig
 from ax.api.types import TOutcome, TParameterization
@@ -17,7 +17,7 @@ from ax.core.experiment import Experiment
 from ax.exceptions.core import UnsupportedError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
-from ax_rho.analysis.cards import default_analyses
+from ax_rho.analysis.cards import compute_cards
 from ax_rho.analysis.effects import effects_table
 from ax_rho.analysis.export.write import export_recommendation
 from ax_rho.analysis.flat_log import log_parts, trial_summary, write_log
@@ -60,7 +60,6 @@ from ax_rho.batch.partitioned.units import PartitionedUnits
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.retries import retried
 from ax_rho.data.batches import Batch, batches_of
-from ax_rho.data.blocks import holding
 from ax_rho.data.goals import Goals
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
@@ -1080,24 +1079,31 @@ class BatchClient(Client):
         Example:
             >>> cards = client.compute_analyses(display=False)
         """
-        with holding(self._snapshot()) if batches_of(self.experiment) else nullcontext():
-            chosen = default_analyses(self.experiment) if analyses is None else analyses
-            return super().compute_analyses(chosen, display)
+        cards = compute_cards(self.experiment, strategy_of(self), analyses)
+        if display:
+            display_cards(cards)
+        return cards
 
     def write_report(
-        self, filepath: str | os.PathLike[str], analyses: Sequence[Analysis] | None = None
+        self,
+        filepath: str | os.PathLike[str],
+        analyses: Sequence[Analysis] | None = None,
+        *,
+        names: Mapping[ArmSelector, str] | None = None,
     ) -> None:
         """Write the decision and the evidence for it as one HTML file that opens offline.
 
         Args:
             filepath: Where to write. A file already there is replaced in one step.
             analyses: As for `compute_analyses`.
+            names: What the reader calls any of the metrics, features and arms.
 
         Example:
-            >>> client.write_report("report.html")
+            >>> client.write_report("report.html", names={"visit": "visits", "none": "no mail"})
         """
         name = self.experiment.name if self.experiment.has_name else "Experiment"
-        page = render_report(f"{name}: results", self.compute_analyses(analyses, display=False))
+        cards = compute_cards(self.experiment, strategy_of(self), analyses, names)
+        page = render_report(f"{name}: results", cards)
         with replacing(filepath) as file:
             file.buffer.write(page.encode())
 

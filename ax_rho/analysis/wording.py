@@ -37,7 +37,8 @@ def arm_labels(snapshot: Snapshot) -> list[str]:
         return as_text(value) if speaks_for_itself else f"{name}={as_text(value)}"
 
     labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in snapshot.arms.parameters]
-    return labels if len(set(labels) - {""}) == len(labels) else list(snapshot.arms.names)
+    labels = labels if len(set(labels) - {""}) == len(labels) else list(snapshot.arms.names)
+    return list(map(snapshot.display_names.get, snapshot.arms.names, labels))
 
 
 def labelled(snapshot: Snapshot, positions: ArrayLike) -> pd.Categorical:

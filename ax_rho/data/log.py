@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, Concatenate, TypedDict, TypeVar
@@ -57,6 +57,7 @@ class Log:
     seed: int
     cache: Cache
     derived: Derived = field(default_factory=dict)  # ratios and capped metrics
+    display_names: Mapping[str, str] = field(default_factory=dict)  # see `shown`
 
     @cached_property
     def answers(self) -> Cache:
@@ -117,6 +118,10 @@ class Log:
     def described(self, table: pd.DataFrame, what: str) -> pd.DataFrame | None:
         """The columns that describe a table's people; None if it has none of the features."""
         return described_by(table, what, self.features, self.rule_columns)
+
+    def shown(self, name: str) -> str:
+        """What a report's reader calls a metric or a feature."""
+        return self.display_names.get(name, name)
 
     def salt(self, *purpose: object) -> int:
         """A 63-bit number fixed by the seed and `purpose`."""

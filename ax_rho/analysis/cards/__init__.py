@@ -1,8 +1,12 @@
 """Ax analyses for batch experiments. Each makes its table first, and its plot only draws that."""
 
+from collections.abc import Mapping, Sequence
+
 from ax.analysis.analysis import Analysis
 from ax.analysis.overview import OverviewAnalysis
+from ax.core.analysis_card import AnalysisCardBase
 from ax.core.experiment import Experiment
+from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards.card import ExperimentAnalysis
 from ax_rho.analysis.cards.findings import EffectsCard, ProbabilityBestCard
@@ -14,8 +18,12 @@ from ax_rho.analysis.cards.targeting import (
     PolicyValueCard,
     SegmentsCard,
 )
+from ax_rho.analysis.report.names import with_names
 from ax_rho.ax_bridge.private import snapshot_of, stored_properties
 from ax_rho.data.batches import batches_of, counts
+from ax_rho.data.blocks import holding
+from ax_rho.data.settings import ArmSelector
+from ax_rho.data.snapshot import Snapshot
 
 __all__ = [
     "DecisionCard",
@@ -29,7 +37,6 @@ __all__ = [
     "ProbabilityBestCard",
     "SegmentsCard",
     "SharesCard",
-    "default_analyses",
 ]
 
 IN_ORDER = (
@@ -46,24 +53,30 @@ IN_ORDER = (
 )
 
 
-def default_analyses(experiment: Experiment) -> list[Analysis] | None:
-    """Our cards, with Ax's overview where there are no units; None leaves it all to Ax.
-
-    They share one snapshot, and so their work: compute them before the experiment changes.
-    """
+def compute_cards(
+    experiment: Experiment,
+    strategy: GenerationStrategy | None,
+    analyses: Sequence[Analysis] | None,
+    names: Mapping[ArmSelector, str] | None = None,
+) -> list[AnalysisCardBase]:
+    """See `BatchClient.compute_analyses`. Ours share one snapshot, and so their work."""
     has_units = any(counts(batch.trial) for batch in batches_of(experiment))
     if not has_units and "strategy" not in stored_properties(experiment):
-        return None
-    analyses: list[Analysis] = []
-    if experiment.optimization_config is not None:
-        snapshot = snapshot_of(experiment)
-        cards = (kind().reading(snapshot) for kind in IN_ORDER)
-        analyses += [card for card in cards if card.validate_applicable_state(experiment) is None]
-    if not has_units:
+        chosen = [OverviewAnalysis()] if analyses is None else analyses
+        return [analysis.compute_or_error_card(experiment, strategy) for analysis in chosen]
+    snapshot = with_names(snapshot_of(experiment), names or {})
+    with holding(snapshot):
+        chosen = _default_analyses(snapshot) if analyses is None else analyses
+        ready = (a.reading(snapshot) if isinstance(a, ExperimentAnalysis) else a for a in chosen)
+        return [analysis.compute_or_error_card(experiment, strategy) for analysis in ready]
+
+
+def _default_analyses(snapshot: Snapshot) -> list[Analysis]:
+    """Those of our cards that apply, with Ax's overview where there are no units."""
+    experiment, cards = snapshot.experiment, (kind().reading(snapshot) for kind in IN_ORDER)
+    analyses: list[Analysis] = [c for c in cards if not c.validate_applicable_state(experiment)]
+    if not snapshot.batches:
         # Ax's overview fails on an experiment with no data; ours says what is lacking.
-        analyses.append(
-            OverviewAnalysis()
-            if any(counts(experiment.trials[i]) for i in experiment.lookup_data().trial_indices)
-            else SharesCard()
-        )
+        has_data = any(counts(experiment.trials[i]) for i in snapshot.data.trial_indices)
+        analyses.append(OverviewAnalysis() if has_data else SharesCard())
     return analyses

@@ -1,5 +1,6 @@
 """What our cards have in common: when they apply, and how they become Ax's cards."""
 
+import copy
 import html
 from collections.abc import Callable
 from typing import Self
@@ -46,9 +47,10 @@ class ExperimentAnalysis(Analysis):
         raise NotImplementedError
 
     def reading(self, snapshot: Snapshot) -> Self:
-        """Read this snapshot in place of a fresh one, and so reuse what other cards worked out."""
-        self._shared = snapshot
-        return self
+        """A copy that reads this snapshot, and so reuses what other cards worked out."""
+        bound = copy.copy(self)
+        bound._shared = snapshot
+        return bound
 
     def validate_applicable_state(
         self,

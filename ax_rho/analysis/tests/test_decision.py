@@ -72,7 +72,7 @@ def test_holding_rows_and_fits_changes_no_card_and_lets_them_go(clear_win, monke
     held = cards_of(clear_win)
     assert cache_of(clear_win.experiment).peek(HELD_ROWS, None) is None
     assert cache_of(clear_win.experiment).peek(HELD_FITS, None) is None
-    monkeypatch.setattr("ax_rho.client.holding", nullcontext)
+    monkeypatch.setattr("ax_rho.analysis.cards.holding", nullcontext)
     monkeypatch.setattr(blocks, "MOST_HELD", 0)
     for title, card in cards_of(clear_win).items():
         pd.testing.assert_frame_equal(card.df, held[title].df)
