@@ -19,7 +19,7 @@ from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.workers import is_dask
-from ax_rho.decision.recommend import require_evidence
+from ax_rho.decision.decision import require_evidence
 from ax_rho.errors import InputError
 from ax_rho.inference.layouts import by_arm
 from ax_rho.models.belief import Belief, LinearBelief
