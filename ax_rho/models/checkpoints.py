@@ -167,6 +167,7 @@ def _sampled(
         weight=rows.outcome.new_ones(len(chosen)) if rows.weight is None else rows.weight[chosen],
         batch=torch.full_like(chosen, position),
         priority=torch.from_numpy(priority[lowest]),
+        person=torch.from_numpy(keys[wanted[lowest]].view("int64")),
     )
 
 

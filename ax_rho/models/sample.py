@@ -19,13 +19,14 @@ class Sample:
     weight: Tensor  # (n_rows,): units that a row counts for
     batch: Tensor  # (n_rows,): 0, 1, ...
     priority: Tensor  # (n_rows,)
+    person: Tensor  # (n_rows,): equal for the rows of one who came again
 
     @classmethod
     def of(cls, design: Tensor, arm: Tensor, outcome: Tensor) -> "Sample":
         """All the rows of one batch, shuffled."""
         priority = torch.randperm(len(arm), generator=torch.Generator().manual_seed(0))
-        rows = cls(design, arm, outcome, torch.ones_like(outcome), torch.zeros_like(arm), priority)
-        return rows.lowest(len(arm))
+        weight, batch = torch.ones_like(outcome), torch.zeros_like(arm)
+        return cls(design, arm, outcome, weight, batch, priority, priority).lowest(len(arm))
 
     def __len__(self) -> int:
         return len(self.arm)

@@ -13,7 +13,6 @@ from ax_rho.models.posterior import Posterior
 # A joint draw costs the cube of its points, and the mean only their number.
 MOST_DRAWN_POINTS, LEAST_DRAWN_PEOPLE, MOST_PEOPLE = 1536, 16, 2048
 MOST_CENTRES, DRAWS = 48, 128
-BLUR = 0.5  # in standard deviations of each column
 RIDGE = 1e-4  # Keeps the bumps small where the sample does not tell them apart.
 
 
@@ -42,10 +41,11 @@ def summarised(
     drawn_on = people[: max(LEAST_DRAWN_PEOPLE, MOST_DRAWN_POINTS // rows.n_arms)]
     basis = None
     if len(people) > people.shape[1]:  # Otherwise the plain columns fit every person exactly.
-        # Blurred, since a policy may be exported and must hold nobody's row.
-        centres = drawn_on[:MOST_CENTRES]
-        noise = torch.randn(centres.shape, generator=generator, dtype=centres.dtype)
-        centres = centres + BLUR * people.std(0) * noise
+        # A policy may be exported and must hold nobody's row. So each centre is a random mix of
+        # everyone: a draw from the normal law that has the people's mean and covariance.
+        shape, mean = (min(MOST_CENTRES, len(drawn_on)), len(people)), people.mean(0)
+        mix = torch.randn(shape, generator=generator, dtype=people.dtype)
+        centres = mean + mix @ (people - mean) / math.sqrt(len(people))
         basis = BumpBasis(centres, float(torch.pdist(centres).median()))
 
     def coefficients(design: Tensor, values: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ax_rho.data.bands import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.curves.basis import CurvedBasis, Curves, matern, whitening
 from ax_rho.models.curves.relevance import learn_metric
-from ax_rho.models.curves.residuals import Residuals, linear_residuals
+from ax_rho.models.curves.residuals import FEWEST_ROWS, Residuals, linear_residuals
 from ax_rho.models.curves.screen import Signs, screen
 from ax_rho.models.hierarchical import TYPICAL_INTERACTION
 from ax_rho.models.sample import Sample
@@ -16,9 +17,9 @@ from ax_rho.models.sample import Sample
 # The chance that a test lets curves in when there are none. They would cost time and little else.
 # It falls in proportion past this many rows, where time counts and real curves are plain to see.
 TEST_LEVEL, MANY_ROWS = 0.02, 4000
-FEWEST_ROWS = 100
-# Landmarks leave in exported policies, so each is a mean of this many rows or more, never a person.
-BLEND = 5
+# Landmarks leave in exported policies. Each is a mean of ten people, rounded to this share of the
+# kernel's lengthscale, so that nobody can be worked out from means that overlap.
+GRID = 1 / 16
 # Residuals under this share of the outcome's variance are the fit's own rounding.
 EXACT_FIT = 1e-5
 FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # Between these, four times the root of the rows.
@@ -33,8 +34,11 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
     """The leading principal components of a kernel's Nyström columns; what they leave over."""
     metric, ratio = learn_metric(rows, signs.relevance)
     count = int(4 * (scale_up * len(rows.residual)) ** 0.5)
-    count = min(max(count, FEWEST_LANDMARKS), MOST_LANDMARKS, len(rows.residual) // BLEND)
-    landmarks = (rows.landmarks(metric, count, passes=2, fewest=BLEND) @ metric).double()
+    count = min(
+        max(count, FEWEST_LANDMARKS), MOST_LANDMARKS, 2 * len(rows.residual) // FEWEST_PEOPLE
+    )
+    landmarks = rows.blended(rows.landmarks(metric, count, passes=2), metric).double()
+    landmarks = (landmarks / GRID).round() * GRID
     mixing = whitening(landmarks, 1e-4)
     kernel = matern(rows.features @ metric, landmarks.float())
     mean = kernel.mean(0)
@@ -89,6 +93,8 @@ def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> Curv
         >>> learn_curves(Sample.of(design, arm, arm * x**2 + noise), 2).n_extra > 0
         True
     """
+    if len(sample.person[:FEWEST_ROWS].unique()) < FEWEST_PEOPLE:
+        return None
     if len(sample) < FEWEST_ROWS or (rows := linear_residuals(sample)) is None:
         return None
     room = int((MOST_ELEMENTS / n_arms) ** 0.5) - len(rows.centre)

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ax_rho.data.bands import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.sample import Sample
 from ax_rho.models.statistics import in_order_of_arm
 
 SWEEPS = 3
+FEWEST_ROWS, ROWS_A_LANDMARK = 100, 32
 MOST_ARMS = 64  # Those with fewest rows beyond it are taken for one.
 # Rows whose nearest neighbours are compared, and the share of their mean variance added to each
 # direction's, so that a direction in which neighbours never differ is not stretched without end.
@@ -25,6 +27,7 @@ class Residuals:
     features: Tensor  # (n_rows, n_features): centred, with about unit spread
     residual: Tensor  # (n_rows,): in units of the outcome's standard deviation
     weight: Tensor  # (n_rows,)
+    person: Tensor  # (n_rows,): equal for the rows of one person
     sizes: list[int]  # rows of each arm that has any
     shuffled: Tensor  # (n_rows,): the rows in an order that looks random
     centre: Tensor  # (n_columns,), and
@@ -82,12 +85,9 @@ class Residuals:
             points = rows @ (vectors * values.rsqrt())
         return values, vectors
 
-    def landmarks(self, metric: Tensor, count: int, passes: int, fewest: int = 0) -> Tensor:
-        """Up to `count` k-means centres under `metric`, as rows of features.
-
-        A centre of under `fewest` rows moves to the mean of that many nearest ones.
-        """
-        rows = self.features[self.shuffled[: 32 * count]]
+    def landmarks(self, metric: Tensor, count: int, passes: int) -> Tensor:
+        """Up to `count` k-means centres under `metric`, as rows of features. Some may be people."""
+        rows = self.features[self.shuffled[: ROWS_A_LANDMARK * count]]
         points = rows @ metric
         # Discrete features repeat, and equal landmarks would be wasted.
         key = (rows * torch.arange(2, rows.shape[1] + 2, dtype=rows.dtype).log()).sum(-1).numpy()
@@ -99,10 +99,25 @@ class Residuals:
             nearest = torch.from_numpy(closeness.numpy().argmax(1))
             members = torch.bincount(nearest, minlength=len(centres))[:, None].to(rows)
             centres = (1e-3 * centres).index_add(0, nearest, rows) / (members + 1e-3)
-        if (small := members[:, 0] < fewest).any():
-            near = torch.cdist(centres[small] @ metric, points).topk(fewest, largest=False).indices
-            centres[small] = rows[near].mean(1)
         return centres
+
+    def blended(self, centres: Tensor, metric: Tensor) -> Tensor:
+        """For each centre, the mean of the ten people who are nearest to it, after `metric`.
+
+        One who came again counts once, with their nearest row.
+        """
+        chosen = self.shuffled[: max(FEWEST_ROWS, ROWS_A_LANDMARK * len(centres))]
+        points = self.features[chosen] @ metric
+        people, person = self.person[chosen].unique(return_inverse=True)
+        distance = torch.cdist(centres @ metric, points)
+        row = torch.arange(len(points)).expand_as(distance)
+        if len(people) < len(points):
+            whose, blank = person.expand_as(distance), distance[:, : len(people)]
+            least = blank.scatter_reduce(1, whose, distance, "amin", include_self=False)
+            row = row * (distance == least[:, person])
+            row = torch.zeros_like(blank, dtype=row.dtype).scatter_reduce(1, whose, row, "amax")
+            distance = least
+        return points[row.gather(1, distance.topk(FEWEST_PEOPLE, largest=False).indices)].mean(1)
 
 
 def group_means(values: Tensor, weight: Tensor, group: Tensor) -> Tensor:
@@ -145,6 +160,7 @@ def _standardised(sample: Sample) -> Residuals | None:
         features=centred.index_select(0, order)[:, : len(centre)] @ scaling,
         residual=((outcome - outcome.mean()) / outcome.std()).float()[order],
         weight=sample.weight.float()[order],
+        person=sample.person[order],
         sizes=[size for size in torch.bincount(arm).tolist() if size],
         shuffled=torch.empty_like(order).scatter_(0, order, torch.arange(len(order))),
         centre=centre,
