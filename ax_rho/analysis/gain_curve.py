@@ -14,9 +14,9 @@ from torch import Tensor
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.held_out import Fit, fits_before
 from ax_rho.analysis.policy_value import NothingToScore, values_and_ends
-from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import OK, notes, statuses
 from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
+from ax_rho.data.headcount import sample_people
 from ax_rho.data.holdout import split, steps_of
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.settings import ArmSelector
@@ -103,7 +103,7 @@ def gain_curve(
     spending = _Spending(by_arm(snapshot, reference).pools.reference, cost)
     if not steps_of(snapshot):
         raise NoOutcomes.in_(snapshot)
-    sample = PeopleReader.of(snapshot).read(sample_units(snapshot))
+    sample = PeopleReader.of(snapshot).read(sample_people(snapshot))
     budgets, fits = _budgets(snapshot, spending, sample, at), fits_before(snapshot)
     edges = {fit: spending.band_edges(fit, sample) for fit in dict.fromkeys(filter(None, fits))}
     target, sign = objective_as_stated(snapshot)[1], snapshot.goals.reporting_sign

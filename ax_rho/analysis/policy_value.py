@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
 from ax_rho.analysis.held_out import fits_before
-from ax_rho.analysis.tree_rules import leaves_table, sample_units, tree_features, tree_for
+from ax_rho.analysis.tree_rules import TreeRule, leaves_table, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
 from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
 from ax_rho.data.evidence import evidence_of
+from ax_rho.data.headcount import sample_people
 from ax_rho.data.holdout import split, steps_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import greedy
@@ -25,11 +26,9 @@ from ax_rho.inference.estimator import Estimates, differences_from, estimate
 from ax_rho.inference.intervals import interval
 from ax_rho.inference.layouts import one_arm
 from ax_rho.inference.scores import Scores, score_choices
-from ax_rho.inference.tree import Tree
 from ax_rho.inference.working_model import WorkingModel
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.models.belief import Belief
-from ax_rho.models.fitting import belief
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -64,7 +63,7 @@ class _Learned:
     view: Snapshot
     fitted: Belief
     arm_means: Tensor  # (n_arms,), over all units enrolled
-    tree: Tree | None
+    tree: TreeRule | None
 
     def choices(self, block: LoggedUnits, means: Tensor, names: list[str]) -> dict[str, Tensor]:
         """Each named rule's arms, given the block's predicted `means`."""
@@ -85,8 +84,7 @@ class _Learned:
             if name in names
         }
         if self.tree is not None:
-            rewards = self.tree.rewards(tree_features(block.log.encoding, block.design))
-            arms["tree"] = greedy(rewards.to(means), people)
+            arms["tree"] = greedy(self.tree.scores(block.units).to(means), people)
         return arms
 
 
@@ -105,7 +103,7 @@ def policy_value(
         raise NoOutcomes.in_(snapshot)
     chosen = None if trial_indices is None else {snapshot.batch(i).index for i in trial_indices}
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
-    sample = snapshot.encoding.design(sample_units(snapshot)) if tree_depth else torch.empty(0)
+    sample = sample_people(snapshot) if tree_depth else pd.DataFrame()
     learned = _learn(snapshot, sample, tree_depth)
     model = None if rule is None else WorkingModel(evidence_of(snapshot, target))
     control = snapshot.arms.status_quo
@@ -160,9 +158,7 @@ def policy_value(
     helps, verdict = _verdict(table, sign, rule is None)
     if tree_depth is None:
         return PolicyValue(table, helps, verdict)
-    tree = tree_for(
-        snapshot, belief(evidence_of(snapshot, snapshot.goals.objective)), sample, tree_depth
-    )
+    tree = tree_for(snapshot, decide(snapshot).value_of, sample, tree_depth)
     return PolicyValue(table, helps, verdict, leaves_table(snapshot, tree))
 
 
@@ -179,14 +175,16 @@ def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level:
 def require_tree(snapshot: Snapshot, depth: int) -> None:
     if depth not in range(1, MAX_TREE_DEPTH + 1):
         raise InputError(f"tree_depth is {depth}; give 1 to {MAX_TREE_DEPTH}.")
-    if snapshot.goals.constraints:
+    if snapshot.goals.constraints and snapshot.settings.goal == "policy":
         raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
 
 
-def _learn(snapshot: Snapshot, sample: Tensor, tree_depth: int | None) -> list[_Learned | None]:
+def _learn(
+    snapshot: Snapshot, sample: pd.DataFrame, tree_depth: int | None
+) -> list[_Learned | None]:
     fits, learned = fits_before(snapshot), {}
     for fit in dict.fromkeys(filter(None, fits)):
-        tree = tree_for(snapshot, fit.fitted, sample, tree_depth) if tree_depth else None
+        tree = tree_for(snapshot, fit.fitted.predict, sample, tree_depth) if tree_depth else None
         learned[fit] = _Learned(fit.view, fit.fitted, fit.arm_means, tree)
     return [None if fit is None else learned[fit] for fit in fits]
 

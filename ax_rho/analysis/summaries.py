@@ -10,10 +10,10 @@ from scipy import stats
 from torch import Tensor
 
 from ax_rho.analysis.health import by_batch_and_arm
-from ax_rho.analysis.tree_rules import sample_units
 from ax_rho.analysis.wording import format_number, labelled
 from ax_rho.batch.assign import stored_policy
 from ax_rho.data.blocks import read_blocks
+from ax_rho.data.headcount import sample_people
 from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import enrolled_context, target_population
@@ -94,7 +94,7 @@ def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
 @once
 def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor]:
     """A sample of the units enrolled, the same as tensors, and the arm recommended to each."""
-    units = sample_units(snapshot)
+    units = sample_people(snapshot)
     people = PeopleReader.of(snapshot).read(units)
     return units, people, decide(snapshot).choose(people)
 

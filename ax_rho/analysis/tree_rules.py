@@ -1,81 +1,187 @@
-"""A policy tree on the experiment's features, and its leaves in words."""
+"""A policy tree on the columns as the user has them, and its leaves in words."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.wording import arm_labels, format_number
+from ax_rho.analysis.wording import arm_labels
+from ax_rho.data.bands import FEWEST_PEOPLE, MINUTES_IN_A_DAY, written
+from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.features import Factor
-from ax_rho.data.tables.ids import mix
+from ax_rho.data.tables.features import Feature
+from ax_rho.data.tables.frames import levels, numbers
 from ax_rho.inference.tree import Tree, fit_tree
-from ax_rho.models.belief import Belief
 
-SAMPLE_UNITS = 2000
-
-
-def sample_units(snapshot: Snapshot) -> pd.DataFrame:
-    """About `SAMPLE_UNITS` of the units enrolled."""
-    parts = [part for batch in snapshot.batches for part in batch.parts]
-
-    def draw() -> pd.DataFrame:
-        one_in = max(1, sum(map(len, parts)) // SAMPLE_UNITS)
-        salt = snapshot.salt("sample")
-        rows = [part.units[mix(part.keys, salt + part.slot[0]) % one_in == 0] for part in parts]
-        return pd.concat(rows, ignore_index=True)
-
-    return snapshot.cache.get("sample", [part.token for part in parts], draw)
+ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value under each arm
 
 
-def plain_columns(encoding: Encoding) -> dict[Factor, int]:
-    """The design's columns that are not products, by position."""
-    single = ((column[0], i) for i, column in enumerate(encoding.columns, 1) if len(column) == 1)
-    return {factor: i for factor, i in single if not encoding.is_as_given(factor)}
+@dataclass(frozen=True)
+class HasLabel:
+    """A category's question: 1 for those who have the label, and 0 for the others."""
+
+    feature: Feature
+    label: str
 
 
-def tree_features(encoding: Encoding, design: Tensor) -> Tensor:
-    """The plain columns, with NaN where a number is missing."""
-    plain = plain_columns(encoding)
-    features = design[:, list(plain.values())]
-    for position, (name, level) in enumerate(plain):
-        if level is None and (name, "") in plain:
-            features[design[:, plain[name, ""]] == 1, position] = torch.nan
-    return features
+@dataclass(frozen=True)
+class HowMuch:
+    """A number's question.
+
+    Attributes:
+        stand_ins: The answers for a missing value, one far below the rest, and one far above.
+        steps: A time is answered in whole steps since 1970, of which a day has this many.
+        is_flag: Whether the only values are 0 and 1.
+    """
+
+    feature: Feature
+    stand_ins: tuple[float, ...]
+    steps: int = 0
+    is_flag: bool = False
+
+    def answers(self, values: np.ndarray) -> np.ndarray:
+        given = np.select(_odd_kinds(self.feature, values), self.stand_ins, values)
+        return np.floor(given * self.steps + 1e-6) if self.steps else given
+
+    def odd_below(self, cut: float) -> list[bool]:
+        """For each of the `stand_ins`, whether it goes below a cut."""
+        given = np.array(self.stand_ins)
+        return ((np.floor(given * self.steps + 1e-6) if self.steps else given) <= cut).tolist()
+
+    def written(self, value: float) -> str:
+        return written(value, is_date=self.feature.is_date)
 
 
-def tree_for(snapshot: Snapshot, fitted: Belief, design: Tensor, depth: int) -> Tree:
-    """The tree that earns most on `design` if the belief's means are right."""
-    rewards = fitted.predict(design).cpu()
-    rewards[:, ~snapshot.arms.live] = rewards.min() - 1
-    return fit_tree(tree_features(snapshot.encoding, design), rewards, depth)
+Question = HasLabel | HowMuch
 
 
-def leaves_table(snapshot: Snapshot, tree: Tree) -> pd.DataFrame:
-    """`rule`, `arm_name`, `arm` and `share` of the units, for each leaf."""
-    factors, labels = list(plain_columns(snapshot.encoding)), arm_labels(snapshot)
+def _odd_kinds(feature: Feature, values: np.ndarray) -> list[np.ndarray]:
+    return [np.isnan(values), values < feature.bulk.wild_below, values > feature.bulk.wild_above]
+
+
+def _column(units: pd.DataFrame, name: str) -> pd.Series:
+    """Batches from before an option was set lack its columns."""
+    return units[name] if name in units else pd.Series(np.nan, units.index, name=name)
+
+
+def _questions(feature: Feature, column: pd.Series) -> Iterator[Question]:
+    """Odd values may go to either side of a cut. Kinds that nobody has go as the model's do."""
+    if not feature.is_number:
+        codes, labels = levels(column, len(column), fold=True)
+        common = itertools.compress(labels, np.bincount(codes) >= FEWEST_PEOPLE)
+        yield from (HasLabel(feature, label) for label in common)
+        return
+    values = feature.read(column)
+    known, steps = values[~np.isnan(values)], 0
+    if feature.is_date:
+        # A midnight that has a zone may be written as the day before.
+        is_day = (known % 1 == 0).all() and column.dropna().astype(str).str.len().max() <= 10
+        steps = 1 if is_day else MINUTES_IN_A_DAY
+    usual, is_flag = [feature.value_at(0)], bool(np.isin(known, [0, 1]).all())
+    sides = ([math.inf, -math.inf] if odd.any() else usual for odd in _odd_kinds(feature, values))
+    yield from (HowMuch(feature, each, steps, is_flag) for each in itertools.product(*sides))
+
+
+def _answers(questions: Sequence[Question], asked: Sequence[int], units: pd.DataFrame) -> Tensor:
+    """(n_units, n_questions), of which only the columns `asked` are filled in."""
+    answers = np.empty((len(questions), len(units)))
+    for feature, positions in itertools.groupby(asked, lambda at: questions[at].feature):
+        column = _column(units, feature.name)
+        if feature.is_number:
+            values = feature.read(column)
+        else:
+            codes, labels = levels(column, len(column), fold=True)
+        for at in positions:
+            if isinstance(question := questions[at], HowMuch):
+                answers[at] = question.answers(values)
+            else:
+                answers[at] = np.equal(labels, question.label, dtype=object)[codes]
+    return torch.from_numpy(answers).T
+
+
+@dataclass(frozen=True)
+class TreeRule:
+    """A tree, and the question that each of its columns stands for."""
+
+    tree: Tree
+    questions: tuple[Question, ...]
+    n_arms: int
+
+    def scores(self, units: pd.DataFrame) -> Tensor:
+        """(n_units, n_arms). A unit gets the allowed arm of highest score."""
+        answers = _answers(self.questions, sorted(self.tree.columns()), units)
+        return self.tree.scores(answers, self.n_arms)
+
+
+def allowed_arms(snapshot: Snapshot, units: pd.DataFrame) -> Tensor:
+    """(n_units, n_arms) as an exported rule has it: no answer to an eligibility column is a no."""
+    allowed = snapshot.arms.live.expand(len(units), -1)
+    for name, governed in PeopleReader.of(snapshot).eligible:
+        is_eligible = torch.from_numpy(numbers(_column(units, name), strict=False) == 1)
+        allowed = allowed & (is_eligible[:, None] | ~governed)
+    return allowed
+
+
+def tree_for(snapshot: Snapshot, value_of: ValueOf, people: pd.DataFrame, depth: int) -> TreeRule:
+    """The tree that earns most of `value_of`. Each of its leaves holds ten or more of `people`."""
+    features = snapshot.encoding.features
+    values = value_of(snapshot.encoding.design(people).to(snapshot.settings.device)).cpu()
+    questions = tuple(q for f in features for q in _questions(f, _column(people, f.name)))
+    answers = _answers(questions, range(len(questions)), people)
+    in_use = snapshot.arms.live & values.isfinite().all(0)
+    allowed = allowed_arms(snapshot, people) & in_use
+    allowed = allowed.where(allowed.any(-1, keepdim=True), in_use)
+    tree = fit_tree(answers, values.where(in_use, -math.inf), depth, allowed, FEWEST_PEOPLE)
+    return TreeRule(tree, questions, len(snapshot.arms))
+
+
+def leaves_table(snapshot: Snapshot, rule: TreeRule) -> pd.DataFrame:
+    """`rule`, `arm_name`, `arm` and `share` of the people, for each leaf.
+
+    Where not everyone is eligible for a leaf's arm, `arm` goes on to say what the others get.
+    """
+    labels, eligible = arm_labels(snapshot), PeopleReader.of(snapshot).eligible
+
+    def in_turn(ranking: Sequence[int]) -> str:
+        arm, *others = ranking
+        if not any(governed[arm] for _, governed in eligible):
+            return labels[arm]
+        return f"{labels[arm]} if eligible" + (f", else {in_turn(others[:2])}" if others else "")
 
     def leaves(node: Tree, conditions: list[str]) -> Iterator[tuple[str, str, str, float]]:
         if node.below is None or node.above is None:
-            arm, rule = int(node.reward.argmax()), " and ".join(conditions) or "everyone"
-            yield rule, snapshot.arms.names[arm], labels[arm], node.share
+            words = " and ".join(conditions) or "everyone"
+            yield words, snapshot.arms.names[node.ranking[0]], in_turn(node.ranking), node.share
         else:
-            below, above = _conditions(snapshot.encoding, factors[node.column], node.threshold)
+            question = rule.questions[node.column]
+            name = snapshot.shown(question.feature.name)
+            below, above = _conditions(name, question, node.threshold)
             yield from leaves(node.below, [*conditions, below])
             yield from leaves(node.above, [*conditions, above])
 
-    return pd.DataFrame(leaves(tree, []), columns=["rule", "arm_name", "arm", "share"])
+    return pd.DataFrame(leaves(rule.tree, []), columns=["rule", "arm_name", "arm", "share"])
 
 
-def _conditions(encoding: Encoding, factor: Factor, threshold: float) -> tuple[str, str]:
-    name, level = factor
-    if level is not None:
-        return f"{name} is not {level or 'missing'}", f"{name} is {level or 'missing'}"
-    feature = next(feature for feature in encoding.features if feature.name == name)
-    # Rounded so that a threshold of 0 does not come back from the scaling as 1e-17.
-    step = abs(feature.value_at(threshold + 1e-3) - feature.value_at(threshold)) * 1e3
-    cut = round(feature.value_at(threshold) / step, 9) * step + 0.0
-    above = f"{name} > {format_number(cut)}"
-    return f"{name} ≤ {format_number(cut)}", f"({above} or missing)" if feature.labels else above
+def _conditions(name: str, question: Question, cut: float) -> tuple[str, str]:
+    """Words for those who go below a cut, and for those who go above it."""
+    if isinstance(question, HasLabel):
+        label = question.label or "missing"
+        return f"{name} is not {label}", f"{name} is {label}"
+    if cut == -math.inf:
+        below, above = [], [f"{name} has a usual value"]
+    elif question.is_flag:
+        below, above = [f"{name} is false"], [f"{name} is true"]
+    else:
+        at = question.written(cut / (question.steps or 1))
+        below, above = [f"{name} ≤ {at}"], [f"{name} > {at}"]
+    odd = zip(["missing", "far too low", "far too high"], question.stand_ins, strict=True)
+    for words, stand_in in odd:
+        if math.isinf(stand_in):
+            (below if stand_in < 0 else above).append(f"{name} is {words}")
+    first, second = (s[0] if len(s) == 1 else f"({' or '.join(s)})" for s in (below, above))
+    return first, second

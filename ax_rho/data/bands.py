@@ -40,10 +40,10 @@ def cut_between(low: float, high: float, values: np.ndarray) -> float:
 
 
 def written(cut: float, *, is_date: bool = False) -> str:
-    """A cut with all its digits. A date's is in days since 1970, and is written to the minute."""
+    """A cut with all its digits. A date's is in days since 1970, and is written to the second."""
     if is_date:
-        moment = str(np.datetime64(round(cut * MINUTES_IN_A_DAY), "m"))
-        return moment.removesuffix("T00:00").replace("T", " ")
+        moment = str(np.datetime64(round(cut * MINUTES_IN_A_DAY * 60), "s"))
+        return moment.removesuffix(":00").removesuffix("T00:00").replace("T", " ")
     return f"{cut:,.{_DIGITS}g}" if abs(cut) >= 1e4 else f"{cut:.{_DIGITS}g}"
 
 

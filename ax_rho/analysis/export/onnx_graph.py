@@ -4,25 +4,23 @@ Its arithmetic is traced from the code that `recommend` runs. Only the steps on 
 cannot hold, are written here: from categories to their positions, and from an arm to its name.
 """
 
-import io
+import itertools
 import json
-import unicodedata
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 import pandas as pd
 import torch
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor
 
+from ax_rho.analysis.export.spelling import WHITE_SPACE, any_of, pattern_of
 from ax_rho.data.arms import Arms
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.tables.features import Feature
-from ax_rho.data.tables.frames import numbers, spellings
+from ax_rho.data.tables.frames import numbers
 from ax_rho.decision.rule import FinalPolicy
 from ax_rho.errors import InputError
 
@@ -30,7 +28,7 @@ OUTPUT = "arm_name"
 # The first with regular expressions, and the file format of its time, which onnxruntime 1.17 reads.
 _OPSET, _IR_VERSION = 20, 9
 _OWN = "ax_rho/"  # Starts every name in the graph that is not a user's.
-_SPACE = r"[\s\p{Z}]*"
+_UNIQUE = "texts", "first rows", "positions"  # what that operator gives
 _CHECKED_ROWS = 500
 
 
@@ -57,7 +55,11 @@ class _Chooser(torch.nn.Module):
         design = self.encoder(values[: len(self.encoder.numbers)], codes)
         # Else older onnxruntimes fuse its transposition into a product that they lack in float64.
         design = design.clamp(-1e300, 1e300)
-        scores = self.policy.scores(self.reader.people_of(design, columns))
+        # A missing cost closes the arms that it prices, and no others.
+        known = {name: column.where(~column.isnan(), 0.0) for name, column in columns.items()}
+        scores = self.policy.scores(self.reader.people_of(design, known))
+        for name, factor in itertools.chain(*self.reader.unit_values.values()):
+            scores = scores.where(~(columns[name].isnan()[:, None] & (factor != 0)), -torch.inf)
         scores = torch.where(scores.isnan(), -torch.inf, scores)
         return torch.where(scores.amax(-1) > -torch.inf, scores.argmax(-1), len(self.reader.live))
 
@@ -78,39 +80,38 @@ class _Graph:
         first = self.constant([0])
         self.add("Concat", *(self.add("Unsqueeze", r, first) for r in rows), axis=0, output=output)
 
-    def codes(self, feature: Feature, seen: dict[str, set[str]]) -> str:
-        """Each text's position among the labels, or -1, by one pattern for each binary digit."""
-        patterns = [_pattern([label, *seen.get(label, ())]) for label in feature.labels]
-        total = self.constant(-1)
-        for digit in range(len(patterns).bit_length()):
-            chosen = "|".join(p for place, p in enumerate(patterns, 1) if place >> digit & 1)
-            found = self.add(
-                "RegexFullMatch", feature.name, pattern=f"(?i){_SPACE}({chosen}){_SPACE}"
-            )
-            found = self.add("Cast", found, to=TensorProto.INT64)
-            total = self.add("Add", total, self.add("Mul", found, self.constant(1 << digit)))
-        return total
-
-
-def _pattern(texts: Iterable[str]) -> str:
-    forms = {unicodedata.normalize(f, text) for text in texts for f in ("NFC", "NFD")}
-    escaped = ("".join(rf"\x{{{ord(letter):x}}}" for letter in text) for text in sorted(forms))
-    return "|".join(escaped)
+    def codes(self, feature: Feature) -> str:
+        """Each text's position among the labels, or -1. Only different texts are matched."""
+        texts, _, position = outputs = [f"{_OWN}{part} of {feature.name}" for part in _UNIQUE]
+        self.nodes.append(helper.make_node("Unique", [feature.name], outputs, sorted=0))
+        code = self.add("Expand", self.constant(-1), self.add("Shape", texts))
+        space = f"{any_of(WHITE_SPACE)}*"
+        # One pattern for many labels would be too large for RE2.
+        for place, label in enumerate(feature.labels):
+            found = self.add("RegexFullMatch", texts, pattern=space + pattern_of(label) + space)
+            code = self.add("Where", found, self.constant(place), code)
+        return self.add("Gather", code, position)
 
 
 def _traced(chooser: _Chooser, example: tuple[Tensor, Tensor]) -> Any:
-    file, axes = io.BytesIO(), {"values": {1: "n"}, "codes": {1: "n"}, "arm": {0: "n"}}
-    # The tracer warns of every size that is read. `_require_same_arms` finds any that mattered.
+    any_size = {1: torch.export.Dim.DYNAMIC}
+    # The exporter warns of much that does not matter. `_require_same_arms` finds any that does.
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            *(chooser, example, file),  # type: ignore[arg-type]
+        program = torch.onnx.export(
+            chooser.eval(),
+            example,
             input_names=["values", "codes"],
             output_names=["arm"],
-            dynamic_axes=axes,
+            dynamic_shapes=(any_size, any_size),
             opset_version=_OPSET,
-            dynamo=False,
+            dynamo=True,
+            verbose=False,
         )
-    return compose.add_prefix_graph(onnx.load_from_string(file.getvalue()).graph, _OWN)
+    assert program is not None
+    graph = program.model_proto.graph
+    for part in (*graph.node, *graph.initializer):
+        part.ClearField("metadata_props")  # They hold the paths of source files.
+    return compose.add_prefix_graph(graph, _OWN)
 
 
 def _inputs(chooser: _Chooser) -> list[Any]:
@@ -123,17 +124,14 @@ def _inputs(chooser: _Chooser) -> list[Any]:
     return [helper.make_tensor_value_info(name, kind, ["n"], doc) for name, kind, doc in described]
 
 
-def _model(chooser: _Chooser, traced: Any, arms: Arms, seen: pd.DataFrame) -> Any:
+def _model(chooser: _Chooser, traced: Any, arms: Arms) -> Any:
     graph, inputs = _Graph(), _inputs(chooser)
     size = graph.add("Shape", inputs[0].name) if inputs else graph.constant([1])
     for kind, rows, name in (
         ("float64", chooser.numbers, "values"),
         (
             "int64",
-            [
-                graph.codes(feature, spellings(seen[feature.name]) if feature.name in seen else {})
-                for feature in chooser.encoder.categories
-            ],
+            [graph.codes(feature) for feature in chooser.encoder.categories],
             "codes",
         ),
     ):
@@ -158,7 +156,7 @@ def _require_same_arms(data: bytes, chooser: _Chooser, arms: Arms) -> None:
     values, codes = _made_up(chooser, n_rows, rng)
     feed = dict(zip(chooser.numbers, values.numpy(), strict=False))
     for feature, row in zip(chooser.encoder.categories, codes.numpy(), strict=False):
-        feed[feature.name] = np.array(feature.labels, object)[row]
+        feed[feature.name] = np.array([*feature.labels, "\uffff"], object)[row]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     (served,) = onnxruntime.InferenceSession(data, options).run(None, feed)
@@ -172,22 +170,20 @@ def _made_up(chooser: _Chooser, n_rows: int, rng: np.random.Generator) -> tuple[
     for row, feature in zip(values, chooser.encoder.numbers, strict=False):
         if feature.name not in chooser.reader.rule_columns:
             row[:] = [feature.value_at(z) for z in rng.normal(size=n_rows)]
-    sizes = [*(len(feature.labels) or 1 for feature in chooser.encoder.categories), 1]
-    codes = rng.integers(0, np.array(sizes)[:, None], (len(sizes), n_rows))
+    sizes = [*(len(feature.labels) for feature in chooser.encoder.categories), 0]
+    codes = rng.integers(-1, np.array(sizes)[:, None], (len(sizes), n_rows))
     return torch.from_numpy(values), torch.from_numpy(codes)
 
 
-def policy_as_onnx(
-    reader: PeopleReader, policy: FinalPolicy, arms: Arms, seen: pd.DataFrame
-) -> bytes:
-    """The model's file. `seen` shows how categories are spelled."""
+def policy_as_onnx(reader: PeopleReader, policy: FinalPolicy, arms: Arms) -> bytes:
+    """The model's file."""
     chooser = _Chooser(reader, policy)
     for name in (*chooser.numbers, *chooser.texts):
         if name == OUTPUT or name.startswith(_OWN):
             raise InputError(f"The model needs the name {name!r} itself; rename that column.")
     try:
         traced = _traced(chooser, _made_up(chooser, 3, np.random.default_rng(1)))
-        data = _model(chooser, traced, arms, seen).SerializeToString()
+        data = _model(chooser, traced, arms).SerializeToString()
         _require_same_arms(data, chooser, arms)
     except Exception as error:  # A user's own model can raise anything when traced.
         raise InputError(

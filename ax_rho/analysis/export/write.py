@@ -1,28 +1,31 @@
 """`export_recommendation`: the final policy, written in the form that a file's name asks for."""
 
-import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 from ax_rho.analysis.export.sql_case import tree_as_sql
 from ax_rho.analysis.policy_value import require_tree
-from ax_rho.data.batches import BatchPart
-from ax_rho.data.log import each_part
+from ax_rho.analysis.tree_rules import allowed_arms, tree_for
+from ax_rho.data.headcount import each_once, sample_people, sample_rows
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import stated_target, target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import select
-from ax_rho.data.tables.ids import mix
+from ax_rho.data.tables.frames import UNIT_ID, select
+from ax_rho.data.tables.ids import keys_of
 from ax_rho.decision.decision import decide, require_evidence
+from ax_rho.decision.rule import FinalPolicy
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 
-# Limits are priced on about this many of the enrolled units at most.
-MOST_PRICED_UNITS = 100_000
+# Limits are priced, and a rule is checked, on about this many of the units enrolled.
+MOST_PRICED_UNITS = 50_000
 TREE_DEPTH = 2
 
 
@@ -36,51 +39,84 @@ def export_recommendation(
     suffix = Path(filepath).suffix.lower()
     if suffix not in (".onnx", ".sql"):
         raise InputError(f"{os.fspath(filepath)!r} must end in .onnx, or in .sql for a tree.")
-    if (tree_depth if suffix == ".onnx" else people) is not None:
-        raise InputError("`tree_depth` is for a .sql file, and `people` for an .onnx one.")
+    if suffix == ".onnx" and tree_depth is not None:
+        raise InputError("`tree_depth` is for a .sql file.")
     require_evidence(snapshot)
     snapshot = replace(snapshot, settings=replace(snapshot.settings, device="cpu"))
+    if people is not None:
+        needed, ids = [*snapshot.features, *snapshot.rule_columns], [snapshot.settings.cluster]
+        people = select(people, needed, "The people table", [UNIT_ID, *filter(None, ids)])
+        if len(people) == 0:
+            raise InputError("The people table has no rows.")
     if suffix == ".onnx":
         data = _as_onnx(snapshot, people)
     else:
-        require_tree(snapshot, depth := TREE_DEPTH if tree_depth is None else tree_depth)
-        data = tree_as_sql(snapshot, depth).encode()
+        data = _as_sql(snapshot, people, TREE_DEPTH if tree_depth is None else tree_depth)
     with replacing(filepath) as file:
         file.buffer.write(data)
 
 
 def _as_onnx(snapshot: Snapshot, people: pd.DataFrame | None) -> bytes:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise ImportError("Writing ONNX needs its extra: pip install 'ax-rho[onnx]'.")
     from ax_rho.analysis.export.onnx_graph import policy_as_onnx
 
-    reader, seen = PeopleReader.of(snapshot), _enrolled(snapshot)
-    priced_on: People | None
-    if people is None:
-        priced_on = stated_target(snapshot) or _readable(reader, seen)
-    else:
-        seen = select(people, [*snapshot.features, *snapshot.rule_columns], "The people table")
-        if len(seen) == 0:
-            raise InputError("The people table has no rows.")
-        priced_on = reader.read(seen)
-    policy = decide(snapshot).rule(priced_on or target_population(snapshot, None)[0])
-    return policy_as_onnx(reader, policy, snapshot.arms, seen)
+    reader, rule = PeopleReader.of(snapshot), _rule(snapshot, people)
+    _require_whole_clusters(snapshot, people, lambda units: rule.scores(reader.read(units)))
+    return policy_as_onnx(reader, rule, snapshot.arms)
 
 
-def _enrolled(snapshot: Snapshot) -> pd.DataFrame:
-    parts = [part for batch in snapshot.batches for part in batch.parts]
-    one_in = math.ceil(sum(map(len, parts)) / MOST_PRICED_UNITS)
+def _as_sql(snapshot: Snapshot, people: pd.DataFrame | None, depth: int) -> bytes:
+    require_tree(snapshot, depth)
+    grown_on = sample_people(snapshot) if people is None else _some_of(snapshot, people)
+    if len(grown_on) == 0:
+        raise InputError("No unit has been enrolled to fit a tree to. Give people=.")
+    tree = tree_for(snapshot, _rule(snapshot, people).value_of, grown_on, depth)
 
-    def sample(part: BatchPart) -> pd.DataFrame:
-        return part.units[mix(part.keys, part.slot[0]) % one_in == 0]
+    def scores(units: pd.DataFrame) -> Tensor:
+        return tree.scores(units).where(allowed_arms(snapshot, units), -torch.inf)
 
-    found = each_part(sample, parts)
-    return pd.concat(found, ignore_index=True) if found else pd.DataFrame()
+    _require_whole_clusters(snapshot, people, scores)
+    seen = sample_rows(snapshot, MOST_PRICED_UNITS) if people is None else people
+    return tree_as_sql(snapshot, tree, seen).encode()
 
 
-def _readable(reader: PeopleReader, units: pd.DataFrame) -> People | None:
-    """Batches from before an option was set lack its columns."""
-    if not set(reader.rule_columns) <= set(units):
-        return None
-    units = units.dropna(subset=reader.rule_columns)
-    return reader.read(units) if len(units) else None
+def _some_of(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:
+    order = torch.randperm(len(people), generator=snapshot.generator("tree"))
+    return each_once(people.iloc[order[:MOST_PRICED_UNITS].numpy()])
+
+
+def _rule(snapshot: Snapshot, people: pd.DataFrame | None) -> FinalPolicy:
+    """With its limits priced on `people`, or else on the target or the units enrolled."""
+    priced_on: People | None = stated_target(snapshot) if people is None else None
+    if priced_on is None and len(units := _checked_on(snapshot, people)):
+        priced_on = PeopleReader.of(snapshot).read(units)
+    return decide(snapshot).rule(priced_on or target_population(snapshot, None)[0])
+
+
+def _checked_on(snapshot: Snapshot, people: pd.DataFrame | None) -> pd.DataFrame:
+    """`people` as one batch, or units enrolled by theirs. Early batches may lack a column."""
+    if people is not None:
+        return people
+    units, needed = sample_rows(snapshot, MOST_PRICED_UNITS), snapshot.rule_columns
+    return units.dropna(subset=needed) if set(needed) <= set(units) else units.iloc[:0]
+
+
+def _require_whole_clusters(
+    snapshot: Snapshot, people: pd.DataFrame | None, scores: Callable[[pd.DataFrame], Tensor]
+) -> None:
+    """A file sees one person at a time. That will do if a cluster's people all get one arm."""
+    if (column := snapshot.settings.cluster) is None:
+        return
+    if column not in (units := _checked_on(snapshot, people)):
+        return
+    if len(units := units.dropna(subset=[column])) == 0:
+        return
+    # A cluster's features may change from one batch to the next.
+    groups = [keys_of(units[column]), *[units.index.to_numpy()] * (people is None)]
+    if (split := pd.Series(scores(units).argmax(-1).numpy()).groupby(groups).nunique() > 1).any():
+        raise InputError(
+            f"An exported policy decides for each person alone, and so cannot keep each {column!r} "
+            f"on one arm: it would split {split.mean():.1%} of them. Use recommend. If they may be "
+            f"split from now on, pass people= without the column {column!r}."
+        )

@@ -59,7 +59,7 @@ def test_one_split_matches_brute_force(rng):
         return rewards[below].sum(0).max() + rewards[~below].sum(0).max()
 
     best = max(total(c, features[row, c]) for c, row in itertools.product(range(3), range(40)))
-    choice = fit_tree(features, rewards, 1).rewards(features).argmax(-1)
+    choice = fit_tree(features, rewards, 1).scores(features, 4).argmax(-1)
     assert rewards[range(40), choice].sum() == pytest.approx(float(best))
 
 
@@ -70,7 +70,7 @@ def test_the_tree_splits_where_the_best_arm_changes_and_no_further(rng):
     tree = fit_tree(features, torch.stack([5 * features[:, 0], 5 * features[:, 0] + x - 1], -1), 3)
     assert (tree.column, tree.below.column, tree.above.column) == (1, -1, -1)
     assert tree.threshold == pytest.approx(1, abs=0.02)
-    assert (tree.rewards(features).argmax(-1) == (x > 1)).all()
+    assert (tree.scores(features, 2).argmax(-1) == (x > 1)).all()
 
 
 def test_the_tree_is_a_leaf_when_one_arm_suits_everyone(rng):
