@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ax_rho.analysis.wording import arm_labels
-from ax_rho.data.bands import FEWEST_PEOPLE, MINUTES_IN_A_DAY, written
+from ax_rho.data.bands import MINUTES_IN_A_DAY, written
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.features import Feature
 from ax_rho.data.tables.frames import levels, numbers
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.inference.tree import Tree, fit_tree
 
 ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value under each arm
@@ -72,7 +73,7 @@ def _column(units: pd.DataFrame, name: str) -> pd.Series:
 def _questions(feature: Feature, column: pd.Series) -> Iterator[Question]:
     """Odd values may go to either side of a cut. Kinds that nobody has go as the model's do."""
     if not feature.is_number:
-        codes, labels = levels(column, len(column), fold=True)
+        codes, labels = levels(column, fold=True)
         common = itertools.compress(labels, np.bincount(codes) >= FEWEST_PEOPLE)
         yield from (HasLabel(feature, label) for label in common)
         return
@@ -95,7 +96,7 @@ def _answers(questions: Sequence[Question], asked: Sequence[int], units: pd.Data
         if feature.is_number:
             values = feature.read(column)
         else:
-            codes, labels = levels(column, len(column), fold=True)
+            codes, labels = levels(column, fold=True)
         for at in positions:
             if isinstance(question := questions[at], HowMuch):
                 answers[at] = question.answers(values)

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.data.tables.frames import holds_numbers, kind_of, levels, numbers
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 
-FEWEST_PEOPLE = 10
 MINUTES_IN_A_DAY = 24 * 60
 _DIGITS = 15  # that a float holds
 
@@ -68,7 +68,7 @@ class Bands:
         """Up to `count` groups, and one of those with no value. `column` has a row a person."""
         name, kind = str(column.name), kind_of(column)
         if kind == "category" or column.nunique() <= count:
-            codes, found = levels(column, len(column), fold=not holds_numbers(column))
+            codes, found = levels(column, fold=not holds_numbers(column))
             size = np.bincount(codes)
             commonest = np.sort(np.argsort(-size, kind="stable")[: count + ("" in found)])
             return cls(name, tuple(found[i] for i in commonest if size[i] >= FEWEST_PEOPLE))
@@ -88,7 +88,7 @@ class Bands:
         """
         if self.cuts is not None:
             return self._stretches(column)
-        codes, found = levels(column, len(column), fold=not holds_numbers(column))
+        codes, found = levels(column, fold=not holds_numbers(column))
         place = {label: position for position, label in enumerate(self.labels)}
         positions = np.array([place.get(label, len(place)) for label in found], int)
         return positions[codes], [*self.labels, "(other)"]

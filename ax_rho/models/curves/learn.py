@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ax_rho.data.bands import FEWEST_PEOPLE
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.curves.basis import CurvedBasis, Curves, matern, whitening
 from ax_rho.models.curves.relevance import learn_metric

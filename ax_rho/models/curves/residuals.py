@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ax_rho.data.bands import FEWEST_PEOPLE
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.sample import Sample
 from ax_rho.models.statistics import in_order_of_arm
