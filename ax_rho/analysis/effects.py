@@ -10,18 +10,21 @@ from ax.exceptions.core import DataRequiredError
 from torch import Tensor
 
 from ax_rho.analysis.wording import OK, notes, statuses
+from ax_rho.data.bands import Bands
 from ax_rho.data.evidence import evidence_of, reported_metrics
 from ax_rho.data.goals import Target, target_of
+from ax_rho.data.headcount import sample_people
 from ax_rho.data.log import once
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
+from ax_rho.data.tables.frames import kind_of, select
 from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.intervals import holm, interval, lift, p_value
 from ax_rho.inference.layouts import Layout, PoolsOption, layouts_for
-from ax_rho.inference.measures import KnownMean, Mean, Measure, RatioOfMeans
+from ax_rho.inference.measures import Key, KnownMean, Mean, Measure, RatioOfMeans
 from ax_rho.inference.pools import Effects, estimate_pools
 from ax_rho.inference.working_model import WorkingModel
 
@@ -32,6 +35,8 @@ LIFT = ["lift", "lift_low", "lift_high"]
 EXTRA = ["extra_outcomes", "extra_outcomes_low", "extra_outcomes_high"]
 COST_PER_EXTRA = ["cost_per_extra", "cost_per_extra_low", "cost_per_extra_high"]
 _N_DESCRIBED = "_n_described"
+# `by=` cuts a number that has more values than a clock has hours into this many bands.
+MOST_VALUES, N_BANDS = 24, 4
 
 
 class NoOutcomes(InputError, DataRequiredError):
@@ -82,15 +87,24 @@ def effects_table(
 ) -> pd.DataFrame:
     """See `BatchClient.estimate_effects`."""
     reading, by = Reading(level, always_valid), _names(by)
-    targets, cost = _targets(snapshot, metrics), cost_metric(snapshot, cost)
+    groups = [_banded(snapshot, name) for name in by]
+    targets, cost = named_targets(snapshot, metrics), cost_metric(snapshot, cost)
     measures = {name: measure_of(snapshot, target) for name, target in targets.items()}
     if cost is not None and cost not in measures:
         measures[cost] = cost_measure(snapshot, cost, next(iter(targets.values())))
+
+    def place(key: Key) -> list:
+        bands = (each.labels if isinstance(each, Bands) else () for each in groups)
+        return [
+            ([*order, label].index(label), label)
+            for order, label in zip(bands, key[1], strict=True)
+        ]
+
     tables: dict[str, list[pd.DataFrame]] = {name: [] for name in targets}
     for layout in layouts_for(snapshot, reference, _names(factors), pools):
-        found = estimate_pools(snapshot, measures, layout.pools, by)
+        found = estimate_pools(snapshot, measures, layout.pools, groups)
         results = {key: results_of(parts, reading) for key, parts in found.items()}
-        for name, group in sorted(key for key in found if key[0] in targets):
+        for name, group in sorted((key for key in found if key[0] in targets), key=place):
             table = results[name, group]
             if cost is not None:
                 table = with_costs(snapshot, table, name, results.get((cost, group)), cost)
@@ -108,7 +122,16 @@ def _names(option: str | Sequence[str] | None) -> list[str]:
     return [option] if isinstance(option, str) else list(dict.fromkeys(option or ()))
 
 
-def _targets(snapshot: Snapshot, metrics: Sequence[str] | None) -> dict[str, Target]:
+def _banded(snapshot: Snapshot, name: str) -> str | Bands:
+    """A column's bands if it holds numbers or dates with many values; otherwise its name."""
+    column = select(sample_people(snapshot), [], "units", [name]).get(name)
+    if column is None or kind_of(column) == "category" or column.nunique() <= MOST_VALUES:
+        return name
+    return Bands.of(column, N_BANDS)
+
+
+def named_targets(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> dict[str, Target]:
+    """By default the objective, and then every metric that has unit outcomes."""
     name, objective, _ = objective_as_stated(snapshot)
     observed = {metric: target_of(metric) for metric in reported_metrics(snapshot)}
     if not observed:

@@ -11,20 +11,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
-from ax_rho.analysis.held_out import Fit, fits_before
+from ax_rho.analysis.effects import NoOutcomes, Reading, measure_of, objective_as_stated
+from ax_rho.analysis.held_out import Cell, Fit, estimate_rules, fits_before, held_out
 from ax_rho.analysis.policy_value import NothingToScore, values_and_ends
 from ax_rho.analysis.wording import OK, notes, statuses
-from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
+from ax_rho.data.blocks import LoggedUnits, replayed
+from ax_rho.data.goals import Target
 from ax_rho.data.headcount import sample_people
-from ax_rho.data.holdout import split, steps_of
+from ax_rho.data.holdout import steps_of
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.errors import InputError
-from ax_rho.inference.estimator import Estimates, estimate
+from ax_rho.inference.estimator import Estimates
 from ax_rho.inference.layouts import by_arm
-from ax_rho.inference.scores import Scores
+from ax_rho.inference.measures import Score
 from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
 
 N_POINTS, MOST_POINTS = 10, 100
@@ -106,25 +107,26 @@ def gain_curve(
     sample = PeopleReader.of(snapshot).read(sample_people(snapshot))
     budgets, fits = _budgets(snapshot, spending, sample, at), fits_before(snapshot)
     edges = {fit: spending.band_edges(fit, sample) for fit in dict.fromkeys(filter(None, fits))}
-    target, sign = objective_as_stated(snapshot)[1], snapshot.goals.reporting_sign
+    measure = measure_of(snapshot, objective_as_stated(snapshot)[1])
 
     @partial(replayed, snapshot)
-    def pieces() -> Iterator[tuple[int, LoggedUnits, Tensor, list[tuple[Upgrades, Tensor]]]]:
-        for step, fit, block in _scorable(snapshot, spending.reference, len(budgets)):
+    def pieces() -> Iterator[tuple[tuple[Cell, Fit], LoggedUnits, list[tuple[Upgrades, Tensor]]]]:
+        for cell, fit, block in _scorable(
+            snapshot, measure.targets, spending.reference, len(budgets)
+        ):
             means = fit.fitted.predict(block.design).cpu()
             given = block.probabilities.amin() > 0 or block.probabilities > 0
             found = spending.upgrades(fit, block.people, means, given)
             yield (
-                step,
+                (cell, fit),
                 block,
-                means,
                 [(u, u.bands(e)) for u, e in zip(found, edges[fit], strict=True)],
             )
 
-    totals: dict[int, Tensor] = defaultdict(lambda: budgets.new_zeros(2, N_BANDS + 1, 2))
-    n_units: dict[int, int] = defaultdict(int)
+    totals: dict[tuple, Tensor] = defaultdict(lambda: budgets.new_zeros(2, N_BANDS + 1, 2))
+    n_units: dict[tuple, int] = defaultdict(int)
     n_free = 0
-    for step, block, _, ways in pieces():
+    for step, block, ways in pieces():
         totals[step] += torch.stack(
             [u.totals(bands, N_BANDS + 1, spending.reference) for u, bands in ways]
         )
@@ -134,13 +136,13 @@ def gain_curve(
         raise NothingToScore("No units have both outcomes and a model learned before them yet.")
     taken = {step: shares_within(totals[step][..., 0], budgets * n_units[step]) for step in totals}
 
-    def read() -> Iterator[tuple[None, int, Scores]]:
-        for step, block, means, ways in pieces():
+    def read() -> Iterator[tuple[Cell, LoggedUnits, Score]]:
+        for step, block, ways in pieces():
             shares = [(u, bands, t) for t, (u, bands) in zip(taken[step], ways, strict=True)]
-            logged = block.logged(target, means * sign)
-            yield None, step, score_spending(logged, spending.reference, shares)
+            yield step[0], block, partial(score_spending, reference=spending.reference, ways=shares)
 
-    found = estimate(read, _contrasts(len(budgets)), paced_by=1 + 2 * len(budgets))[None]
+    contrasts, n_rules = _contrasts(len(budgets)), 1 + 2 * len(budgets)
+    found = estimate_rules({"": measure}, read, contrasts, paced_by=n_rules)[""]
     by_step = [totals[step][TARGETED].T @ taken[step][TARGETED] for step in totals]
     spent, treated = torch.stack(by_step).sum(0)
     n_scored = sum(n_units.values())
@@ -168,22 +170,14 @@ def _budgets(
 
 
 def _scorable(
-    snapshot: Snapshot, reference: int, n_points: int
-) -> Iterator[tuple[int, Fit, LoggedUnits]]:
+    snapshot: Snapshot, targets: list[Target], reference: int, n_points: int
+) -> Iterator[tuple[Cell, Fit, LoggedUnits]]:
     """The units that have an outcome and could have got the reference, with what came before."""
-    steps, fits, target = (
-        steps_of(snapshot),
-        fits_before(snapshot),
-        objective_as_stated(snapshot)[1],
-    )
-    taught = {step.trial_index for step, fit in zip(steps, fits, strict=True) if fit}
-    batches = [batch for batch in snapshot.batches if batch.index in taught]
-    for whole in read_blocks(snapshot, [target], batches, width=2 * n_points):
-        counted = (whole.probabilities[:, reference] > 0) & ~whole.outcomes[target].isnan()
-        kept = whole if counted.all() else whole.take(counted.nonzero()[:, 0].numpy())
-        for step, block in split(kept, steps):
-            if (fit := fits[step]) is not None:
-                yield step, fit, block
+    for cell, fit, block in held_out(snapshot, targets, width=2 * n_points):
+        known = ~torch.stack([block.outcomes[target] for target in targets]).isnan().any(0)
+        counted = (block.probabilities[:, reference] > 0) & known
+        if fit is not None and counted.any():
+            yield cell, fit, block if counted.all() else block.take(counted.nonzero()[:, 0].numpy())
 
 
 def _contrasts(n_points: int) -> Tensor:

@@ -1,7 +1,9 @@
 """What a rule for choosing arms is worth, on units that had no part in choosing it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,26 +11,30 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.effects import NoOutcomes, Reading, objective_as_stated
-from ax_rho.analysis.held_out import fits_before
+from ax_rho.analysis.effects import (
+    NoOutcomes,
+    Reading,
+    measure_of,
+    named_targets,
+    objective_as_stated,
+)
+from ax_rho.analysis.held_out import Cell, Fit, estimate_rules, fits_before, held_out
 from ax_rho.analysis.tree_rules import TreeRule, leaves_table, tree_for
 from ax_rho.analysis.wording import notes, statuses, with_interval
-from ax_rho.data.blocks import LoggedUnits, read_blocks, replayed
-from ax_rho.data.evidence import evidence_of
+from ax_rho.data.blocks import LoggedUnits, replayed
 from ax_rho.data.headcount import sample_people
-from ax_rho.data.holdout import split, steps_of
+from ax_rho.data.holdout import steps_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.best_within import greedy
 from ax_rho.decision.decision import decide
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
-from ax_rho.inference.estimator import Estimates, differences_from, estimate
+from ax_rho.inference.estimator import Estimates, differences_from
 from ax_rho.inference.intervals import interval
 from ax_rho.inference.layouts import one_arm
-from ax_rho.inference.scores import Scores, score_choices
-from ax_rho.inference.working_model import WorkingModel
+from ax_rho.inference.measures import Score, targets_of
+from ax_rho.inference.scores import score_choices
 from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.belief import Belief
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -48,44 +54,38 @@ class PolicyValue:
         helps: whether the policy beats the best single arm beyond its interval.
         verdict: the same in a sentence.
         tree: the leaves of the tree fitted to all data, if one was asked for.
+        metrics: the rows of `table` for every metric, and not only the objective.
     """
 
     table: pd.DataFrame
     helps: bool
     verdict: str
-    tree: pd.DataFrame | None = None
+    tree: pd.DataFrame | None
+    metrics: pd.DataFrame
 
 
-@dataclass(frozen=True)
-class _Learned:
-    """What would have been recommended before a step."""
+def _choices(
+    fit: Fit, block: LoggedUnits, names: list[str], tree: TreeRule | None
+) -> dict[str, Tensor]:
+    """The arms that a fit would have recommended, for those of its rules that are in `names`."""
+    people = block.people
+    # A batch says nothing of arms that it could not give.
+    if not block.probabilities.amin() > 0:
+        given = (block.probabilities > 0).to(people.allowed)
+        allowed = people.allowed & given
+        people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
 
-    view: Snapshot
-    fitted: Belief
-    arm_means: Tensor  # (n_arms,), over all units enrolled
-    tree: TreeRule | None
+    def blind(design: Tensor) -> Tensor:
+        return fit.arm_means.expand(len(design), -1)
 
-    def choices(self, block: LoggedUnits, means: Tensor, names: list[str]) -> dict[str, Tensor]:
-        """Each named rule's arms, given the block's predicted `means`."""
-        people = block.people
-        # A batch says nothing of arms that it could not give.
-        if not block.probabilities.amin() > 0:
-            given = (block.probabilities > 0).to(people.allowed)
-            allowed = people.allowed & given
-            people = people.limited_to(allowed.where(allowed.any(-1, keepdim=True), given))
-
-        def blind(design: Tensor) -> Tensor:
-            return self.arm_means.expand(len(design), -1)
-
-        rules = {"policy": (means, self.fitted.predict), "blind": (blind(means), blind)}
-        arms = {
-            name: decide(self.view).choose_by(values, people, None, value_of)
-            for name, (values, value_of) in rules.items()
-            if name in names
-        }
-        if self.tree is not None:
-            arms["tree"] = greedy(self.tree.scores(block.units).to(means), people)
-        return arms
+    arms = {
+        name: decide(fit.view).choose_by(value_of(people.design), people, None, value_of)
+        for name, value_of in {"policy": fit.fitted.predict, "blind": blind}.items()
+        if name in names
+    }
+    if tree is not None:
+        arms["tree"] = greedy(tree.scores(block.units).to(people.design), people)
+    return arms
 
 
 def policy_value(
@@ -98,46 +98,44 @@ def policy_value(
 ) -> PolicyValue:
     """See `BatchClient.estimate_policy_value`."""
     _check(snapshot, rule, tree_depth, level)
-    metric, target, sign = objective_as_stated(snapshot)
-    if not (steps := steps_of(snapshot)):
+    objective, _, sign = objective_as_stated(snapshot)
+    if not steps_of(snapshot):
         raise NoOutcomes.in_(snapshot)
     chosen = None if trial_indices is None else {snapshot.batch(i).index for i in trial_indices}
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
-    sample = sample_people(snapshot) if tree_depth else pd.DataFrame()
-    learned = _learn(snapshot, sample, tree_depth)
-    model = None if rule is None else WorkingModel(evidence_of(snapshot, target))
+    targets = named_targets(snapshot)
+    measures = {name: measure_of(snapshot, target) for name, target in targets.items()}
     control = snapshot.arms.status_quo
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
     smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)
 
-    def read() -> Iterator[tuple[None, int, Scores]]:
+    def tree_of(value_of: Callable[[Tensor], Tensor]) -> TreeRule:
+        return tree_for(snapshot, value_of, sample_people(snapshot), tree_depth or 0)
+
+    fits = dict.fromkeys(filter(None, fits_before(snapshot))) if tree_depth else {}
+    trees = {fit: tree_of(fit.fitted.predict) for fit in fits}
+
+    @partial(replayed, snapshot)
+    def read() -> Iterator[tuple[Cell, LoggedUnits, Score]]:
         n_units = n_unsupported = 0
-        for whole in read_blocks(snapshot, [target], batches):
-            for position, block in split(whole, steps):
-                past, arms = learned[position], {}
-                if past is not None:
-                    means = past.fitted.predict(block.people.design)
-                    try:
-                        arms = past.choices(block, means, names[rule is not None :])
-                    except InfeasibleLimits:
-                        past = None  # Nothing could have been recommended yet.
-                if rule is not None and model is not None:
-                    arms["policy"], logged = _apply(snapshot, rule, block), model.logged(block)
-                elif past is not None:
-                    logged = block.logged(target, means.cpu() * snapshot.goals.reporting_sign)
-                else:
-                    continue
-                if control is not None:
-                    arms["control"] = torch.full_like(block.arm, control)
-                for name, arm in arms.items():
-                    least = block.probabilities.gather(1, arm.cpu()[:, None]).min()
-                    smallest[names.index(name)].clamp_(max=least)
-                undefined = torch.full_like(block.arm, -1)
-                choices = torch.stack([arms.get(name, undefined).cpu() for name in names], 1)
-                scores = score_choices(logged, choices)
-                n_units += len(block.arm)
-                n_unsupported += int(scores.expected_square[:, POLICY].isinf().sum())
-                yield None, position, scores
+        for cell, fit, block in held_out(snapshot, targets_of(measures), batches):
+            arms = {}
+            if fit is not None:
+                with suppress(InfeasibleLimits):  # Nothing could have been recommended yet.
+                    arms = _choices(fit, block, names[rule is not None :], trees.get(fit))
+            if rule is not None:
+                arms["policy"] = _apply(snapshot, rule, block)
+            if not arms:
+                continue
+            if control is not None:
+                arms["control"] = torch.full_like(block.arm, control)
+            undefined = torch.full_like(block.arm, -1)
+            choices = torch.stack([arms.get(name, undefined).cpu() for name in names], 1)
+            chances = block.probabilities.gather(1, choices.clamp(min=0))
+            smallest.clamp_(max=chances.where(choices >= 0, torch.inf).amin(0))
+            n_units += len(block.arm)
+            n_unsupported += int((chances[:, POLICY] == 0).sum())
+            yield cell, block, partial(score_choices, choices=choices)
         if n_unsupported:
             raise InputError(
                 f"For {n_unsupported / n_units:.1%} of units ({n_unsupported:,} of {n_units:,}) "
@@ -146,20 +144,22 @@ def policy_value(
             )
 
     contrasts = torch.cat([differences_from(i, len(names)) for i in range(len(names))])
-    found = estimate(replayed(snapshot, read), contrasts, paced_by=2 if rule is None else None)
-    if not found:
+    found = estimate_rules(measures, read, contrasts, paced_by=2 if rule is None else None)
+    if objective not in found:
         raise NothingToScore("No units have both outcomes and a policy learned before them.")
-    table = _table(snapshot, found[None], names, rule is None, level)
-    table.insert(1, "metric_name", metric)
-    table.insert(
-        len(table.columns) - 1, "smallest_propensity", smallest.nan_to_num(posinf=0).numpy()
+    tables = {}
+    for name, estimates in found.items():
+        tables[name] = table = _table(snapshot, estimates, names, rule is None, level)
+        table.insert(1, "metric_name", name)
+        table.insert(
+            table.shape[1] - 1, "smallest_propensity", smallest.nan_to_num(posinf=0).numpy()
+        )
+        table["note"] = notes(snapshot, estimates, targets[name])
+    helps, verdict = _verdict(tables[objective], sign, rule is None)
+    tree = leaves_table(snapshot, tree_of(decide(snapshot).value_of)) if tree_depth else None
+    return PolicyValue(
+        tables[objective], helps, verdict, tree, pd.concat(tables.values(), ignore_index=True)
     )
-    table["note"] = notes(snapshot, found[None], target)
-    helps, verdict = _verdict(table, sign, rule is None)
-    if tree_depth is None:
-        return PolicyValue(table, helps, verdict)
-    tree = tree_for(snapshot, decide(snapshot).value_of, sample, tree_depth)
-    return PolicyValue(table, helps, verdict, leaves_table(snapshot, tree))
 
 
 def _check(snapshot: Snapshot, rule: Rule | None, tree_depth: int | None, level: float) -> None:
@@ -177,16 +177,6 @@ def require_tree(snapshot: Snapshot, depth: int) -> None:
         raise InputError(f"tree_depth is {depth}; give 1 to {MAX_TREE_DEPTH}.")
     if snapshot.goals.constraints and snapshot.settings.goal == "policy":
         raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
-
-
-def _learn(
-    snapshot: Snapshot, sample: pd.DataFrame, tree_depth: int | None
-) -> list[_Learned | None]:
-    fits, learned = fits_before(snapshot), {}
-    for fit in dict.fromkeys(filter(None, fits)):
-        tree = tree_for(snapshot, fit.fitted.predict, sample, tree_depth) if tree_depth else None
-        learned[fit] = _Learned(fit.view, fit.fitted, fit.arm_means, tree)
-    return [None if fit is None else learned[fit] for fit in fits]
 
 
 def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:

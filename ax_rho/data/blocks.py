@@ -15,12 +15,12 @@ from torch import Tensor
 from ax_rho.cache import Cache, Value
 from ax_rho.data import workers
 from ax_rho.data.batches import HELD_FITS, HELD_ROWS, Batch, BatchPart
+from ax_rho.data.carry_over import carries_over, chance_kept
 from ax_rho.data.goals import Target
-from ax_rho.data.id_index import id_index, repeats
 from ax_rho.data.log import Log
 from ax_rho.data.observations import learned_part, outcome_of, probability_reader, usable
 from ax_rho.data.people import People, PeopleReader
-from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.visits import cluster_keys, related_keys
 from ax_rho.linalg import block_rows
 
 SMALL_PART, PARTS_AT_ONCE = 64, 128
@@ -71,6 +71,7 @@ class LoggedUnits:
     cluster: Tensor  # as in `Logged`
     outcomes: dict[Target, Tensor]  # of the learned metrics; NaN where unknown
     propensity: Tensor | None = None  # as in `Logged`
+    carried: tuple[Target, ...] = ()  # those on which last time's arm bears
 
     def take(self, rows: slice | np.ndarray) -> "LoggedUnits":
         return replace(
@@ -89,6 +90,13 @@ class LoggedUnits:
     def people(self) -> People:
         return PeopleReader.of(self.log).read(self.units, self.design)
 
+    @cached_property
+    def _of_both_draws(self) -> Tensor:
+        """The probability of the arm given, this time and last; infinite if the two differ."""
+        now = self.probabilities.gather(1, self.arm[:, None])[:, 0]
+        last = chance_kept(self.log, self.trial_index, self.keys, self.arm)
+        return (now if self.propensity is None else self.propensity) * last.where(~last.isnan(), 1)
+
     def known_values(self, target: Target) -> Tensor:
         """The known metrics' part of a target, (n_units, n_arms)."""
         has_any = learned_part(self.log, target) != target
@@ -99,8 +107,9 @@ class LoggedUnits:
         known = self.known_values(target).gather(1, self.arm[:, None])[:, 0]
         outcome = self.outcomes[target] + known
         cluster = self.cluster if (self.cluster >= 0).any() else None
+        propensity = self._of_both_draws if target in self.carried else self.propensity
         return Logged(
-            self.arm, self.probabilities, outcome, prediction, cluster, overfit, self.propensity
+            self.arm, self.probabilities, outcome, prediction, cluster, overfit, propensity
         )
 
 
@@ -112,12 +121,16 @@ def read_blocks(
     width: int = 1,
 ) -> Iterator[LoggedUnits]:
     """The rows of `batches`, by default all that count, for work on `width` numbers a row."""
-    related = related_keys(log)
+    related, carried = related_keys(log), _carried(log, targets)
     for batch in log.batches if batches is None else batches:
         for is_small, parts in groupby(batch.parts, lambda part: len(part) < SMALL_PART):
-            read = partial(_part_blocks, log, targets, batch, related=related, width=width)
+            read = partial(_part_blocks, log, targets, carried, related, batch, width=width)
             blocks = chain.from_iterable(map(read, parts))
             yield from _joined(blocks) if is_small else blocks
+
+
+def _carried(log: Log, targets: Sequence[Target]) -> tuple[Target, ...]:
+    return tuple(target for target in targets if carries_over(log, learned_part(log, target)))
 
 
 def _is_small(log: Log) -> bool:
@@ -173,15 +186,17 @@ def map_blocks(
     related = related_keys(log)
     if len(related) or not any(batch.partitioned for batch in batches):
         return [total(read_blocks(log, targets, batches))]
-    return workers.each(lambda at: total(_part_blocks(log, targets, *at, related)), parts, True)
+    read = partial(_part_blocks, log, targets, _carried(log, targets), related)
+    return workers.each(lambda at: total(read(*at)), parts, True)
 
 
 def _part_blocks(
     log: Log,
     targets: Sequence[Target],
+    carried: tuple[Target, ...],
+    related: pd.Index,
     batch: Batch,
     part: BatchPart,
-    related: pd.Index,
     width: int = 1,
 ) -> Iterator[LoggedUnits]:
     n_arms = len(log.arms)
@@ -205,32 +220,10 @@ def _part_blocks(
             for target, outcome in zip(targets, outcomes, strict=True)
         },
         propensity=part.propensity() if part.propensity_only else None,
+        carried=carried,
     )
     for start in range(0, len(part), size):
         rows = slice(start, start + size)
         table = read_probabilities(rows)
         table = table * in_use if batch.abandoned_arms else table
         yield replace(whole.take(rows), probabilities=table)
-
-
-def cluster_keys(log: Log, part: BatchPart) -> np.ndarray:
-    """A key for each unit, equal for those that were assigned together."""
-    column = log.settings.cluster
-    return part.keys if column is None else part.keys_in(column)
-
-
-def related_keys(log: Log) -> pd.Index:
-    """The clusters, or without any the people, that hold more than one row."""
-    parts = log.parts
-
-    def find() -> pd.Index:
-        if any(batch.partitioned for batch in log.all_batches):
-            return pd.Index(repeats(log, log.settings.cluster or UNIT_ID).keys)
-        if log.settings.cluster is None or not parts:
-            keys = id_index(log).keys
-        else:
-            keys = np.sort(np.concatenate([cluster_keys(log, p) for p in parts]))
-        return pd.Index(np.unique(keys[1:][keys[1:] == keys[:-1]]))
-
-    version = log.settings.cluster, [part.token for part in parts]
-    return log.cache.get("related", version, find)

@@ -33,11 +33,13 @@ def carries_over(log: Log, learned: Target) -> bool:
     if log.settings.sticky:
         return False
     trials = repeating_trials(log) if log.settings.cluster is None else None
-    batches = [b for b in log.batches[1:] if b.counted_parts and (trials is None or b.index in trials)]
+    batches = [
+        b for b in log.batches[1:] if b.counted_parts and (trials is None or b.index in trials)
+    ]
     if not batches:
         return False
     sums = torch.stack([_tested(log, batch, learned) for batch in batches]).sum(0)
-    # Where a rule keeps people on an arm or off it, as a frequency cap does, it will go on doing so.
+    # A rule that keeps people on an arm or off it, as a frequency cap does, will go on doing so.
     is_fresh = p_values(sums[..., -1:]).min() >= RETURN_SIGNIFICANCE / len(log.arms)
     return bool(is_fresh and p_values(sums[..., :-1]).min() < RETURN_SIGNIFICANCE)
 
@@ -66,7 +68,9 @@ def _sums(log: Log, batch: Batch, learned: Target, parts: Sequence[BatchPart]) -
     """
     n_arms = len(log.arms)
     sums = torch.zeros(3, n_arms, 3, dtype=torch.float64)
-    outcome = np.concatenate([np.where(usable(log, batch, p), outcome_of(p, learned), np.nan) for p in parts])
+    outcome = np.concatenate(
+        [np.where(usable(log, batch, p), outcome_of(p, learned), np.nan) for p in parts]
+    )
     seen = ~np.isnan(outcome)
     member, keys = pd.factorize(np.concatenate([cluster_keys(log, p) for p in parts])[seen])
     if not (visits := list(last_visits(log, batch.index, pd.Index(keys)))):
@@ -83,7 +87,9 @@ def _sums(log: Log, batch: Batch, learned: Target, parts: Sequence[BatchPart]) -
         propensity = part.propensity() if part.propensity_only else None
         for start in range(0, len(rows), size):
             here, there = (torch.from_numpy(at[start : start + size]) for at in (positions, rows))
-            draws = Draws.of(last_arm[there], read(there), None if propensity is None else propensity[there])
+            draws = Draws.of(
+                last_arm[there], read(there), None if propensity is None else propensity[there]
+            )
             values = torch.stack([residual[here], torch.ones_like(residual[here])], 1)
             on_it_now = draws.where(arm[here, None] == torch.arange(n_arms))
             sums += torch.cat([draws.sums(values[:, :1]), on_it_now.sums(values)], -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ax_rho.cache import Cache, Value
 from ax_rho.data.arm_readings import per_arm_table, summary_rows
 from ax_rho.data.batches import HELD_FITS
+from ax_rho.data.carry_over import keeping_to_arms
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.log import Log, once
 from ax_rho.data.observations import BatchRows, learned_part, unit_rows
@@ -60,7 +61,7 @@ class Evidence:
     @cached_property
     def units(self) -> list[BatchRows]:
         """The batches of units that have any outcome."""
-        found = unit_rows(self.log, self.learned)
+        found = keeping_to_arms(self.log, self.learned, unit_rows(self.log, self.learned))
         return [rows for rows in found if self.until is None or rows.label < self.until]
 
     @cached_property

@@ -79,7 +79,9 @@ class Visits:
             return cls(keys, first, last, n_rows, n_alone, n_returning)
 
         tokens = [part.token for part in log.parts]
-        return log.cache.get("visits", (log.settings.cluster, tokens, [b.index for b in batches]), find)
+        return log.cache.get(
+            "visits", (log.settings.cluster, tokens, [b.index for b in batches]), find
+        )
 
     def at(self, values: np.ndarray, keys: np.ndarray, alone: int) -> np.ndarray:
         """One of the attributes for some rows' `keys`; `alone` for those that stand only once."""

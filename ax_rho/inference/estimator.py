@@ -78,7 +78,7 @@ class Estimates:
 
 
 def estimate(
-    read: Callable[[], Iterable[tuple[Key, int, Scores]]],
+    read: Callable[[], Iterable[tuple[Key, Any, Scores]]],
     contrasts: Tensor,
     *,
     paced_by: int | None = None,
@@ -87,7 +87,8 @@ def estimate(
 
     Args:
         read: yields `(key, batch, scores)` for each piece, and is called twice. Each key (a metric,
-            a group) gets its own estimates. Pieces may come in any order and are not kept.
+            a group) gets its own estimates. Batches have labels that sort. Pieces may come in any
+            order and are not kept.
         contrasts: (n_contrasts, n_rules) weights on the rules' means, such as +1 and -1 for a
             difference, or equal shares for the mean of several.
         paced_by: see `combine_batches`.
@@ -96,12 +97,12 @@ def estimate(
 
 
 def sum_batches(
-    each_part: Callable[[Callable[[Iterable[tuple[Key, int, Scores]]], Any]], list[Any]],
+    each_part: Callable[[Callable[[Iterable[tuple[Key, Any, Scores]]], Any]], list[Any]],
 ) -> dict[Key, dict[int, ScoreSums]]:
     """The totals of each key in each batch: the first reading of `estimate_in_parts`."""
 
-    def sum_part(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[tuple[Key, int], Any]:
-        found: dict[tuple[Key, int], Any] = defaultdict(int)
+    def sum_part(pieces: Iterable[tuple[Key, Any, Scores]]) -> dict[tuple[Key, Any], Any]:
+        found: dict[tuple[Key, Any], Any] = defaultdict(int)
         for key, batch, scores in pieces:
             found[key, batch] += sum_scores(scores)
         return found
@@ -114,7 +115,7 @@ def sum_batches(
 
 
 def estimate_in_parts(
-    each_part: Callable[[Callable[[Iterable[tuple[Key, int, Scores]]], Any]], list[Any]],
+    each_part: Callable[[Callable[[Iterable[tuple[Key, Any, Scores]]], Any]], list[Any]],
     contrasts: Tensor,
     *,
     paced_by: int | None = None,
@@ -138,7 +139,7 @@ def estimate_in_parts(
     fits = {(key, False): found for key, found in cells.items()}
     fits |= {(key, True): found.even for key, found in cells.items() if found.even is not None}
 
-    def sum_influence(pieces: Iterable[tuple[Key, int, Scores]]) -> dict[Any, InfluenceSums]:
+    def sum_influence(pieces: Iterable[tuple[Key, Any, Scores]]) -> dict[Any, InfluenceSums]:
         totals: dict[Any, InfluenceTotals] = {}
         for key, batch, scores in pieces:
             for fit in ((key, even) for even in (False, True) if (key, even) in fits):

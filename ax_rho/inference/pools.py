@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ax_rho.data.bands import Bands
 from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.log import Log
 from ax_rho.data.tables.frames import levels, select
 from ax_rho.data.tables.ids import mix
 from ax_rho.errors import InputError
 from ax_rho.inference.estimator import Estimates, estimate_in_parts
-from ax_rho.inference.measures import Group, Measure
+from ax_rho.inference.measures import Group, Key, Measure, estimate_measures, targets_of
 from ax_rho.inference.scores import Scores, score_arms
 
 MAX_GROUPS = 100
 
-Key = tuple[str, Group]  # a measure's name, and a value of each `by` column
+By = Sequence[str | Bands]  # columns to take apart by their values, or in bands
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Effects:
 
 
 def estimate_pools(
-    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str] = ()
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: By = ()
 ) -> dict[Key, list[Effects]]:
     """Each pool's estimates, in exactly one of the `Effects` of each measure and group.
 
@@ -110,7 +111,7 @@ def estimate_pools(
 
 
 def _by_population(
-    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: By
 ) -> dict[Key, list[Effects]]:
     everyone = torch.zeros(len(log.arms), dtype=torch.bool)
     positions, found = torch.arange(len(pools)), {}
@@ -158,13 +159,13 @@ def _estimate(
     log: Log,
     measures: Mapping[str, Measure],
     pools: Pools,
-    by: Sequence[str],
+    by: By,
     open_to: Tensor,
 ) -> dict[Key, Estimates]:
     """Estimates over the units to whom all the arms of the mask `open_to` were open."""
 
     def run(measures: Mapping[str, Measure]) -> dict[Key, Estimates]:
-        targets = list(dict.fromkeys(t for measure in measures.values() for t in measure.targets))
+        targets, score = targets_of(measures), partial(score_arms, arms=pools.arms)
         groups: set[Group] = set()
 
         def scored(blocks: Iterator[LoggedUnits]) -> Iterator[tuple[Key, int, Scores]]:
@@ -175,36 +176,39 @@ def _estimate(
                 for group, rows in _split(block, by):
                     groups.add(group)
                     if len(groups) > MAX_GROUPS:
-                        raise InputError(f"by={list(by)} gives over {MAX_GROUPS} groups.")
+                        raise InputError(
+                            f"by={list(map(_name, by))} gives over {MAX_GROUPS} groups."
+                        )
                     for name, measure in measures.items():
-                        if (logged := measure.logged(rows, group)) is not None:
-                            yield (name, group), rows.trial_index, score_arms(logged, pools.arms)
+                        if (scores := measure.scored(rows, group, score)) is not None:
+                            yield (name, group), rows.trial_index, scores
 
         def each_part(total: Callable) -> list:
             return map_blocks(log, targets, lambda blocks: total(scored(blocks)))
 
         return estimate_in_parts(each_part, pools.contrasts)
 
-    def means_of(measure: Measure) -> dict[Group, Estimates]:
-        return {group: estimates for (_, group), estimates in run({"": measure}).items()}
-
-    ready = {name: m.prepared(means_of, pools.members, pools.means) for name, m in measures.items()}
-    return {key: ready[key[0]].finished(key[1], found) for key, found in run(ready).items()}
+    return estimate_measures(measures, run, pools.weights > 0, pools.means)
 
 
-def _split(block: LoggedUnits, by: Sequence[str]) -> Iterator[tuple[Group, LoggedUnits]]:
+def _name(column: str | Bands) -> str:
+    return column.name if isinstance(column, Bands) else column
+
+
+def _split(block: LoggedUnits, by: By) -> Iterator[tuple[Group, LoggedUnits]]:
     if len(block.arm) == 0:
         return
     if not by:
         yield (), block
         return
-    column = select(block.units, [], "units", by[:1])
-    if by[0] not in column:
+    name = _name(by[0])
+    if name not in (table := select(block.units, [], "units", [name])):
         raise InputError(
-            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {by[0]!r}. "
+            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {name!r}. "
             "Columns are stored with get_next_batch(units, keep=[...])."
         )
-    codes, labels = levels(column[by[0]].reindex(block.units.index), MAX_GROUPS)
+    column = table[name].reindex(block.units.index)
+    codes, labels = by[0].split(column) if isinstance(by[0], Bands) else levels(column, MAX_GROUPS)
     for code, label in enumerate(labels):
         for others, rows in _split(block.take(np.flatnonzero(codes == code)), by[1:]):
             yield (label, *others), rows

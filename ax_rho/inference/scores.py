@@ -22,6 +22,7 @@ class Scores:
         prediction: (..., n_units, n_rules) the working model's outcome under the rule.
         rule: (..., n_units, 1) where each unit has weight in one rule at most, that rule.
             `weight` then has one column, which saves most of the work.
+        own_residual: `residual`, arranged like `weight`, if it is not that of the `logged` outcome.
     """
 
     logged: Logged
@@ -29,6 +30,7 @@ class Scores:
     expected_square: Tensor
     prediction: Tensor
     rule: Tensor | None = None
+    own_residual: Tensor | None = None
 
     @cached_property
     def count(self) -> Tensor:
@@ -39,6 +41,8 @@ class Scores:
     @cached_property
     def residual(self) -> Tensor:
         """(..., n_units, 1) outcome less its prediction; 0 where unknown."""
+        if self.own_residual is not None:
+            return self.own_residual
         predicted = self.logged.prediction.gather(-1, self.logged.arm.unsqueeze(-1))
         return (self.logged.outcome.unsqueeze(-1) - predicted).nan_to_num_(0.0)
 
@@ -138,10 +142,10 @@ def sum_scores(scores: Scores) -> ScoreSums:
     return ScoreSums(
         units=units,
         nonzero=total(outcome != 0),
-        not_binary=total((outcome != 0) & (outcome != 1)),
+        not_binary=total((outcome != 0) & (outcome != 1)) if scores.own_residual is None else units,
         negative=total(outcome < 0),
         uniform_share=units / scores.logged.probabilities.shape[-1],
-        residual=total(residual),
+        residual=total(residual.mean(-1, keepdim=True)),
         open_units=open_units,
         matched=scores.total(weight.sign()),
         weight=scores.total(weight),

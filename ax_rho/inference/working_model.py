@@ -1,59 +1,133 @@
-"""Predictions that narrow the intervals, made without the outcomes that they are compared with."""
+"""Predictions that narrow the intervals. Poor ones cost width, and add no bias."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from ax_rho.data.blocks import Logged, LoggedUnits
+from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks
 from ax_rho.data.evidence import Evidence
-from ax_rho.data.observations import BatchRows, learned_part
-from ax_rho.inference.adjustment import shared_slopes, sum_regression
+from ax_rho.data.holdout import REFIT_GROWTH
+from ax_rho.data.observations import learned_part
+from ax_rho.data.visits import related_keys
+from ax_rho.inference.adjustment import RegressionSums, shared_slopes, squares_left, sum_regression
 from ax_rho.inference.stratum_levels import StratumLevels, stratum_levels
+from ax_rho.linalg import block_rows
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import linear_belief
 
-# The model is refitted when the rows have grown by this factor, so long runs cost few fits.
-REFIT_GROWTH = 1.3
 # A batch with more than this many times the rows before it is better adjusted by its own slopes.
 OWN_SLOPES_FROM = 2
+# What is summed: the batches without an earlier model, those with one, and that model's residuals.
+PLAIN, MODELLED, RESIDUALS = range(3)
 
 
 class WorkingModel:
-    """For each batch with outcomes, predictions from the batches before it."""
+    """Whichever of two ways to predict the outcomes leaves the smaller residuals.
+
+    One is ordinary regression adjustment: least-squares slopes that all arms and batches share.
+    The other gives each batch the experiment's model as fitted to the batches before it, which can
+    also follow curves and effects that differ by person, and takes those slopes for the rest.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
-        log, target = evidence.log, evidence.target
-        self.target = target
-        learned = replace(evidence, target=learned_part(log, target))
-        self._fits: dict[int, tuple[Callable[[Tensor], Tensor], Tensor | float]] = {}
-        seen, fitted_on, earlier = 0, 0, None
-        for rows in evidence.units:
-            if rows.n_rows > OWN_SLOPES_FROM * seen or log.encoding.width == 1:
-                self._fits[rows.label] = _own_slopes(rows, len(log.arms), evidence.scale)
-            else:
-                if earlier is None or seen >= REFIT_GROWTH * fitted_on:
-                    fitted_on, earlier = seen, linear_belief(learned.before(rows.label))
-                self._fits[rows.label] = earlier.predict, 1.0
-            seen += rows.n_rows
+        log, self.target = evidence.log, evidence.target
+        self._labels = {rows.label for rows in evidence.units}
+        self._earlier = _earlier_fits(evidence)
         self._strata: dict[int, StratumLevels] = {}
+        if not self._labels:
+            return
+        totals = _totals(evidence, self._earlier)
+        everywhere, clusters = _pooled(totals, PLAIN, MODELLED)
+        self._slopes, self._overfit = shared_slopes(everywhere, clusters)
+        if self._earlier:
+            plain, clusters = _pooled(totals, PLAIN)
+            slopes, overfit = shared_slopes(plain, clusters)
+            residuals = squares_left(_pooled(totals, RESIDUALS)[0], slopes.new_zeros(1, 1), 1.0)
+            if residuals + squares_left(plain, slopes, overfit) < squares_left(
+                everywhere, self._slopes, self._overfit
+            ):
+                self._slopes, self._overfit = slopes, overfit
+            else:
+                self._earlier = {}
         if log.settings.strata:
-            self._strata = stratum_levels(log, target, self._fits, self.logged)
+            self._strata = stratum_levels(log, self.target, self._labels, self.logged)
 
     def covers(self, block: LoggedUnits) -> bool:
         """Whether the block's batch has any outcome."""
-        return block.trial_index in self._fits
+        return block.trial_index in self._labels
 
     def logged(self, block: LoggedUnits) -> Logged:
-        predict, overfit = self._fits[block.trial_index]
-        prediction = predict(block.design).cpu() + block.known_values(self.target)
+        overfit: Tensor | float = 1.0
+        if (earlier := self._earlier.get(block.trial_index)) is None:
+            prediction, overfit = block.design @ self._slopes, self._overfit
+        else:
+            prediction = earlier.predict(block.design).cpu()
+        prediction = prediction + block.known_values(self.target)
         if (levels := self._strata.get(block.trial_index)) is not None:
             prediction, overfit = prediction + levels.of(block)[:, None], overfit * levels.overfit
         return block.logged(self.target, prediction, overfit)
 
 
-def _own_slopes(
-    rows: BatchRows, n_arms: int, scale: float
-) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    first, *others = rows.map(lambda p: sum_regression(p.design, p.arm, p.outcome, n_arms))
-    slopes, overfit = shared_slopes(sum(others, first))
-    return lambda design: (design @ (scale * slopes)).expand(-1, n_arms), overfit
+def _earlier_fits(evidence: Evidence) -> dict[int, LinearBelief]:
+    """By trial, a model of the batches before it, where there are enough of them."""
+    log = evidence.log
+    # Those who keep their arms show the same luck again, which such a model would have learned.
+    if log.encoding.width == 1 or (log.settings.sticky and len(related_keys(log))):
+        return {}
+    learned = replace(evidence, target=learned_part(log, evidence.target))
+    fits, seen, fitted_on = {}, 0, 0
+    for rows in evidence.units:
+        if rows.n_rows <= OWN_SLOPES_FROM * seen:
+            if seen >= REFIT_GROWTH * fitted_on:
+                fitted_on, latest = seen, linear_belief(learned.before(rows.label))
+            fits[rows.label] = latest
+        seen += rows.n_rows
+    return fits
+
+
+def _totals(evidence: Evidence, earlier: dict[int, LinearBelief]) -> dict[tuple, Any]:
+    """For each kind of sums: the "products", the "clusters"' totals, and each trial's by arm."""
+    log, target = evidence.log, evidence.target
+    n_clusters, width = len(related_keys(log)), log.encoding.width
+    is_drawn_together = log.settings.sticky or log.settings.cluster is not None
+    # No slope can follow any one of very many clusters.
+    if not is_drawn_together or n_clusters > block_rows(torch.device("cpu"), width):
+        n_clusters = 0
+
+    def add_up(blocks: Iterator[LoggedUnits]) -> dict[tuple, Any]:
+        totals: dict[tuple, Any] = defaultdict(int)
+        for block in blocks:
+            design, outcome, trial = block.design, block.outcomes[target], block.trial_index
+            kind = MODELLED if trial in earlier else PLAIN
+            tables = {kind: (design, outcome)}
+            if kind == MODELLED:
+                predicted = earlier[trial].predict(design).cpu().gather(1, block.arm[:, None])
+                tables[RESIDUALS] = design[:, :1], outcome - predicted[:, 0]
+            for name, (columns, values) in tables.items():
+                sums = sum_regression(columns, block.arm, values, len(log.arms))
+                totals[name, "products"] += sums.products
+                totals[name, trial] += sums.by_arm
+            rows = (block.cluster >= 0) & ~outcome.isnan() & (n_clusters > 0)
+            by_cluster = design.new_zeros(n_clusters, width)
+            totals[kind, "clusters"] += by_cluster.index_add_(0, block.cluster[rows], design[rows])
+        return totals
+
+    labels = {rows.label for rows in evidence.units}
+    totals: dict[tuple, Any] = defaultdict(int)
+    for part in map_blocks(log, [target], add_up, [b for b in log.batches if b.index in labels]):
+        for key, total in part.items():
+            totals[key] += total
+    return dict(totals)
+
+
+def _pooled(totals: dict[tuple, Any], *kinds: int) -> tuple[RegressionSums, Any]:
+    """Sums with an intercept for each arm in each batch, and the clusters' totals."""
+    products, clusters = (
+        sum(totals.get((kind, name), 0) for kind in kinds) for name in ("products", "clusters")
+    )
+    cells = [total for (kind, at), total in totals.items() if kind in kinds and isinstance(at, int)]
+    return RegressionSums(products, torch.cat(cells)), clusters

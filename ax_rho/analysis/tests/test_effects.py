@@ -116,7 +116,6 @@ def test_the_always_valid_form_is_wider_and_a_minimised_winner_is_lowest(client)
     ("options", "message"),
     [
         ({"by": "town"}, "not 'town'.*keep="),
-        ({"by": "age"}, "'age' has .* different values"),
         ({"metrics": ["w"]}, "'w' has no unit outcomes"),
         ({"reference": "D"}, "No arm matches 'D'"),
         ({"level": 95}, "level is 95"),

@@ -90,7 +90,7 @@ def test_a_policy_never_sees_the_outcomes_that_score_it():
         client.attach_outcomes(outcomes)
         snapshot = snapshot_of(client.experiment)
         step = steps_of(snapshot)[2]
-        later = step.parts_of(snapshot, snapshot.batches[0].parts[0].keys) >= step.part
+        later = step.is_reached_by(snapshot, snapshot.batches[0].parts[0].keys, 0)
         client.attach_outcomes(outcomes.assign(y=outcomes["y"] + spoil * later), correct=True)
         snapshot = snapshot_of(client.experiment)
         fits.append(

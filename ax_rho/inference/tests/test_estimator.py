@@ -77,7 +77,7 @@ def test_a_uniform_batch_matches_analysis_of_covariance(rng):
 
 
 def test_slopes_are_left_out_when_units_are_too_few(rng):
-    design = torch.cat([torch.ones(40, 1), normal(rng, 40, 10)], -1)
+    design = torch.cat([torch.ones(40, 1), normal(rng, 40, 25)], -1)
     slopes, overfit = shared_slopes(sum_regression(design, torch.arange(40) % 2, design[:, 1], 2))
     assert not slopes[1:].any()
     assert overfit == 1
