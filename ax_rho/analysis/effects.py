@@ -22,13 +22,14 @@ from ax_rho.data.tables.frames import kind_of, select
 from ax_rho.data.waiting import waiting_note
 from ax_rho.errors import InputError
 from ax_rho.inference.cells import ROUNDING
+from ax_rho.inference.estimator import Estimates
 from ax_rho.inference.intervals import holm, interval, lift, p_value
-from ax_rho.inference.layouts import Layout, PoolsOption, layouts_for
+from ax_rho.inference.layouts import Layout, PoolsOption, by_arm, layouts_for
 from ax_rho.inference.measures import Key, KnownMean, Mean, Measure, RatioOfMeans
-from ax_rho.inference.pools import Effects, estimate_pools
+from ax_rho.inference.pools import Effects, changes_who_returns, estimate_pools
 from ax_rho.inference.working_model import WorkingModel
 
-ALL_UNITS = "all units"
+ALL_UNITS, SELECTIVE = "all units", "changes who comes back"
 MEAN = ["mean", "ci_low", "ci_high"]
 DIFFERENCE = ["difference", "difference_low", "difference_high"]
 LIFT = ["lift", "lift_low", "lift_high"]
@@ -216,11 +217,23 @@ def within_range(
 def _statuses(part: Effects) -> list[str]:
     pools = part.pools
     found = statuses(part.estimates, pools.weights > 0, pools.means)
+    if part.selective is not None:
+        found = [
+            SELECTIVE if is_so else words
+            for is_so, words in zip(part.selective, found, strict=True)
+        ]
     if (theirs := found[pools.reference]) == OK:
         return found
     has_interval = part.estimates.trusted[pools.means][pools.reference]
     words = f"{'' if has_interval else 'no difference: '}the reference arm was {theirs}"
     return [words if status == OK else status for status in found]
+
+
+def rule_statuses(snapshot: Snapshot, estimates: Estimates) -> list[str]:
+    """`statuses` for rules that may give any arm."""
+    is_selective = changes_who_returns(snapshot, by_arm(snapshot, None).pools).any()
+    found = statuses(estimates)
+    return [f"an arm {SELECTIVE}" if is_selective and words == OK else words for words in found]
 
 
 def with_costs(

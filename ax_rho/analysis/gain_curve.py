@@ -11,10 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ax_rho.analysis.effects import NoOutcomes, Reading, measure_of, objective_as_stated
+from ax_rho.analysis.effects import (
+    NoOutcomes,
+    Reading,
+    measure_of,
+    objective_as_stated,
+    rule_statuses,
+)
 from ax_rho.analysis.held_out import Cell, Fit, estimate_rules, fits_before, held_out
 from ax_rho.analysis.policy_value import NothingToScore, values_and_ends
-from ax_rho.analysis.wording import OK, notes, statuses
+from ax_rho.analysis.wording import OK, notes
 from ax_rho.data.blocks import LoggedUnits, replayed
 from ax_rho.data.goals import Target
 from ax_rho.data.headcount import sample_people
@@ -198,7 +204,7 @@ def _finished(
     for position, name in enumerate(["gain", "untargeted", "over_untargeted"]):
         columns = values[:, position * n_points : (position + 1) * n_points]
         table[[name, f"{name}_low", f"{name}_high"]] = columns.T
-    status = statuses(found)
+    status = rule_statuses(snapshot, found)
     table["n_scored"] = int(found.cells.sums.units.sum())
     table["status"] = [
         words if words != OK or status[0] == OK else f"the reference arm was {status[0]}"

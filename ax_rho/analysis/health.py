@@ -13,6 +13,7 @@ from ax_rho.analysis.wording import arm_labels, format_number, labelled
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.arm_means import model_check
+from ax_rho.inference.balance import balance
 from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS
 from ax_rho.inference.tally import tally
 from ax_rho.inference.two_way import ratio
@@ -130,6 +131,36 @@ def missing_outcomes(snapshot: Snapshot) -> Finding:
     return Finding(table, HealthcheckStatus.PASS, "No arm lacks more outcomes than the others.")
 
 
+def arms_alike(snapshot: Snapshot) -> Finding:
+    """Each arm's people against the rest, in every stored column, given their probabilities."""
+    found = balance(snapshot)
+    if not found.labels:
+        return Finding(pd.DataFrame(), HealthcheckStatus.INFO, "Needs features or stored columns.")
+    arm = np.repeat(range(len(snapshot.arms)), len(found.labels))
+    table = pd.DataFrame(
+        {
+            "arm_name": np.array(snapshot.arms.names)[arm],
+            "arm": labelled(snapshot, arm),
+            "feature": found.labels * len(snapshot.arms),
+            "difference_in_sd": found.difference.flatten().numpy(),
+            "p_adjusted": found.p_value.flatten().numpy(),
+        }
+    )
+    order = np.lexsort((-table["difference_in_sd"].abs(), table["p_adjusted"]))
+    worst = (table := table.iloc[order].reset_index(drop=True)).iloc[0]
+    if worst.p_adjusted >= FALSE_ALARM:
+        return Finding(
+            table, HealthcheckStatus.PASS, "The arms' people are as alike as chance allows."
+        )
+    return Finding(
+        table,
+        HealthcheckStatus.FAIL,
+        f"The people on arm {worst.arm} differ from the rest in {worst.feature}, by "
+        f"{worst.difference_in_sd:+.2f} standard deviations, more than the logged probabilities "
+        "explain. Check how arms were drawn, and who stayed, before trusting any result.",
+    )
+
+
 def population_drift(snapshot: Snapshot) -> Finding:
     """Each batch's mean of each feature column, against that of the batches before it."""
     totals = tally(snapshot)
@@ -187,8 +218,8 @@ def tiny_propensities(snapshot: Snapshot) -> Finding:
         table,
         HealthcheckStatus.WARNING,
         f"{starved.sum()} of {len(table)} arms, such as {table['arm'][starved].iloc[0]}, had too "
-        "little chance with most units, so their intervals are wide or absent. A higher floor= "
-        "would narrow them.",
+        "little chance with most units, so their intervals are wide or absent. Giving every arm "
+        "a larger least share would narrow them.",
     )
 
 
@@ -242,7 +273,6 @@ def changing_effects(snapshot: Snapshot) -> Finding:
             "n_units": cells.sums.matched.long().flatten().numpy(),
             "mean": cells.value.flatten().numpy(),
             "mean_if_steady": cells.fit.fitted.flatten().numpy(),
-            "p_value": float(cells.change_p_value),
         }
     )
     table = table[table["n_units"] > 0].reset_index(drop=True)
@@ -259,7 +289,7 @@ def changing_effects(snapshot: Snapshot) -> Finding:
 
 
 def wild_values(snapshot: Snapshot) -> Finding:
-    """Features with values so far from the rest, such as -999, that they count as missing."""
+    """Features with values so far from the rest, such as -999, that they are set apart."""
     parts, encoding = snapshot.parts, snapshot.encoding
     counts = snapshot.per_part(
         "wild", lambda part: encoding.wild_counts(part.units), given=encoding, outcomes=False
@@ -273,7 +303,7 @@ def wild_values(snapshot: Snapshot) -> Finding:
     return Finding(
         table,
         HealthcheckStatus.WARNING,
-        f"Some values lie far from all the others, in {listed}. They are treated as missing. If "
+        f"Some values lie far from all the others, in {listed}. The model sets them apart. If "
         "they are codes or slips, nothing need be done; if they are real, check their units.",
     )
 
@@ -281,6 +311,7 @@ def wild_values(snapshot: Snapshot) -> Finding:
 CHECKS = {
     "Delivered against planned traffic": traffic,
     "Missing outcomes by arm": missing_outcomes,
+    "Arms alike before treatment": arms_alike,
     "Population drift": population_drift,
     "Tiny propensities": tiny_propensities,
     "Wild values": wild_values,

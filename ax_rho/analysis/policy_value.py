@@ -17,10 +17,11 @@ from ax_rho.analysis.effects import (
     measure_of,
     named_targets,
     objective_as_stated,
+    rule_statuses,
 )
 from ax_rho.analysis.held_out import Cell, Fit, estimate_rules, fits_before, held_out
 from ax_rho.analysis.tree_rules import TreeRule, leaves_table, tree_for
-from ax_rho.analysis.wording import notes, statuses, with_interval
+from ax_rho.analysis.wording import notes, with_interval
 from ax_rho.data.blocks import LoggedUnits, replayed
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.holdout import steps_of
@@ -231,7 +232,7 @@ def _table(
         "n_scored": (sums.units * sums.expected_square.isfinite()).sum(0).long().numpy(),
         "n_matched": sums.matched.sum(0).long().numpy(),
         "effective_units": estimates.effective_units[: len(names)].numpy(),
-        "status": statuses(estimates),
+        "status": rule_statuses(snapshot, estimates),
     }
     return pd.DataFrame({"policy": [titles[name] for name in names], **columns, **overlap})
 

@@ -9,8 +9,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ax_rho.data.carry_over import carries_over
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target
+from ax_rho.data.observations import learned_part
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Capped, attached_inputs
 from ax_rho.data.tables.frames import as_text
@@ -18,6 +20,7 @@ from ax_rho.data.waiting import waiting_note
 from ax_rho.inference.estimator import Estimates
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
+CARRIES_OVER = "Last time's arm carries over, so these are the effects of keeping to an arm."
 
 
 def arm_labels(snapshot: Snapshot) -> list[str]:
@@ -68,6 +71,7 @@ def statuses(
 
     never_open = ~(sums.expected_square.isfinite() & (sums.units > 0)).any(0)
     reasons = [
+        (trusted & any_member(estimates.unseen), "closed to people whom the log does not name"),
         (trusted & whole, OK),
         (trusted, UNEVEN),
         (~any_member(given), "never given"),
@@ -90,6 +94,7 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
         (cells.changing, "Effects differ between batches; these are averages over all units."),
+        (carries_over(snapshot, learned_part(snapshot, target)), CARRIES_OVER),
         *((True, words) for words in _caps(snapshot, dict(target))),
         (
             waiting := waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target))),

@@ -15,30 +15,37 @@ from ax_rho.data.tables.frames import UNIT_ID
 
 def cluster_keys(log: Log, part: BatchPart) -> np.ndarray:
     """A key for each unit, equal for those that were assigned together."""
-    if (column := log.settings.cluster) is None:
+    return _keys_in(log, part, log.settings.cluster or UNIT_ID)
+
+
+def related_keys(log: Log) -> pd.Index:
+    """The clusters, or without any the people, that hold more than one row."""
+    return _repeated_in(log, log.settings.cluster or UNIT_ID)
+
+
+def _keys_in(log: Log, part: BatchPart, column: str) -> np.ndarray:
+    if column == UNIT_ID:
         return part.keys
     slot = "cluster keys", None if part.partitioned else part.slot
     return log.cache.get(slot, (part.token, column), lambda: part.keys_in(column))
 
 
-def related_keys(log: Log) -> pd.Index:
-    """The clusters, or without any the people, that hold more than one row."""
+def _repeated_in(log: Log, column: str) -> pd.Index:
     parts = log.parts
 
     def find() -> pd.Index:
         if any(batch.partitioned for batch in log.all_batches):
-            return pd.Index(repeats(log, log.settings.cluster or UNIT_ID).keys)
-        if log.settings.cluster is None or not parts:
+            return pd.Index(repeats(log, column).keys)
+        if column == UNIT_ID or not parts:
             keys = id_index(log).keys
         else:
-            keys = np.sort(np.concatenate([cluster_keys(log, p) for p in parts]))
+            keys = np.sort(np.concatenate([_keys_in(log, part, column) for part in parts]))
         return pd.Index(np.unique(keys[1:][keys[1:] == keys[:-1]]))
 
-    version = log.settings.cluster, [part.token for part in parts]
-    return log.cache.get("related", version, find)
+    return log.cache.get(("related", column), [part.token for part in parts], find)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Visits:
     """When each of the `related_keys` was there, in some of the batches.
 
@@ -59,11 +66,13 @@ class Visits:
     n_returning: int
 
     @classmethod
-    def of(cls, log: Log, batches: Sequence[Batch]) -> "Visits":
-        keys = related_keys(log)
+    def of(cls, log: Log, batches: Sequence[Batch], column: str | None = None) -> "Visits":
+        """By the ids in a `column`, if not those of the clusters."""
+        ids = column or log.settings.cluster or UNIT_ID
+        keys = _repeated_in(log, ids)
 
         def positions(part: BatchPart) -> np.ndarray:
-            found = keys.get_indexer(cluster_keys(log, part))
+            found = keys.get_indexer(_keys_in(log, part, ids))
             return found[found >= 0]
 
         def find() -> Visits:
@@ -78,10 +87,8 @@ class Visits:
                 n_alone[batch.index] -= len(found)
             return cls(keys, first, last, n_rows, n_alone, n_returning)
 
-        tokens = [part.token for part in log.parts]
-        return log.cache.get(
-            "visits", (log.settings.cluster, tokens, [b.index for b in batches]), find
-        )
+        version = [part.token for part in log.parts], [batch.index for batch in batches]
+        return log.cache.get(("visits", ids), version, find)
 
     def at(self, values: np.ndarray, keys: np.ndarray, alone: int) -> np.ndarray:
         """One of the attributes for some rows' `keys`; `alone` for those that stand only once."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ax_rho.inference.scores import ScoreSums
 from ax_rho.inference.sums import stack_sums
-from ax_rho.inference.two_way import TwoWayFit, fit_two_way, ratio
+from ax_rho.inference.two_way import TwoWayFit, anchored, fit_two_way, ratio
 
 # With fewer effective units than this, a batch's estimate is far from normal. Stabilising its
 # variance would hand single units a large part of the answer, so its weight falls faster.
@@ -38,7 +39,7 @@ class Cells:
         prediction: mean prediction over the batch.
         value: `prediction` plus the weighted mean of the residuals.
         expected_units: (..., n_rules) effective units that the logged probabilities promised.
-        change_p_value: (...,) the chance of effects that differ so between batches by luck.
+        changing: (...,) whether differences vary between batches, so that all units count alike.
         level_gap: (..., 1) how much higher means would be if the batches left out for want of
             overlap were counted on the working model's word. It may be drift or the model's error.
         fit: the two-way fit of `value`.
@@ -53,18 +54,13 @@ class Cells:
     prediction: Tensor
     value: Tensor
     expected_units: Tensor
-    change_p_value: Tensor
+    changing: Tensor
     level_gap: Tensor
     fit: TwoWayFit
     whole_run: Tensor
     uneven: Tensor
     even: "Cells | None" = None
-    labels: tuple[int, ...] = ()
-
-    @property
-    def changing(self) -> Tensor:
-        """(...,) whether effects differ between batches, so that all units count alike."""
-        return self.change_p_value < CHANGE_SIGNIFICANCE
+    labels: tuple[Any, ...] = ()
 
 
 def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None) -> Cells:
@@ -105,8 +101,10 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
     needed = torch.minimum(NORMAL_UNITS / sums.units, OVERLAP * uniform_rate * rate.shape[-1])
     overlaps = (rate.sum(-1, keepdim=True) >= needed).to(rate)
     reached = overlaps * (rate > 0)
-    change_p_value = _change_p_value(sums, prediction, value, reached * rate)
-    changing = change_p_value < CHANGE_SIGNIFICANCE
+    # Only cells large enough to be normal: one rare success in a small cell is no evidence.
+    normal = (reached * rate * sums.units >= NORMAL_UNITS) & (sums.matched > 1)
+    variance = _variances(sums, prediction, value, normal)
+    changing = _differ_by_batch(value, ratio(normal.to(variance), variance))
     stable = stabilising(rate) * reached
     cells = weighted(torch.where(changing[..., None, None], reached, stable), overlaps)
 
@@ -115,10 +113,13 @@ def combine_batches(batches: Sequence[ScoreSums], *, paced_by: int | None = None
     affordable = (even_units >= UNEVEN_UNITS) & (changing.unsqueeze(-1) | (cost <= TOO_UNEVEN))
     present = (reached * sums.units).sum(-2) >= (1 - MOST_ABSENT) * sums.units.sum(-2)
     uneven = (cost > SAME_WEIGHTS) & ~changing.unsqueeze(-1)
+    whole_run = present & ((cost <= EVEN_ENOUGH) | affordable)
+    if (passing := ~present & ~whole_run.any(-1, keepdim=True)).any():
+        cells = replace(cells, fit=anchored(cells.fit, value, variance, passing))
     return replace(
         cells,
-        change_p_value=change_p_value,
-        whole_run=present & ((cost <= EVEN_ENOUGH) | affordable),
+        changing=changing,
+        whole_run=whole_run,
         uneven=uneven,
         even=weighted(reached, overlaps) if uneven.any() else None,
     )
@@ -150,7 +151,7 @@ def _weighted(
         prediction=prediction,
         value=value,
         expected_units=_expected_units(sums, rate, unit_weight),
-        change_p_value=torch.ones_like(rate[..., 0, 0]),
+        changing=no[..., 0],
         level_gap=(left_out * model_level).sum(-2),
         fit=fit_two_way(value, weight, batch_share),
         whole_run=~no,
@@ -158,19 +159,20 @@ def _weighted(
     )
 
 
-def _change_p_value(sums: ScoreSums, prediction: Tensor, value: Tensor, rate: Tensor) -> Tensor:
-    """(...,) from Cochran's Q, for rules whose differences are the same in every batch."""
-    # Only cells large enough to be normal: one rare success in a small cell is no evidence.
-    counted = (rate * sums.units >= NORMAL_UNITS) & (sums.matched > 1)
+def _variances(sums: ScoreSums, prediction: Tensor, value: Tensor, counted: Tensor) -> Tensor:
+    """Each cell's, from the noise in the `counted` cells of its rule."""
     within = sums.weighted_square - ratio(sums.weighted_residual.square(), sums.weight)
     noise = ratio((within * counted).sum(-2, True), (sums.weight * counted).sum(-2, True))
     advantage = prediction - prediction.mean(-1, keepdim=True)
     sampling = (ratio(sums.advantage_square, sums.units) - advantage.square()).clamp(min=0)
     variance = noise * ratio(sums.weight_square, sums.weight.square()) + ratio(sampling, sums.units)
-    variance = variance + (ROUNDING * value.abs().amax((-2, -1), keepdim=True)).square()
-    precision = ratio(counted.to(variance), variance)
-    fit = fit_two_way(value, precision, torch.zeros_like(sums.units))
+    return variance + (ROUNDING * value.abs().amax((-2, -1), keepdim=True)).square()
+
+
+def _differ_by_batch(value: Tensor, precision: Tensor) -> Tensor:
+    """(...,) by Cochran's Q. It serves only to weight the batches: a new mix of people moves it."""
+    fit = fit_two_way(value, precision, torch.zeros_like(value[..., :1]))
     misfit = (precision * (value - fit.fitted).square()).sum((-2, -1))
     degrees = ((1 - fit.leverage) * (precision > 0)).sum((-2, -1)).round()
     chance = torch.special.gammaincc(degrees.clamp(min=1) / 2, misfit / 2)
-    return chance.where(degrees >= 1, 1.0)
+    return (chance < CHANGE_SIGNIFICANCE) & (degrees >= 1)

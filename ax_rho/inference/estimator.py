@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ax_rho.inference.cells import Cells, combine_batches
+from ax_rho.data.steering import CHANCE_SHORTFALL
+from ax_rho.inference.cells import MOST_ABSENT, NORMAL_UNITS, Cells, combine_batches
 from ax_rho.inference.influence import InfluenceSums, InfluenceTotals
 from ax_rho.inference.scores import Scores, ScoreSums, sum_scores
 from ax_rho.inference.two_way import ratio
@@ -56,6 +57,8 @@ class Estimates:
         trusted: (..., n_targets) whether there is enough data for an interval.
         whole_run: (..., n_targets) whether the interval holds for the average over the run even
             if effects change. If not, it is mostly about the batches in which the rule was given.
+        unseen: (..., n_rules) whether the rule's inverse propensities fall clearly short of the
+            units, so that it was closed to some of them, and the log does not say to whom.
         effective_units: (..., n_targets) size of a plain sample that would be as informative as
             the added side. The first `n_rules` are the rules' own.
         cells: the per-batch totals and weights behind all this.
@@ -68,6 +71,7 @@ class Estimates:
     even_sides: Sides | None
     trusted: Tensor
     whole_run: Tensor
+    unseen: Tensor
     effective_units: Tensor
     cells: Cells
 
@@ -183,7 +187,16 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
     own, pooled = (by_side(torch.where(binary, 1 - 2 * mean.clamp(0, 1), size)) for size in sizes)
     part2, signed2, part4 = influence.parts.unbind(-2)
     side_parts = torch.stack([part2 + signed2, part2 - signed2], -1) / 2
-    pulled = torch.einsum("...rq,tqs->...trs", influence.covariance, weights)
+    # An amount's skew cancels as far as the two sides weigh their units alike, so an even split has
+    # the plain t interval. A side with few outcomes other than 0 has not shown its spread, though.
+    nonzero = (cells.sums.matched_nonzero * (cells.fit.weight > 0)).sum(-2)
+    events = torch.einsum("...r,trs->...ts", nonzero, weights.sign())
+    cancelled = (ratio(events, events + NORMAL_UNITS) * ~binary.unsqueeze(-1)).amin(
+        -1, keepdim=True
+    )
+    side_parts = side_parts - cancelled * side_parts.amin(-1, keepdim=True)
+    covariance = influence.covariance + cells.fit.doubt
+    pulled = torch.einsum("...rq,tqs->...trs", covariance, weights)
     sides = Sides(
         used=total > 0,
         value=by_side(mean),
@@ -204,15 +217,30 @@ def _summarize(cells: Cells, influence: InfluenceSums, targets: Tensor) -> Estim
     is_contrast = (targets < 0).any(-1).to(mean)
     return Estimates(
         value=(mean @ targets.mT).where(_for_targets(cells.fit.identified, targets), torch.nan),
-        covariance=targets @ influence.covariance @ targets.mT,
+        covariance=targets @ covariance @ targets.mT,
         degrees_of_freedom=(ratio(part2.square(), part4) - 1 - is_contrast).clamp(min=1),
         sides=sides,
         even_sides=None,
         trusted=enough & seen & (cells.sums.nonzero.sum(-2) > 0),
         whole_run=_for_targets(cells.whole_run, targets),
+        unseen=_falls_short(cells, ratio(cells.expected_units, units)),
         effective_units=effective[..., 0] * _for_targets(units > 0, targets),
         cells=cells,
     )
+
+
+def _falls_short(cells: Cells, design_effect: Tensor) -> Tensor:
+    """(..., n_rules) for `Estimates.unseen`. Clusters multiply the variance by `design_effect`."""
+    sums = cells.sums
+    used = sums.expected_square.isfinite() & (cells.fit.batch_share > 0)
+
+    def total(values: Tensor) -> Tensor:
+        return values.where(used, 0.0).sum(-2)
+
+    # Each unit's weight has the mean 1, and a variance below its mean square.
+    n_units, square = total(sums.units), total(sums.weight_square.maximum(sums.expected_square))
+    chance = CHANCE_SHORTFALL * (square * design_effect).sqrt()
+    return n_units - total(sums.weight) > chance.maximum(MOST_ABSENT * n_units)
 
 
 def _with_even(found: Estimates, even: Estimates | None, targets: Tensor) -> Estimates:

@@ -10,6 +10,9 @@ from torch import Tensor
 from ax_rho.data.blocks import Logged, LoggedUnits
 from ax_rho.data.goals import Target
 from ax_rho.data.tables.derived import linearised
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of
+from ax_rho.data.visits import Visits
 from ax_rho.inference.cells import ROUNDING
 from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
 from ax_rho.inference.scores import Scores
@@ -78,6 +81,28 @@ class KnownMean(Measure):
         logged = block.logged(self.outcome, block.known_values(self.target))
         given = logged.prediction.gather(1, block.arm[:, None])[:, 0]
         return score(replace(logged, outcome=given.masked_fill(logged.outcome.isnan(), torch.nan)))
+
+
+@dataclass(frozen=True)
+class ComesBack(Measure):
+    """Whether a unit's id, or if not `by_person` its cluster, stands in a later batch."""
+
+    visits: Visits
+    by_person: bool
+
+    @property
+    def targets(self) -> list[Target]:
+        return []
+
+    def scored(self, block: LoggedUnits, group: Group, score: Score) -> Scores | None:
+        if block.trial_index == block.log.batches[-1].index:
+            return None
+        keys = keys_of(block.units[UNIT_ID]) if self.by_person else block.keys
+        last = self.visits.at(self.visits.last, keys, block.trial_index)
+        outcome = torch.from_numpy(last > block.trial_index).double()
+        drawn = block.probabilities.gather(1, block.arm[:, None])[:, 0] > 0
+        came = replace(block, outcomes={(): outcome.where(drawn, torch.nan)})
+        return score(came.logged((), torch.zeros_like(block.probabilities)))
 
 
 @dataclass(frozen=True)

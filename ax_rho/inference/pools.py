@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ax_rho.data.bands import Bands
 from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.independence import RETURN_SIGNIFICANCE
 from ax_rho.data.log import Log
-from ax_rho.data.tables.frames import levels, select
+from ax_rho.data.tables.frames import UNIT_ID, levels, select
 from ax_rho.data.tables.ids import mix
+from ax_rho.data.visits import Visits
 from ax_rho.errors import InputError
 from ax_rho.inference.estimator import Estimates, estimate_in_parts
-from ax_rho.inference.measures import Group, Key, Measure, estimate_measures, targets_of
+from ax_rho.inference.intervals import holm, p_value
+from ax_rho.inference.measures import ComesBack, Group, Key, Measure, estimate_measures, targets_of
 from ax_rho.inference.scores import Scores, score_arms
 
 MAX_GROUPS = 100
@@ -79,6 +82,7 @@ class Effects:
         positions: (n_pools,) where they are among those asked for.
         wanted: (n_pools,) whether these are the estimates to report for the pool.
         n_all_units: the units with an outcome, including those to whom the pools were not open.
+        selective: (n_pools,) as `changes_who_returns` gives it.
     """
 
     estimates: Estimates
@@ -86,6 +90,7 @@ class Effects:
     positions: Tensor
     wanted: Tensor
     n_all_units: int
+    selective: Tensor | None = None
 
     @property
     def n_units(self) -> int:
@@ -100,6 +105,16 @@ def estimate_pools(
     Where an arm was barred to some of a batch's units, nothing can be said of it for them. Its pool
     and the reference are then estimated again, on the units to whom both were open.
     """
+    found, selective = _estimated(log, measures, pools, by), changes_who_returns(log, pools)
+    return {
+        key: [replace(part, selective=selective[part.positions]) for part in parts]
+        for key, parts in found.items()
+    }
+
+
+def _estimated(
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: By
+) -> dict[Key, list[Effects]]:
     asked = pools.members.nonzero().numpy().tobytes(), pools.reference, *by
     held = {name: log.answers.peek((name, asked), m) for name, m in measures.items()}
     if new := {name: measures[name] for name in measures if held[name] is None}:
@@ -108,6 +123,26 @@ def estimate_pools(
             held[name] = {key: parts for key, parts in found.items() if key[0] == name}
             log.answers.put((name, asked), measure, held[name])
     return {key: parts for found in held.values() for key, parts in found.items()}
+
+
+def changes_who_returns(log: Log, pools: Pools) -> Tensor:
+    """(n_pools,) whether a pool's people are shown to come back more or less than the reference's.
+
+    Later batches then hold other people than they would have if everyone had got that pool's arms.
+    """
+    visits = Visits.of(log, log.batches, UNIT_ID)
+    measure = (
+        ComesBack(visits, True)
+        if visits.n_returning
+        else ComesBack(Visits.of(log, log.batches), False)
+    )
+    chances = torch.full((len(pools),), torch.nan, dtype=torch.float64)
+    if measure.visits.n_returning:
+        for part in _estimated(log, {"ax_rho comes back": measure}, pools, ()).popitem()[1]:
+            chance = p_value(part.estimates)[part.pools.differences]
+            chances[part.positions[part.wanted]] = chance[part.wanted]
+    chances[pools.reference] = torch.nan
+    return holm(chances) < RETURN_SIGNIFICANCE
 
 
 def _by_population(

@@ -113,6 +113,7 @@ class ScoreSums(Sums):
     residual: Tensor
     open_units: Tensor
     matched: Tensor
+    matched_nonzero: Tensor
     weight: Tensor
     weight_square: Tensor
     weighted_residual: Tensor
@@ -148,6 +149,7 @@ def sum_scores(scores: Scores) -> ScoreSums:
         residual=total(residual.mean(-1, keepdim=True)),
         open_units=open_units,
         matched=scores.total(weight.sign()),
+        matched_nonzero=scores.total(weight.sign() * (outcome != 0)),
         weight=scores.total(weight),
         weight_square=scores.total(weight.square()),
         weighted_residual=scores.total(weighted),

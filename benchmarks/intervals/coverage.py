@@ -1,137 +1,134 @@
 """How often the 95% intervals hold after adaptive assignment, beside the naive interval.
 
-    python -m benchmarks intervals.coverage [--runs 2000] [--strategies rho] [--scenarios drift]
+    python -m benchmarks intervals.coverage [--runs 200] [--strategies rho] [--scenarios drift]
 
-Runs come from `coverage_runs.py`. Figures are percentages, with standard errors. Our
-coverage is of the intervals marked "ok"; lifts are measured where outcomes are rates.
+Every run goes through `BatchClient` with default settings. Figures are percentages, with standard
+errors. Our coverage is of the rows marked "ok".
 """
 
 import argparse
-from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
 
+import numpy as np
 import pandas as pd
-import torch
-from scipy import stats
-from torch import Tensor
 
-from ax_rho.data.blocks import Logged
-from ax_rho.inference.estimator import Estimates, differences_from, estimate
-from ax_rho.inference.intervals import holm, interval, lift, p_value
-from ax_rho.inference.scores import score_arms, score_choices
-from ax_rho.inference.selection import correct_for_selection, pick_winner
-from benchmarks.intervals.coverage_runs import SCENARIOS, STRATEGIES, Scenario, simulate
+from benchmarks.intervals.coverage_worlds import Counts, percentages
+from benchmarks.support.workload import STRATEGIES
+from integration_tests.helpers import new_client
 
-RUNS_AT_ONCE = 16
+COST = [0.0, 1.0, 1.0, 2.0]
 
 
-def estimate_arms(log: list[Logged]) -> Estimates:
-    pieces = [(None, batch, score_arms(logged)) for batch, logged in enumerate(log)]
-    return estimate(lambda: pieces, differences_from(0, log[0].probabilities.shape[-1]))[None]
+@dataclass(frozen=True)
+class Scenario:
+    """Arm a's mean is `effects[a]`, plus `drift` a batch, plus terms in the features of mean 0."""
+
+    effects: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+    n_batches: int = 5
+    batch_size: int = 500
+    n_features: int = 2
+    drift: float = 0.0
+    arm_drift: float = 0.0
+    arm_slopes: float = 0.0
+    kind: str = "normal"
+    budget: float | None = None
+
+    @property
+    def arm_signs(self) -> np.ndarray:
+        """How strongly each arm follows what differs by arm."""
+        return np.resize([0.0, 1.0, -1.0, 0.5], len(self.effects))
+
+    def arm_means(self, batch: float) -> np.ndarray:
+        return self.effects + (self.drift + self.arm_drift * self.arm_signs) * batch
+
+    def outcomes(self, units: pd.DataFrame, batch: int, arm: np.ndarray, rng) -> np.ndarray:
+        x, z, mean = units["x0"].to_numpy(), units["x1"].to_numpy(), self.arm_means(batch)[arm]
+        if self.kind == "rate":
+            return rng.random(len(arm)) < mean * (1 + 0.5 * np.tanh(x))
+        if self.kind == "amount":  # One in ten orders, and the orders' sizes are log-normal.
+            orders = rng.random(len(arm)) < 0.1 * (1 + 0.5 * np.tanh(x))
+            return 10 * mean * orders * rng.lognormal(-0.5, 1, len(arm))
+        if self.kind == "nonlinear":
+            mean = mean + np.choose(arm, [(x**2 - 1) / 2, np.sin(2 * x), x * z, np.sign(z) / 2])
+        return rng.normal(mean + 0.5 * x + self.arm_slopes * self.arm_signs[arm] * z)
 
 
-def true_targets(scenario: Scenario, n_batches: int) -> Tensor:
-    means = torch.stack([scenario.arm_means(batch) for batch in range(n_batches)]).mean(0)
-    return torch.cat([means, means - means[0]])
+SMALL_EFFECTS = (0.0, 0.0, 0.1, 0.2)
+RARE_RATES = (0.015, 0.015, 0.02, 0.03)
+SCENARIOS = {
+    "equal": Scenario(),
+    "drift": Scenario(SMALL_EFFECTS, drift=1.0),
+    "rare": Scenario(RARE_RATES, kind="rate", batch_size=2000),
+    "few_successes": Scenario(RARE_RATES, kind="rate"),
+    "amounts": Scenario((1.0, 1.0, 1.2, 1.4), kind="amount", batch_size=2000),
+    "nonlinear": Scenario(SMALL_EFFECTS, kind="nonlinear"),
+    "budget": Scenario((0.0, 0.1, 0.2, 0.3), budget=0.6),
+    "changing": Scenario(SMALL_EFFECTS, arm_drift=0.1),
+    "small_batches": Scenario(SMALL_EFFECTS, n_batches=12, batch_size=100, kind="nonlinear"),
+    "low_rank": Scenario(SMALL_EFFECTS * 2, n_features=6, arm_slopes=0.5),
+}
 
 
-def holds(ends: tuple[Tensor, Tensor], truth: Tensor) -> Tensor:
-    """1 where the interval holds, 0 where it misses, NaN where there is none."""
-    low, high = ends
-    return torch.where(low.isnan(), torch.nan, ((low <= truth) & (truth <= high)).double())
+def holds(rows: pd.DataFrame, truth: np.ndarray) -> tuple[pd.Series, pd.Series]:
+    """For the rows marked "ok", whether the mean's interval holds, and the difference's."""
+    rows = rows[rows["status"] == "ok"]
+    mean, others = pd.Series(truth[rows["arm"]], rows.index), rows["arm"] > 0
+    differences = (mean - truth[0]).between(rows["difference_low"], rows["difference_high"])
+    return mean.between(rows["ci_low"], rows["ci_high"]), differences[others]
 
 
-def naive_interval(log: list[Logged]) -> tuple[Tensor, Tensor]:
-    n_arms = log[0].probabilities.shape[-1]
-    given = torch.nn.functional.one_hot(torch.cat([b.arm for b in log], -1), n_arms)
-    outcome = torch.cat([b.outcome for b in log], -1)[..., None]
-    count = given.sum(-2)
-    mean = (given * outcome).sum(-2) / count
-    variance = (given * (outcome - mean[:, None]).square()).sum(-2) / (count - 1) / count
-    value = torch.cat([mean, mean - mean[:, :1]], -1)
-    half = stats.norm.isf(0.025) * torch.cat([variance, variance + variance[:, :1]], -1).sqrt()
-    return value - half, value + half
+def one_run(strategy: str, scenario: Scenario, seed: int) -> Counts:
+    rng, arms = np.random.default_rng(seed), range(len(scenario.effects))
+    features, size = [f"x{i}" for i in range(scenario.n_features)], scenario.batch_size
+    prices = pd.DataFrame({"arm": range(4), "cost": COST}) if scenario.budget else None
+    client = new_client(
+        STRATEGIES[strategy](batches=scenario.n_batches, features=features, arms=prices),
+        arms,
+        constraints=scenario.budget and [f"cost <= {scenario.budget}"],
+        seed=seed,
+    )
+    always = pd.Series(True, arms)
+    for batch in range(scenario.n_batches):
+        units = pd.DataFrame(rng.normal(size=(size, len(features))), columns=features)
+        given = client.get_next_batch(units.assign(unit_id=size * batch + np.arange(size)))
+        outcome = scenario.outcomes(units, batch, given["arm"].to_numpy(), rng)
+        client.attach_outcomes(given[["unit_id"]].assign(y=outcome))
+        truth = scenario.arm_means(batch / 2)
+        look = holds(client.estimate_effects(always_valid=True), truth)[1]
+        always[look.index] &= look
 
-
-def personalising_declared(log: list[Logged]) -> Tensor:
-    """Whether each batch's earlier policy beat its earlier best single arm, beyond the interval."""
-
-    def pieces() -> Iterator:
-        for batch, logged in enumerate(log[1:]):
-            personal = logged.prediction.argmax(-1)
-            single = logged.prediction.mean(-2, keepdim=True).argmax(-1).expand_as(personal)
-            yield None, batch, score_choices(logged, torch.stack([personal, single], -1))
-
-    values = estimate(pieces, differences_from(1, 2)[:1], paced_by=2)[None]
-    return (interval(values)[0][:, 2] > 0).double()
-
-
-def measure(log: list[Logged], scenario: Scenario) -> dict[str, Tensor]:
-    """Each figure's values, (n_runs, n_values)."""
-    n_arms = len(scenario.effects)
-    looks = [estimate_arms(log[:look]) for look in range(1, len(log) + 1)]
-    final, truth = looks[-1], true_targets(scenario, len(log))
-    ok = torch.where(final.whole_run, 0.0, torch.nan)
-    ours, naive = holds(interval(final), truth) + ok, holds(naive_interval(log), truth)
-    lifts = holds(lift(final)[1:], truth / truth[0].abs()) + ok
-    adjusted = torch.stack([holm(run) for run in p_value(final)[:, n_arms + 1 :]])
-    every_look = torch.stack(
-        [
-            holds(interval(look, always_valid=True), true_targets(scenario, count))
-            .where(look.whole_run, 1.0)
-            .nan_to_num(1.0)
-            for count, look in enumerate(looks, start=1)
-        ]
-    ).amin(0)
-    candidates = final.trusted[:, :n_arms]
-    winner = pick_winner(final, candidates)
-    _, *winner_ends = correct_for_selection(final, candidates, winner)
-    means, differences = slice(n_arms), slice(n_arms + 1, None)
-    return {
-        "means": ours[:, means],
-        "differences": ours[:, differences],
-        "lifts": lifts[:, differences] if scenario.binary else torch.nan * lifts[:, differences],
-        "any p_adjusted < 0.05": (adjusted < 0.05).any(-1, keepdim=True).double(),
-        "naive means": naive[:, means],
-        "naive differences": naive[:, differences],
-        "all looks": torch.cat([every_look[:, means], every_look[:, differences]], -1),
-        "winner": holds(tuple(winner_ends), truth[winner])[:, None],
-        "not ok": ours[:, means].isnan().double(),
-        "personalise": personalising_declared(log)[:, None],
+    means, differences = holds(client.estimate_effects(), truth)
+    winner = client.estimate_winner()
+    plain = client.get_log().groupby("arm")["y"].agg(["mean", "sem"]).reindex(arms)
+    error = (plain["mean"] - truth) - (plain["mean"] - truth)[0]
+    naive = (error.abs() <= 1.96 * np.hypot(plain["sem"], plain["sem"][0]))[1:]
+    checked = {
+        "means": means,
+        "differences": differences,
+        "naive": naive,
+        "all looks": always[1:],
+        "winner": holds(winner.to_frame().T.infer_objects(), truth)[0],
     }
-
-
-def study(strategy: str, scenario: Scenario, runs: int, seed: int = 0) -> dict[str, Tensor]:
-    rng = torch.Generator().manual_seed(seed)
-    sizes = [len(block) for block in torch.arange(runs).split(RUNS_AT_ONCE)]
-    blocks = [measure(simulate(strategy, scenario, size, rng), scenario) for size in sizes]
-    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
-
-
-def describe(figures: dict[str, Tensor]) -> dict[str, str]:
-    """Percentages with their standard errors, and the range over arms for our own intervals."""
-    row = {}
-    for name, values in figures.items():
-        by_run = 100 * values.nanmean(-1)
-        by_run = by_run[~by_run.isnan()]
-        if len(by_run) > 1:
-            row[name] = f"{100 * values.nanmean():.1f} ({by_run.std() / len(by_run) ** 0.5:.1f})"
-    by_arm = 100 * torch.cat([figures["means"], figures["differences"]], -1).nanmean(0)
-    return row | {"range over arms": f"{by_arm.min():.1f} to {by_arm.max():.1f}"}
+    found = {name: (held.sum(), len(held)) for name, held in checked.items()}
+    return found | {"ok": (len(means), len(arms))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--strategies", nargs="+", default=STRATEGIES, choices=STRATEGIES)
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--strategies", nargs="+", default=list(STRATEGIES), choices=STRATEGIES)
     parser.add_argument("--scenarios", nargs="+", default=list(SCENARIOS), choices=SCENARIOS)
     options = parser.parse_args()
-    rows = [
-        {"strategy": strategy, "scenario": name}
-        | describe(study(strategy, SCENARIOS[name], options.runs, options.seed))
-        for strategy in options.strategies
-        for name in options.scenarios
-    ]
+    rows, seeds = [], count(options.first)
+    for strategy in options.strategies:
+        runs = {
+            name: [one_run(strategy, SCENARIOS[name], next(seeds)) for _ in range(options.runs)]
+            for name in options.scenarios
+        }
+        runs["all"] = [run for found in runs.values() for run in found]
+        rows += [{"strategy": strategy, "case": name} | percentages(runs[name]) for name in runs]
     print(pd.DataFrame(rows).to_markdown(index=False))
 
 

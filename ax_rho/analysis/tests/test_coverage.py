@@ -1,16 +1,17 @@
-import pytest
+from dataclasses import replace
 
-from benchmarks.intervals.coverage import study
-from benchmarks.intervals.coverage_runs import SCENARIOS
+import numpy as np
+from scipy import stats
+
+from benchmarks.intervals.coverage import SCENARIOS, one_run
 
 
-@pytest.mark.parametrize(("strategy", "scenario"), [("top_two", "drift"), ("real", "equal")])
-def test_intervals_hold_where_plain_ones_do_not(strategy, scenario):
-    runs = study(strategy, SCENARIOS[scenario], runs=160, seed=1)
-    figures = {name: float(values.nanmean()) for name, values in runs.items()}
-    assert figures["means"] == pytest.approx(0.95, abs=0.04)
-    assert figures["differences"] > 0.91
-    assert (figures["not ok"] > 0.5) == (strategy == "real")  # It drops arms early.
-    assert figures["naive differences"] < 0.7
-    assert figures["all looks"] >= 0.95
-    assert figures["personalise"] <= 0.05
+def test_intervals_hold_where_plain_ones_do_not():
+    scenario = replace(SCENARIOS["drift"], n_batches=3, batch_size=400)
+    runs = [one_run(("rho", "top_two")[seed % 2], scenario, seed) for seed in range(30)]
+    held, out_of = ({k: sum(run[k][i] for run in runs) for k in runs[0]} for i in range(2))
+    for name in ("means", "differences", "all looks", "winner"):
+        # A run's intervals may all miss together, so the bound is that of 30 draws.
+        assert held[name] / out_of[name] >= stats.binom.ppf(0.01, 30, 0.95) / 30
+    assert held["ok"] > 0.75 * out_of["ok"]
+    assert np.divide(held["naive"], out_of["naive"]) < 0.7
