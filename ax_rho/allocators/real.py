@@ -12,7 +12,6 @@ from ax_rho.allocators.interface import NextBatch, Plan
 from ax_rho.allocators.real_forced import GapFilterPolicy, forced_rows_due, gap_from_errors
 from ax_rho.allocators.real_sampling import (
     FactorSamplingPolicy,
-    ProbingPolicy,
     arms_to_open,
     sampling_policy,
     tempered_spread,
@@ -22,16 +21,15 @@ from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.models.low_rank.arm_rows import Rows, joined
 from ax_rho.models.low_rank.enhancement import Estimate, is_small, real_estimate
-from ax_rho.models.low_rank.levels import has_fallen, is_surprising, level_change
+from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.model import (
     CHAIN,
     LowRankModel,
     all_rows,
-    as_of_now,
     rows_by_batch,
     section,
 )
-from ax_rho.models.low_rank.sampler import LARGEST_RANK, fit_low_rank
+from ax_rho.models.low_rank.sampler import LARGEST_RANK
 
 Exploration = Literal["posterior", "forced"]
 Memory = dict[str, Tensor]
@@ -40,8 +38,7 @@ FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 # A refit waits until the units have grown by a share that rises with its cost, up to a cap.
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
-RECENT_BATCHES = 8  # These are checked against the last fit, which waits only while they agree.
-PROBING_SHARE = 0.05  # of a batch is split evenly after outcomes have fallen
+RECENT_BATCHES = 4  # On either side of the last fit, which waits only while nothing has moved.
 
 
 def _fingerprint(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
@@ -65,16 +62,21 @@ def _growth(batch: NextBatch, by_batch: Mapping[int, Rows]) -> float:
     return float(now["fitted"][0] / then["fitted"][0])
 
 
-def _refit_due(batch: NextBatch, by_batch: Mapping[int, Rows], growth: float) -> bool:
+def _refit_due(batch: NextBatch, by_batch: Mapping[int, Rows]) -> bool:
     numbers = sum(rows.design.numel() for rows in by_batch.values())
     wait = min(MOST_GROWTH, numbers / NUMBERS_PER_GROWTH)
-    if wait < MOST_GROWTH / 10 or growth >= 1 + wait:
+    if wait < MOST_GROWTH / 10 or _growth(batch, by_batch) >= 1 + wait:
         return True
-    fitted = set(batch.memory["labels"].tolist())
-    if not (new := [rows for label, rows in by_batch.items() if label not in fitted]):
+    fitted = batch.memory["labels"].tolist()
+    if not (new := sorted(by_batch.keys() - fitted)):
         return False
-    learned = batch.memory["policy.mean"].to(batch.known) - batch.known
-    return bool(batch.memory["changing"]) or is_surprising(joined(new[-RECENT_BATCHES:]), learned)
+    if batch.memory["changing"]:
+        return True
+    rows = joined([by_batch[i] for labels in (fitted, new) for i in labels[-RECENT_BATCHES:]])
+    rows = replace(rows, batch=torch.isin(rows.batch, rows.batch.new_tensor(new)).long())
+    found = timeline_of(rows, batch.memory["policy.mean"].to(batch.known) - batch.known)
+    # The level counts too: the arm that has nearly every unit has no other to differ from.
+    return found is None or bool(found.drift.anything_moved)
 
 
 def _policy_fields(memory: Mapping[str, Tensor], like: Tensor) -> dict[str, Any]:
@@ -83,6 +85,24 @@ def _policy_fields(memory: Mapping[str, Tensor], like: Tensor) -> dict[str, Any]
 
 def _named(name: str, part: Memory) -> Memory:
     return {f"{name}.{key}": tensor for key, tensor in part.items()}
+
+
+def _sampling_state(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
+    """The policy for the model's belief, and the state from which its next fit starts."""
+    belief, rows = batch.belief, all_rows(by_batch)
+    assert belief.sampler is not None
+    rows_per_arm = float(belief.sampler["rows_per_arm"])
+    count = arms_to_open(rows, rows_per_arm, batch.n_units, batch.batches_left)
+    live = batch.live.to(rows.arm.device)
+    policy = vars(
+        sampling_policy(belief.posterior, belief.sampler["directions"], rows, count, live)
+    )
+    return {
+        **_fingerprint(batch, by_batch),
+        "changing": torch.tensor(belief.has_changed),
+        **_named(CHAIN, belief.sampler),
+        **_named("policy", {name: t for name, t in policy.items() if isinstance(t, Tensor)}),
+    }
 
 
 @codec.registered("Real")
@@ -120,39 +140,30 @@ class Real:
     def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         if not batch.observations.batches and self.exploration == "posterior":
             return batch.even_plan(stop_reason="no evidence yet")
-        small = is_small(len(batch.live), batch.known.shape[1], self.rank)
-        seen = batch.observations
-        if self.exploration == "forced" or (isinstance(batch.model, LowRankModel) and not small):
-            plan = self.plan_on_rows(batch, rows_by_batch(seen), generator)
-        else:
-            plan = self.plan_on_belief(batch, generator)
-        recent = seen.batches[seen.n_past_batches :][-RECENT_BATCHES:]
-        if batch.batches_left == 1 or not has_fallen(list(rows_by_batch(seen, recent).values())):
-            return plan
-        # A bad week, or has the leading arm got worse? Only the other arms can tell.
-        diagnostics = plan.diagnostics | {"probing_share": PROBING_SHARE}
-        return Plan(ProbingPolicy(plan.policy, PROBING_SHARE), diagnostics, plan.memory)
+        model = batch.model
+        is_low_rank = isinstance(model, LowRankModel) and not is_small(
+            len(batch.live), batch.known.shape[1], model.rank
+        )
+        if self.exploration == "forced" or is_low_rank:
+            return self.plan_on_rows(batch, rows_by_batch(batch.observations))
+        return self.plan_on_belief(batch, generator)
 
     def plan_on_belief(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         """Tempered Thompson sampling from a model that is not low rank."""
-        spread = tempered_spread(batch.batches_left, batch.belief.change_variance > 0)
+        spread = tempered_spread(batch.batches_left)
         exact = batch.belief.posterior
         exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
         return Plan(sampled_for(batch, exact, generator, coin=1.0), {"spread": spread})
 
-    def plan_on_rows(
-        self, batch: NextBatch, by_batch: Mapping[int, Rows], generator: torch.Generator
-    ) -> Plan:
+    def plan_on_rows(self, batch: NextBatch, by_batch: Mapping[int, Rows]) -> Plan:
         """The policy from a low-rank fit to each earlier batch's rows, given by its label."""
         if self.exploration == "forced":
             return self._published(batch, by_batch)
-        growth, memory = _growth(batch, by_batch), {}
-        if _refit_due(batch, by_batch, growth):
-            memory = self._refit(batch, by_batch, generator, thorough=growth > 1 + 2 * MOST_GROWTH)
+        memory = _sampling_state(batch, by_batch) if _refit_due(batch, by_batch) else {}
         state = memory or batch.memory
         policy = FactorSamplingPolicy(
             **_policy_fields(state, batch.known),
-            spread=tempered_spread(batch.batches_left, bool(state["changing"])),
+            spread=tempered_spread(batch.batches_left),
             rough=batch.n_units * len(batch.live) > MOST_PRECISE_SCORES,
         )
         diagnostics: dict[str, float | int | str] = {
@@ -162,43 +173,13 @@ class Real:
         }
         return Plan(policy, diagnostics, memory)
 
-    def _refit(
-        self,
-        batch: NextBatch,
-        by_batch: Mapping[int, Rows],
-        generator: torch.Generator,
-        thorough: bool,
-    ) -> Memory:
-        rows = all_rows(by_batch)
-        fit = fit_low_rank(
-            rows,
-            generator,
-            rank=self.rank,
-            noise_variance=self.noise_variance,
-            memory=section(batch.memory, CHAIN),
-            thorough=thorough,
-        )
-        change, known_by = level_change(rows, fit.belief.mean), rows.arm_weight
-        if change is not None:
-            fit = as_of_now(fit, change, generator)
-            known_by = known_by / (1 + known_by * change.variance / fit.noise_variance)
-        fit = replace(fit, belief=replace(fit.belief, mean=fit.belief.mean + batch.known))
-        count = arms_to_open(fit, rows.n_units, batch.n_units, batch.batches_left)
-        policy = vars(sampling_policy(fit, rows, count, batch.live.to(rows.arm.device), known_by))
-        return {
-            **_fingerprint(batch, by_batch),
-            "changing": torch.tensor(change is not None and change.step_variance > 0),
-            **_named(CHAIN, fit.memory),
-            **_named("policy", {name: t for name, t in policy.items() if isinstance(t, Tensor)}),
-        }
-
     def _published(self, batch: NextBatch, by_batch: Mapping[int, Rows]) -> Plan:
         labels = {label for label, report in batch.reports if report.get(FORCED)}
         forced = {label: rows for label, rows in by_batch.items() if label in labels}
         n_forced, n_units = (sum(r.n_units for r in part.values()) for part in (forced, by_batch))
         if n_forced < 2:
             return batch.even_plan(**{FORCED: 1})
-        is_due = _refit_due(batch, by_batch, _growth(batch, by_batch))
+        is_due = _refit_due(batch, by_batch)
         memory = self._two_estimates(batch, by_batch, forced) if is_due else {}
         state = memory or batch.memory
         rank = int(state["rank"])
@@ -228,15 +209,15 @@ class Real:
             "forced": screen.belief.mean + batch.known,
             "mean": overall.belief.mean + batch.known,
         }
-        if (change := level_change(rows, overall.belief.mean)) is not None:
-            means["mean"][:, 0] += change.shift
+        if (found := timeline_of(rows, overall.belief.mean)) is not None:
+            means["mean"][:, 0] += found.now.shift
             # The forced batches may be long past, so the filter takes its levels from now too.
             means["forced"][:, 0] += (means["mean"] - means["forced"]) @ rows.sample_design().mean(
                 0
             )
         return {
             **_fingerprint(batch, by_batch),
-            "changing": torch.tensor(change is not None),
+            "changing": torch.tensor(found is not None and bool(found.drift.effects_changed)),
             "rank": torch.tensor(overall.basis.shape[1]),
             "gap": torch.tensor(gap, dtype=torch.float64),
             **_named("all", overall.memory),

@@ -11,7 +11,7 @@ from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
 from ax_rho.data.tables import codec
 from ax_rho.linalg import by_row_blocks, quadratic_form
 from ax_rho.models.low_rank.arm_rows import Rows
-from ax_rho.models.low_rank.sampler import LowRankFit
+from ax_rho.models.posterior import Posterior
 
 LEAST_OPEN_ARMS = 4
 # Arms open slowly for this many rows a column, then ever faster: the subspace is found by
@@ -56,13 +56,21 @@ class FactorSamplingPolicy:
         outside = (design.square().sum(-1) - inside.square().sum(-1)).clamp_min(0)
         return quadratic_form(inside, self.covariance).addr_(outside, self.outside_variance)
 
-    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+    def _sampled_variance(self, design: Tensor) -> Tensor:
+        """`spread^2 c log(1 + v / noise)` for a variance v, where c leaves a typical v as it is.
+
+        The log is the information that a unit would give, so an unusual one is not spent on doubt
+        that it could not remove.
+        """
         variance = self.variance(design)
         if self.typical_variance is not None and self.noise_variance is not None:
             typical = self.typical_variance.clamp_min(1e-200)
             scale = typical / (typical / self.noise_variance).log1p()
             variance = variance.clamp_min_(0).div_(self.noise_variance).log1p_().mul_(scale)
-        variance = variance.mul_(self.spread**2).clamp_min_(1e-200)
+        return variance.mul_(self.spread**2).clamp_min_(1e-200)
+
+    def _log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
+        variance = self._sampled_variance(design)
         competing = self.open_arms
         if allowed is not None:
             competing = competing & allowed
@@ -71,9 +79,11 @@ class FactorSamplingPolicy:
         left_out = (~competing).to(design)
         mean = design @ self.mean.T
         top, leader = mean.add(left_out, alpha=BARRED).max(-1, keepdim=True)
+        # z = (leader's mean - arm's mean) / sd of that gap; an arm that is left out is far behind.
         gap = (top - mean).mul_((variance + variance.gather(-1, leader)).rsqrt_())
         gap = gap.clamp_min_(2 * CONTENDER_GAP * left_out).clamp_max_(1e30)
         gap = gap.float() if self.rough else gap
+        # A far arm's log chance, -z^2 / 2 - log(1 + z) - 2, is a little under the normal tail's.
         far = gap.square().div_(-2).sub_(2).clamp_min_(LEAST_LOG_CHANCE).sub_(gap.log1p())
 
         is_far = gap.clone().ge_(CONTENDER_GAP)
@@ -86,6 +96,7 @@ class FactorSamplingPolicy:
             sd = variance.gather(-1, near).sqrt_()
             log_near = log_chance_best(mean.gather(-1, near), sd, rough=self.rough)
             log_best = torch.zeros_like(far).scatter_(-1, near, log_near)
+        # With a weight of 0 or 1, lerp picks the integral or the tail.
         return log_best.clamp_min_(-(CONTENDER_GAP**2)).lerp_(far, is_far).to(design)
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
@@ -96,7 +107,7 @@ class FactorSamplingPolicy:
 @codec.registered("ProbingPolicy")
 @dataclass(frozen=True)
 class ProbingPolicy:
-    """A policy with a `share` of each unit's probability split evenly."""
+    """A policy with a `share` of each unit's probability split evenly; stored batches have it."""
 
     policy: Policy
     share: float
@@ -108,60 +119,59 @@ class ProbingPolicy:
         ).log_()
 
 
-def tempered_spread(batches_left: int | None, changing: bool = False) -> float:
+def tempered_spread(batches_left: int | None) -> float:
     """The multiple of the posterior's spread to sample with; `batches_left` counts this one.
 
     Exploring pays only through later batches, and the optimism that it warrants grows slowly
-    with their number. Where effects are `changing`, a dropped arm's past is no reason to hold back.
+    with their number.
     """
-    if batches_left is None or (changing and batches_left > 1):
+    if batches_left is None:
         return 1.0
     return min(1.0, max(LEAST_SPREAD, SPREAD_GROWTH * math.log(batches_left)))
 
 
 def arms_to_open(
-    fit: LowRankFit, n_units: float, batch_size: float, batches_left: int | None
+    rows: Rows, rows_per_arm: float, batch_size: float, batches_left: int | None
 ) -> int:
     """How many arms the run can afford to learn, as of the end of this batch.
 
     Rows spread over many unrelated arms teach little about any of them. The same rows on a
     few arms reveal the directions that all share, after which an arm needs only a few rows.
     """
-    reached, n_columns = n_units + batch_size, fit.belief.mean.shape[1]
-    count = reached * max(1, reached / (SLOW_ROWS_PER_COLUMN * n_columns)) / fit.rows_per_arm
+    reached, n_columns = rows.n_units + batch_size, rows.design.shape[1]
+    count = reached * max(1, reached / (SLOW_ROWS_PER_COLUMN * n_columns)) / rows_per_arm
     if batches_left is not None:
-        learnable = (n_units + batch_size * batches_left) / fit.rows_per_arm
+        learnable = (rows.n_units + batch_size * batches_left) / rows_per_arm
         count = min(count, LEARNING_SHARE * learnable, ROOT_FACTOR * math.sqrt(learnable))
     return max(LEAST_OPEN_ARMS, math.ceil(count))
 
 
-def open_arms(fit: LowRankFit, rows: Rows, count: int, live: Tensor) -> Tensor:
-    """The `count` most promising of the `live` arms: (n_arms,), bool."""
-    edge = rows.sample_design() @ (fit.belief.mean - fit.belief.mean.mean(0)).T
+def open_arms(mean: Tensor, sample: Tensor, count: int, live: Tensor) -> Tensor:
+    """The `count` most promising of the `live` arms for a `sample` of units: (n_arms,), bool."""
+    edge = sample @ (mean - mean.mean(0)).T
     promise = edge.quantile(PROMISE_QUANTILE, dim=0).where(live, -math.inf)
     return promise.argsort(descending=True, stable=True).argsort() < count
 
 
 def sampling_policy(
-    fit: LowRankFit, rows: Rows, count: int, live: Tensor, known_by: Tensor
+    posterior: Posterior, directions: Tensor, rows: Rows, count: int, live: Tensor
 ) -> FactorSamplingPolicy:
-    """Thompson sampling among `count` of the `live` arms, each `known_by` so many units' worth."""
-    directions = torch.linalg.qr(fit.chain.directions).Q
-    n_columns, n_directions = directions.shape
-    # What all arms share cannot change the winner.
-    deviations = fit.belief.deviations
-    deviations = deviations - torch.tensordot(known_by / known_by.sum(), deviations, 1)
-    inside = deviations @ directions
-    outside = (deviations.norm(dim=-1).square() - inside.square().sum(-1)).mean(-1).clamp_min(0)
+    """Thompson sampling among `count` of the `live` arms, from a posterior of shared factors."""
+    directions, sample = torch.linalg.qr(directions).Q, rows.sample_design()
+    (n_columns, n_directions), noise = directions.shape, posterior.noise_variance.mean()
+    # What all arms share cannot change the winner. It is taken from the arms that are best known:
+    # those with many units, unless time has put their level in doubt.
+    level_variance = (sample.mean(0) @ posterior.shared).square().sum(-1)
+    known_by = 1 / (noise / rows.arm_weight + level_variance)
+    loadings = posterior.shared.mT
+    loadings = loadings - torch.tensordot(known_by / known_by.sum(), loadings, 1)
+    inside = loadings @ directions
+    whole, within = (torch.linalg.matrix_norm(part).square() for part in (loadings, inside))
     policy = FactorSamplingPolicy(
-        mean=fit.belief.mean,
+        mean=posterior.mean,
         directions=directions,
-        covariance=inside.mT @ inside / inside.shape[1],
-        outside_variance=outside / max(1, n_columns - n_directions),
-        open_arms=open_arms(fit, rows, count, live),
+        covariance=inside.mT @ inside,
+        outside_variance=(whole - within).clamp_min(0) / max(1, n_columns - n_directions),
+        open_arms=open_arms(posterior.mean, sample, count, live),
     )
-    return replace(
-        policy,
-        noise_variance=directions.new_tensor(fit.noise_variance),
-        typical_variance=policy.variance(rows.sample_design()).mean(0),
-    )
+    return replace(policy, noise_variance=noise, typical_variance=policy.variance(sample).mean(0))

@@ -22,9 +22,8 @@ from ax_rho.data.observations import BatchRows, UnitRows
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.models.belief import LinearBelief, Observations
-from ax_rho.models.change import fit_changing
 from ax_rho.models.checkpoints import amounts_of
-from ax_rho.models.default import DefaultModel, basis_of
+from ax_rho.models.default import DefaultModel, basis_of, fit_in_time
 from ax_rho.models.fitting import model_of, observations_of
 from ax_rho.models.linear import statistics_of
 
@@ -151,7 +150,9 @@ class Learner:
         for runs in together:
             seen = self._observations(runs)
             if learns_shape and len(runs) > 1:
-                fitted = _without_shapes(seen, len(runs))
+                fitted = unstacked(
+                    fit_in_time(statistics_of(seen), structure=seen.structure), len(runs)
+                )
             else:
                 fitted = unstacked(model.fit(seen, generator), len(runs))
             if (sign := self.truths[0].problem.sign) != 1:
@@ -189,14 +190,3 @@ class Learner:
             return UnitRows(design, arms, outcomes, column("count"), column("variance"))
         keys = self.truths[runs[0]].keys(batch) if len(runs) == 1 else None
         return UnitRows(design, arms, outcomes, keys=keys)
-
-
-def _without_shapes(seen: Observations, count: int) -> Sequence[LinearBelief]:
-    """The default model's fit to `count` replications that show no curves and no heavy tails."""
-    fitted = fit_changing(statistics_of(seen), structure=seen.structure).now
-    # Those in which nothing changes were padded with empty factors, which would shift the draws.
-    used = fitted.shared.flatten(1, 2).any(1).flip(-1).cummax(-1).values.sum(-1).tolist()
-    return [
-        LinearBelief(replace(posterior, shared=posterior.shared[..., :n_factors]))
-        for posterior, n_factors in zip(unstacked(fitted, count), used, strict=True)
-    ]

@@ -82,9 +82,16 @@ class Evidence:
 
     @cached_property
     def memory(self) -> dict[str, Tensor]:
-        """What the allocator last kept. It is about the objective alone."""
+        """What the allocator had kept by the last of these batches, if they are the objective's.
+
+        What it keeps later is made from this evidence, and must not cause a second fit of it.
+        """
         is_objective = self.objective_weight is not None
-        return self.log.remembered(self.signature, self.until) if is_objective else {}
+        return self.log.remembered(self.signature, self._last_trial) if is_objective else {}
+
+    @cached_property
+    def _last_trial(self) -> int:
+        return max((batch.label for batch in self.batches), default=-1)
 
     @cached_property
     def version(self) -> tuple:
@@ -92,8 +99,9 @@ class Evidence:
         log = self.log
         rows = [(batch.label, batch.version) for batch in self.batches]
         # The warm start is part of it, so that a reloaded experiment gives the same answer.
-        warm = [b.index for b in log.batches if b.stored["memory"]] if self.memory else None
-        return rows, warm, warm and self.until, self.objective_weight, log.encoding, log.setup
+        kept = (b.index for b in log.batches if b.index <= self._last_trial and b.stored["memory"])
+        warm = list(kept) if self.memory else None
+        return rows, warm, self.objective_weight, log.encoding, log.setup
 
     @property
     def cache(self) -> Cache:

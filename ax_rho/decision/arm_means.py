@@ -25,7 +25,7 @@ from ax_rho.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.inference.sums import stack_sums
 from ax_rho.inference.two_way import fit_two_way, ratio
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.change import fit_changing
+from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import BUILT_IN, linear_belief, model_of, target_context
 from ax_rho.models.statistics import combine, summarise
 from ax_rho.models.structure import kernel_structure
@@ -232,5 +232,5 @@ def _over_batches(snapshot: Snapshot, batches: Iterable[UnitRows]) -> tuple[Tens
         if len(b.arm)
     ]
     structure = kernel_structure(snapshot.arms, snapshot.known_metrics)
-    fitted = fit_changing(combine(sums), structure=structure).now
+    fitted = fit_in_time(combine(sums), structure=structure).posterior
     return _at(LinearBelief(fitted), fitted.mean.new_ones(1))

@@ -17,6 +17,7 @@ from ax_rho.data.tables.encoding import Encoding
 from ax_rho.errors import InputError
 from ax_rho.linalg import by_row_blocks, pad_to
 from ax_rho.models.amounts import Amounts
+from ax_rho.models.change import Drift, Timeline
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.posterior import Posterior
@@ -30,6 +31,7 @@ ORDER_MARGIN = 1e-9
 
 codec.registered("Posterior")(Posterior)
 codec.registered("Amounts")(Amounts)
+codec.registered("Drift")(Drift)
 
 
 @runtime_checkable
@@ -199,8 +201,10 @@ class LinearBelief:
         bounds: The range that predictions are kept in. The posterior and its draws ignore it.
         amounts: What the metric's outcomes were mapped by before the fit, if heavy-tailed.
         seen: The mean of the basis's columns over the units with an outcome.
-        overall: The posterior averaged over the run, if effects have changed.
-        change_variance: Of an arm's step from one batch to the next; 0 if no change shows.
+        overall: The posterior averaged over the run, if the model lets effects change.
+        change_variance: Not used; stored beliefs have it.
+        drift: How the metric has moved between batches, if the model lets it.
+        sampler: The state in which the low-rank model left its sampler.
     """
 
     posterior: Posterior
@@ -210,10 +214,44 @@ class LinearBelief:
     seen: Tensor | None = None
     overall: Posterior | None = None
     change_variance: float = 0.0
+    drift: Drift | None = None
+    sampler: dict[str, Tensor] | None = None
+
+    @classmethod
+    def in_time(cls, steady: Posterior, found: Timeline | None) -> "LinearBelief":
+        """A fit that took effects to be `steady`, as corrected by the model of time."""
+        if found is None:
+            return cls(steady)
+        return cls(found.now(steady), overall=found.over_run(steady), drift=found.drift)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the data show that the differences between arms have moved during the run."""
+        return self.drift is not None and bool(self.drift.effects_changed.any())
 
     def over_run(self) -> "LinearBelief":
         """The belief of the effects averaged over the run, in place of those that hold now."""
         return replace(self, posterior=self.overall or self.posterior, overall=None)
+
+    def ahead(self, batches: int = 1) -> "LinearBelief":
+        """The belief of the means in a later batch, with the level that all arms will then share.
+
+        With 0 `batches`, it is of what lasts of the latest batch's.
+        """
+        if self.drift is None:
+            return self
+        return replace(self, posterior=self.drift.ahead(self.posterior, batches), drift=None)
+
+    def of_amounts(self, amounts: Amounts | None) -> "LinearBelief":
+        """For a fit to outcomes that `amounts` steadied: with the doubt that they hide."""
+        if amounts is None:
+            return self
+        doubts = amounts.arm_doubt, amounts.level_doubt
+        now, overall = (
+            self.posterior.widened(*doubts),
+            self.overall and self.overall.widened(*doubts),
+        )
+        return replace(self, posterior=now, overall=overall, amounts=amounts)
 
     def bounded(self, means: Tensor, design: Tensor, arm: Tensor | None = None) -> Tensor:
         """The posterior's `means` for the people of `design`, within the outcome's range."""
@@ -297,7 +335,7 @@ class LinearBelief:
             bounds=self.bounds and self.bounds.adjusted(scale, known),
             amounts=self.amounts and self.amounts.scaled(scale),
             overall=self.overall and adjust(self.overall),
-            change_variance=scale**2 * self.change_variance,
+            drift=self.drift and self.drift.scaled(scale),
         )
 
 

@@ -1,14 +1,13 @@
 """The default model: the linear one, with whatever else the data call for."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from ax_rho.data.tables import codec
-from ax_rho.models.amounts import Amounts
-from ax_rho.models.belief import Bounds, LinearBelief, Observations, require_small
-from ax_rho.models.change import ChangingFit, fit_changing
+from ax_rho.models.belief import LinearBelief, Observations, require_small
+from ax_rho.models.change import Cells, timeline
 from ax_rho.models.checkpoints import (
     amounts_of,
     bounds,
@@ -19,44 +18,45 @@ from ax_rho.models.checkpoints import (
 )
 from ax_rho.models.curves.basis import CurvedBasis, Curves
 from ax_rho.models.curves.learn import learn_curves
-from ax_rho.models.hierarchical import CurveTerms, Structure
+from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
-from ax_rho.models.posterior import Posterior
-from ax_rho.models.statistics import Statistics
+from ax_rho.models.statistics import Statistics, in_periods
 
 codec.registered("Curves")(Curves)
 codec.registered("CurvedBasis")(CurvedBasis)
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """All of a fit but its last step, `fit_changing`, which can take many data sets at once."""
+def fit_in_time(
+    data: Statistics,
+    *,
+    structure: Structure = DEFAULT_STRUCTURE,
+    past_batches: int = 0,
+    **options: Any,
+) -> LinearBelief:
+    """The model of `hierarchical.fit`, with its `options`, in which the arms' levels may move.
 
-    statistics: Statistics
-    structure: Structure
-    basis: CurvedBasis | None
-    amounts: Amounts | None
-    bounds: Bounds | None
+    Args:
+        data: Sums by arm and batch, oldest batch first, with any leading dimensions.
+        structure: The model's other terms.
+        past_batches: How many of the first batches come from another experiment.
 
-    def belief(self, fitted: ChangingFit) -> LinearBelief:
-        totals, now = self.statistics.gram[:, 0].sum(0), self._with_doubt(fitted.now)
-        return LinearBelief(
-            posterior=now,
-            basis=self.basis,
-            bounds=self.bounds,
-            amounts=self.amounts,
-            seen=None if self.basis is None else totals / totals[0],
-            overall=None if fitted.overall is fitted.now else self._with_doubt(fitted.overall),
-            change_variance=float(fitted.change_variance.max()),
-        )
-
-    def _with_doubt(self, posterior: Posterior) -> Posterior:
-        if self.amounts is None:
-            return posterior
-        level = torch.zeros_like(posterior.mean)
-        level[:, 0] = self.amounts.level_doubt**0.5
-        posterior = replace(posterior, shared=torch.cat([posterior.shared, level[..., None]], -1))
-        return posterior.widened(level.new_tensor(self.amounts.arm_doubt))
+    Example:
+        >>> from ax_rho.models.statistics import combine, summarise
+        >>> arm, noise = torch.arange(400) % 2, torch.arange(400).double().sin()
+        >>> batches = [
+        ...     summarise(torch.ones(400, 1).double(), arm, noise + gain * arm, 2)
+        ...     for gain in (-1, -1, -1, -1, 1, 1)
+        ... ]
+        >>> fitted = fit_in_time(combine(batches))
+        >>> [round(float(b.posterior.mean.diff(dim=0)), 1) for b in (fitted.over_run(), fitted)]
+        [-0.3, 1.0]
+    """
+    data, span = in_periods(data, past_batches)
+    steady = fit(data, structure=structure, past_batches=past_batches, **options)
+    if len(span) < 2:
+        return LinearBelief(steady)
+    cells = Cells.of(data, span, steady.mean, steady.noise_variance)
+    return LinearBelief.in_time(steady, timeline(cells, steady.batch_variance))
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,6 @@ class DefaultModel:
     def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
         if observations.prior is not None or not observations.batches:
             return LinearModel().fit(observations, generator)
-        prepared = self.prepare(observations)
-        fitted = fit_changing(
-            prepared.statistics,
-            structure=prepared.structure,
-            past_batches=observations.n_past_batches,
-            cautious=observations.cautious,
-        )
-        return prepared.belief(fitted)
-
-    def prepare(self, observations: Observations) -> Prepared:
         require_small(observations.n_arms, observations.encoding.width)
         basis, structure = basis_of(observations), observations.structure
         # A guardrail is a bound on the mean, large values and all.
@@ -91,7 +81,17 @@ class DefaultModel:
             structure = replace(structure, curves=tuple(terms))
         statistics = statistics_of(observations, basis, amounts)
         sample_ahead(observations)
-        return Prepared(statistics, structure, basis, amounts, bounds(observations))
+        fitted = fit_in_time(
+            statistics,
+            structure=structure,
+            past_batches=observations.n_past_batches,
+            cautious=observations.cautious,
+        )
+        totals = statistics.gram[:, 0].sum(0) if basis else None
+        seen = None if totals is None else totals / totals[0]
+        return replace(
+            fitted.of_amounts(amounts), basis=basis, bounds=bounds(observations), seen=seen
+        )
 
 
 def basis_of(observations: Observations) -> CurvedBasis | None:

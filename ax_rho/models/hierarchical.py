@@ -69,6 +69,8 @@ class Structure:
     arm_columns: tuple[int, ...] | None = None
     arm_effects: bool = True
     curves: tuple[CurveTerms, ...] = ()  # on the last columns, in order
+    # Multiplies the learned variances of the arms' effects, and of the terms that like arms share.
+    widening: float = 1.0
 
 
 DEFAULT_STRUCTURE = Structure()
@@ -136,6 +138,7 @@ class _Layout:
         self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
+        self.widening = structure.widening
         is_dear = structure.curves or n_arms * n_columns**3 > DEAR
         self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
 
@@ -355,5 +358,8 @@ def _learn(
         return replace(
             posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
         )
+    if layout.widening != 1:
+        widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
+        update = update_at(log_variance + widened * math.log(layout.widening), noise)
     assert update is not None
     return update.posterior

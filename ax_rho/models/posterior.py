@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import by_row_blocks, identity_like, inverse_root, quadratic_form
+from ax_rho.linalg import by_row_blocks, identity_like, inverse_root, pad_to, quadratic_form
 from ax_rho.models.statistics import Statistics, rows_by_arm
 
 
@@ -26,7 +26,7 @@ class Posterior:
     """
 
     mean: Tensor  # (..., n_arms, n_columns)
-    own: Tensor  # (..., n_arms, n_columns, n_columns or 0)
+    own: Tensor  # (..., n_arms, n_columns, n_columns or 0), upper triangular
     shared: Tensor  # (..., n_arms, n_columns, n_factors)
     noise_variance: Tensor  # (..., n_arms)
     batch_variance: Tensor  # (...,): of the effect of a batch not yet seen
@@ -67,14 +67,27 @@ class Posterior:
             shared=row @ self.shared,
         )
 
-    def widened(self, variance: Tensor) -> "Posterior":
-        """The same with `variance` (..., n_arms) added to each arm's level, and a square `own`."""
-        covariance = self.own @ self.own.mT
-        covariance[..., 0, 0] += variance
-        # Columns that the model leaves out have no variance, which a Cholesky factor needs.
-        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal.mul_(1 + 1e-12).add_(1e-60 * diagonal.amax(-1, keepdim=True) + 1e-300)
-        return replace(self, own=torch.linalg.cholesky(covariance))
+    def shifted(self, shift: Tensor) -> "Posterior":
+        """The same with `shift` (..., n_arms or 1) added to each arm's level."""
+        return replace(self, mean=self.mean + pad_to(shift[..., None], self.mean.shape[-1]))
+
+    def widened(
+        self, variance: Tensor | float, common: Tensor | float | None = None
+    ) -> "Posterior":
+        """With `variance` (..., n_arms) added to each arm's level, and `common` to all together."""
+        own, shared = self.own.clone(), self.shared
+        if own.shape[-1]:  # It is upper triangular, so its first variable moves the level alone.
+            own[..., 0, 0] = (own[..., 0, 0].square() + variance).sqrt()
+        else:  # The factors are a sampler's draws, and each gets a fixed pattern of noise.
+            shared, level = shared.clone(), shared[..., 0, :]
+            noise = torch.randn(level.shape, generator=torch.Generator().manual_seed(0)).to(level)
+            noise -= level * ((noise * level).sum(-1) / _row_squares(level))[..., None]
+            shared[..., 0, :] += noise * (variance / _row_squares(noise)).sqrt()[..., None]
+        if common is not None:
+            factor = torch.zeros_like(self.mean)
+            factor[..., 0] = torch.as_tensor(common).to(factor).sqrt()[..., None]
+            shared = torch.cat([shared, factor[..., None]], -1)
+        return replace(self, own=own, shared=shared)
 
     def times_covariance(self, weights: Tensor) -> Tensor:
         """The full covariance applied to weights (..., n_arms, n_columns) on the coefficients."""

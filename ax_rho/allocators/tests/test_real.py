@@ -10,6 +10,7 @@ from ax_rho.allocators.real_sampling import FactorSamplingPolicy
 from ax_rho.models.belief import LinearBelief
 from ax_rho.models.low_rank.draws import linear_posterior
 from ax_rho.models.low_rank.enhancement import is_small
+from ax_rho.models.low_rank.model import CHAIN, low_rank_belief, section
 from ax_rho.models.low_rank.tests.problems import contexts, low_rank_matrix, observe, randn, seeded
 
 
@@ -18,19 +19,20 @@ def plan(rows, allocator=None, **details):
     allocator, generator = allocator or Real(), seeded(len(rows))
     known = rows.design.new_zeros(rows.n_arms, rows.design.shape[1])
     given = {"live": torch.ones(rows.n_arms, dtype=torch.bool), "batches_left": None} | details
-    batch = NextBatch(
-        **given,
-        n_units=100,
-        known=known,
-        fit=lambda: LinearBelief(linear_posterior(rows)),
-        draw_sample=None,
-    )
+    small = is_small(*known.shape, None)
+
+    def fit():
+        if small:
+            return LinearBelief(linear_posterior(rows))
+        return low_rank_belief(rows, generator, memory=section(details.get("memory", {}), CHAIN))
+
+    batch = NextBatch(**given, n_units=100, known=known, fit=fit, draw_sample=None)
     if allocator.exploration == "posterior" and not len(rows):
         return batch.even_plan()
-    if allocator.exploration == "posterior" and is_small(*known.shape, None):
+    if allocator.exploration == "posterior" and small:
         return allocator.plan_on_belief(batch, generator)
     by_batch = {label: rows.subset(rows.batch == label) for label in rows.batch.unique().tolist()}
-    return allocator.plan_on_rows(batch, by_batch, generator)
+    return allocator.plan_on_rows(batch, by_batch)
 
 
 def play(allocator, matrix, n_batches, size=100):

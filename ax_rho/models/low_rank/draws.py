@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ax_rho.linalg import by_row_blocks
 from ax_rho.models.hierarchical import fit
-from ax_rho.models.low_rank.arm_rows import Rows, normal
+from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.posterior import Posterior
 from ax_rho.models.statistics import Statistics, summarise
 
@@ -27,23 +27,6 @@ class DrawnBelief:
             return (rows @ flat).square_().unflatten(-1, (n_arms, n_draws)).mean(-1)
 
         return by_row_blocks(compute, n_arms * n_draws, design)
-
-    def moved(
-        self,
-        shift: Tensor | float,
-        variance: Tensor | float,
-        common_variance: float = 0.0,
-        *,
-        generator: torch.Generator,
-    ) -> "DrawnBelief":
-        """With each arm's level shifted, and in more doubt: its own, and that common to all."""
-        n_arms, n_draws, _ = self.deviations.shape
-        draws = normal(generator, self.mean, n_draws, n_arms + 1)
-        draws = (draws - draws.mean(0)) / draws.std(0, correction=0)
-        mean, deviations = self.mean.clone(), self.deviations.clone()
-        mean[:, 0] += shift
-        deviations[..., 0] += (draws[:, 1:] * variance**0.5 + draws[:, :1] * common_variance**0.5).T
-        return DrawnBelief(mean, deviations)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The low-rank model: hundreds of arms and features that share a few factors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from ax_rho.data.observations import PAST, BatchRows, UnitRows
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.belief import LinearBelief, Observations, as_units
 from ax_rho.models.checkpoints import amounts_of, bounds
-from ax_rho.models.default import DefaultModel
+from ax_rho.models.default import DefaultModel, fit_in_time
 from ax_rho.models.low_rank.arm_rows import Rows, joined
 from ax_rho.models.low_rank.condense import condensed
-from ax_rho.models.low_rank.draws import linear_posterior
+from ax_rho.models.low_rank.draws import statistics_of
 from ax_rho.models.low_rank.enhancement import is_small
-from ax_rho.models.low_rank.levels import LevelChange, level_change
-from ax_rho.models.low_rank.sampler import LowRankFit, fit_low_rank
+from ax_rho.models.low_rank.levels import timeline_of
+from ax_rho.models.low_rank.sampler import fit_low_rank
 
 CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
 # A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
@@ -41,33 +42,26 @@ class LowRankModel:
         small = is_small(observations.n_arms, observations.encoding.width, self.rank)
         if (small and noise is None) or not observations.batches:
             return DefaultModel().fit(observations, generator)
-        # In the objective's own sign and unit, as the sampler that REAL plans with is.
+        # In the objective's own sign and unit, in which the noise is stated.
         rows, weight = all_rows(rows_by_batch(observations)), observations.weight or 1.0
-        rows, amounts = replace(rows, outcome=weight * rows.outcome), _amounts(observations)
+        rows = replace(rows, outcome=weight * rows.outcome)
         if small:
-            fitted = LinearBelief(linear_posterior(rows, noise))
+            data, past = statistics_of(rows), rows.past_batches
+            fitted = fit_in_time(data, past_batches=past, noise_variance=noise)
         else:
             memory = section(observations.memory, CHAIN)
-            fit = fit_low_rank(rows, generator, rank=self.rank, noise_variance=noise, memory=memory)
-            if amounts is not None:
-                doubts = weight**2 * amounts.arm_doubt, weight**2 * amounts.level_doubt
-                fit = replace(fit, belief=fit.belief.moved(0.0, *doubts, generator=generator))
-            drifts = len(observations.batches) > 1
-            fitted = LinearBelief(fit.summary(drifts))
-            if (change := level_change(rows, fit.belief.mean)) is not None:
-                fitted = LinearBelief(
-                    as_of_now(fit, change, generator).summary(drifts),
-                    overall=fitted.posterior,
-                    change_variance=change.step_variance,
-                )
+            fitted = low_rank_belief(
+                rows, generator, rank=self.rank, noise_variance=noise, memory=memory
+            )
         fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
-        return replace(fitted, bounds=bounds(observations), amounts=amounts)
+        return replace(fitted.of_amounts(_amounts(observations)), bounds=bounds(observations))
 
 
-def as_of_now(fit: LowRankFit, change: LevelChange, generator: torch.Generator) -> LowRankFit:
-    """The fit with the arms' levels as they are for the next batch."""
-    doubts = change.variance, change.common_variance
-    return replace(fit, belief=fit.belief.moved(change.shift, *doubts, generator=generator))
+def low_rank_belief(rows: Rows, generator: torch.Generator, **options: Any) -> LinearBelief:
+    """One run of `fit_low_rank`, with its `options`, as corrected by the model of time."""
+    fit = fit_low_rank(rows, generator, **options)
+    steady = fit.summary(drifts=len(rows.batch_weight) > 1)
+    return replace(LinearBelief.in_time(steady, timeline_of(rows, steady.mean)), sampler=fit.memory)
 
 
 def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -108,9 +102,7 @@ def _batch_rows(batch: BatchRows, width: int, amounts: Amounts | None) -> Rows:
     return rows.subset(by_key[rows.arm[by_key].argsort(stable=True)])
 
 
-def rows_by_batch(
-    observations: Observations, only: Sequence[BatchRows] | None = None
-) -> dict[int, Rows]:
+def rows_by_batch(observations: Observations) -> dict[int, Rows]:
     """Each batch's rows by its label, with heavy tails steadied, on the experiment's device.
 
     A large batch is a few rows for each arm, however many units it had.
@@ -125,8 +117,7 @@ def rows_by_batch(
             observations.device
         )
 
-    batches = observations.batches if only is None else only
-    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in batches}
+    return {b.label: kept.get(b.label, b.version, partial(read, b)) for b in observations.batches}
 
 
 def all_rows(by_batch: Mapping[int, Rows]) -> Rows:

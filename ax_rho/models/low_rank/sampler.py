@@ -22,6 +22,7 @@ FOUND = 2.0
 LEAST_SWEEPS, THOROUGH_SWEEPS, MOST_SWEEPS = 4, 12, 20
 FEW_ROWS_PER_UNKNOWN = 0.4
 COLD_SWEEPS = 30
+NEAR_GROWTH = 1.8  # A chain needs no burn-in until the rows have grown by this factor.
 KEPT_SWEEPS = 8
 LEAST_DRAWS, MOST_DRAWS, DRAWN_NUMBERS = 32, 256, 1 << 20
 
@@ -33,10 +34,17 @@ class LowRankFit:
     noise_variance: float
     # Rows that it takes to learn one more arm: few once the factors explain the arms.
     rows_per_arm: float
+    n_units: float
 
     @property
     def memory(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self.chain, field.name) for field in fields(Chain)}
+        """What the next fit starts from, and what REAL plans with besides the belief."""
+        like = self.chain.noise_variance
+        return {field.name: getattr(self.chain, field.name) for field in fields(Chain)} | {
+            "directions": self.chain.directions,
+            "rows_per_arm": like.new_tensor(self.rows_per_arm),
+            "n_units": like.new_tensor(self.n_units),
+        }
 
     def summary(self, drifts: bool = True) -> Posterior:
         """The draws as shared factors: their mean and covariance, without a matrix for each arm."""
@@ -72,7 +80,7 @@ def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:
 
 
 def _warm_chain(memory: dict[str, Tensor], data: RotatedRows) -> Chain:
-    chain = Chain(**{name: tensor.to(data.table) for name, tensor in memory.items()})
+    chain = Chain(**{field.name: memory[field.name].to(data.table) for field in fields(Chain)})
     # A ratio on today's grid lets the first sweep share its Gram matrix with the later ones.
     ratios, _ = gibbs.remainder_grid(data)
     nearest = ratios[(ratios / chain.remainder_ratio).log().abs().argmin()]
@@ -155,18 +163,18 @@ def fit_low_rank(
     rank: int | None = None,
     noise_variance: float | None = None,
     memory: dict[str, Tensor] | None = None,
-    thorough: bool = True,
 ) -> LowRankFit:
-    """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows.
-
-    Without `thorough` there is no burn-in, which suits a memory of nearly the same rows.
-    """
+    """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows."""
     data = RotatedRows(rows)
+    # A chain that met the same random numbers at every fit would stop moving.
+    seed = int(torch.randint(1 << 62, (), generator=generator)) + round(rows.n_units)
+    generator = torch.Generator().manual_seed(seed)
     if memory:
         chain = _warm_chain(memory, data)
         unknowns = len(chain.arm_variance) * (data.n_arms + data.n_columns)
         scarcity = min(1.0, FEW_ROWS_PER_UNKNOWN * unknowns / data.n_units)
-        least = THOROUGH_SWEEPS if thorough else LEAST_SWEEPS
+        is_near = rows.n_units <= NEAR_GROWTH * memory.get("n_units", 0)
+        least = LEAST_SWEEPS if is_near else THOROUGH_SWEEPS
         n_sweeps = max(least, round(MOST_SWEEPS * scarcity**2))
     else:
         chain, n_sweeps = _cold_chain(rows, data, rank), COLD_SWEEPS
@@ -195,4 +203,5 @@ def fit_low_rank(
         chain=chain,
         noise_variance=float(chain.noise_variance) * data.scale**2,
         rows_per_arm=sum(_rows_per_arm(data, *state) for state in kept) / len(kept),
+        n_units=rows.n_units,
     )

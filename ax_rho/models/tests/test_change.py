@@ -2,11 +2,13 @@ from dataclasses import fields
 
 import pytest
 import torch
+from torch.distributions import MultivariateNormal
 
 from ax_rho.data.prior import Prior
-from ax_rho.models import change, statistics
-from ax_rho.models.change import fit_changing
+from ax_rho.models import statistics
+from ax_rho.models.default import fit_in_time
 from ax_rho.models.hierarchical import fit
+from ax_rho.models.paths import Law, Likelihood, Paths
 from ax_rho.models.statistics import Statistics, combine, in_periods, summarise
 from ax_rho.models.tests.reference import F64, dense_covariance, normal, seeded
 
@@ -28,39 +30,50 @@ def gap(posterior):
     return float(posterior.mean[1, 0] - posterior.mean[0, 0]), float(variance.sqrt())
 
 
-def test_the_evidence_is_that_of_a_dense_gaussian():
-    generator, span = seeded(0), torch.tensor([3.0, 2, 1, 1], dtype=F64)
-    means, precision = normal(generator, 3, 4) / 5, 50 * normal(generator, 3, 4).exp()
-    steps = torch.tensor([0, 2.5, 1.5, 1], dtype=F64)
-    walk, time = steps.sqrt().expand(4, -1).tril(), steps.cumsum(0)
-    walking, wobbling = time.minimum(time[:, None]), torch.diag(1 / span)
-    own, left = change._by_arm(precision * means, precision, span, walk)
-    sizes = torch.tensor([[0.1], [0.05]], dtype=F64)
-    found = own.sum(-1) + change._shared_evidence(left.sum(-3), *sizes, walk, span)[:, 0]
+def test_the_paths_are_those_of_a_dense_gaussian():
+    generator = seeded(0)
+    means, precision = normal(generator, 3, 4), normal(generator, 3, 4).exp()
+    precision[2, 1] = 0
+    own = Law(normal(generator, 3, 4).square(), normal(generator, 3, 4).square())
+    shared = Law(normal(generator, 4).square(), torch.zeros(4, dtype=F64))
+    paths = Paths(Likelihood.of(means, precision), own, shared)
 
-    laws = [0 * walking, *(s**2 * law for law in (walking, wobbling) for s in change.SIZES)]
-    shared = torch.kron(torch.ones(3, 3, dtype=F64), 0.1**2 * walking + 0.05**2 * wobbling)
-    expected = torch.stack(
-        [
-            torch.distributions.MultivariateNormal(
-                torch.zeros(12, dtype=F64),
-                torch.block_diag(*[1 + law] * 3) + shared + torch.diag(1 / precision.flatten()),
-            ).log_prob(means.flatten())
-            for law in laws
-        ]
+    together = torch.eye(4, dtype=F64).repeat(3, 1)
+    own_prior = torch.block_diag(*own.covariance)
+    prior, seen = own_prior + together @ shared.covariance @ together.T, precision.flatten() > 0
+    noise, values = torch.diag(1 / precision.flatten()[seen]), means.flatten()[seen]
+    total = prior[seen][:, seen] + noise
+    with_signal, without = (MultivariateNormal(0 * values, c) for c in (total, noise))
+    evidence = paths.together.without(shared.covariance).constant[0, 0]
+    torch.testing.assert_close(evidence, with_signal.log_prob(values) - without.log_prob(values))
+
+    last = torch.eye(4, dtype=F64)[-1]
+    mean, variance, loadings = paths.levels(own.covariance, last, last)
+    gain = torch.linalg.solve(total, prior[seen][:, 3::4]).T
+    torch.testing.assert_close(mean, gain @ values)
+    torch.testing.assert_close(
+        variance.diag() + loadings @ paths.shared_covariance @ loadings.T,
+        prior[3::4, 3::4] - gain @ prior[seen][:, 3::4],
     )
-    torch.testing.assert_close(found - found[0], expected - expected[0])
+
+    score, information, cross = paths.step_terms()
+    steps = torch.block_diag(*[torch.ones(4, 4, dtype=F64).tril()] * 3)[seen]
+    dense = steps.T @ torch.linalg.solve(total, steps)
+    torch.testing.assert_close(score.flatten(), steps.T @ torch.linalg.solve(total, values))
+    torch.testing.assert_close(information.flatten(), dense.diagonal())
+    torch.testing.assert_close(cross.flatten(0, 1), dense @ together)
 
 
-def test_steady_effects_leave_the_fit_as_it_was():
+def test_steady_effects_leave_the_fit_nearly_as_it_was():
     runs = [sums_of([[0, 0.2, 0.1]] * 10, [[200] * 3] * 10, seed) for seed in range(20)]
-    ratios = [gap(fit_changing(data).now)[1] / gap(fit(data))[1] for data in runs]
-    assert sum(ratio == 1 for ratio in ratios) >= 14 and sum(ratios) / 20 < 1.15
+    fits = [fit_in_time(data) for data in runs]
+    ratios = [gap(b.posterior)[1] / gap(fit(data))[1] for b, data in zip(fits, runs, strict=True)]
+    assert not any(b.has_changed for b in fits) and sum(ratios) / 20 < 1.15
 
 
 def test_now_follows_a_change_and_overall_describes_the_run():
-    fitted = fit_changing(sums_of([[0.3, 0]] * 8 + [[0, 0.3]] * 4, [[1000, 1000]] * 12))
-    (now, sd), (overall, _) = gap(fitted.now), gap(fitted.overall)
+    fitted = fit_in_time(sums_of([[0.3, 0]] * 8 + [[0, 0.3]] * 4, [[1000, 1000]] * 12))
+    (now, sd), (overall, _) = gap(fitted.posterior), gap(fitted.overall)
     assert abs(now - 0.3) < 2 * sd < 0.4
     assert overall == pytest.approx(-0.1, abs=0.04)
 
@@ -68,28 +81,28 @@ def test_now_follows_a_change_and_overall_describes_the_run():
 def test_doubt_about_a_dropped_arm_grows():
     means = [[0.1 * t, 0, 0.15 * abs(t - 6)] for t in range(14)]
     counts = [[500, 500 * (t < 8), 500] for t in range(14)]
-    early, late = (gap(fit_changing(sums_of(means[:n], counts[:n])).now)[1] for n in (8, 14))
+    early, late = (gap(fit_in_time(sums_of(means[:n], counts[:n])).posterior)[1] for n in (8, 14))
     assert late > 1.3 * early
 
 
 def test_one_arm_may_change_while_the_leader_stays_still():
     data = sums_of([[0.3, 0]] * 8 + [[0.3, 0.8]] * 4, [[3000, 100]] * 12)
-    fitted = fit_changing(data)
-    assert gap(fit(data))[0] < 0.1 and gap(fitted.now)[0] > 0.3
-    assert fitted.change_variance[1] > 10 * fitted.change_variance[0]
+    fitted = fit_in_time(data)
+    assert gap(fit(data))[0] < 0.1 and gap(fitted.posterior)[0] > 0.3
+    assert fitted.has_changed
 
 
 @pytest.mark.parametrize("path", [lambda t: (0.1 * t, 0.1 * t), lambda t: (0, 0.3 * (-1) ** t)])
 def test_neither_a_shared_trend_nor_a_wobble_is_chased(path):
     means = [[path(t)[0], path(t)[1] + 0.1] for t in range(12)]
-    assert gap(fit_changing(sums_of(means, [[1000] * 2] * 12)).now)[0] == pytest.approx(
+    assert gap(fit_in_time(sums_of(means, [[1000] * 2] * 12)).posterior)[0] == pytest.approx(
         0.1, abs=0.05
     )
 
 
 def test_wobbles_leave_the_lasting_effect_in_doubt():
     data = sums_of([[0, 0.3 * (-1) ** t] for t in range(12)], [[1000] * 2] * 12)
-    assert gap(fit_changing(data).now)[1] > 3 * gap(fit(data))[1]
+    assert gap(fit_in_time(data).posterior)[1] > 3 * gap(fit(data))[1]
 
 
 def test_runs_fitted_together_are_fitted_as_if_alone():
@@ -97,12 +110,14 @@ def test_runs_fitted_together_are_fitted_as_if_alone():
     stacked = Statistics(
         *(torch.stack([getattr(r, f.name) for r in runs]) for f in fields(runs[0]))
     )
-    together = fit_changing(stacked)
-    assert together.change_variance.any(-1).tolist() == [False, True, True]
+    together = fit_in_time(stacked)
+    assert together.drift.effects_changed.tolist() == [False, True, True]
     for index, run in enumerate(runs):
-        alone = fit_changing(run).now
-        torch.testing.assert_close(together.now.mean[index], alone.mean)
-        torch.testing.assert_close(together.now.arm_covariance()[index], alone.arm_covariance())
+        alone = fit_in_time(run).posterior
+        torch.testing.assert_close(together.posterior.mean[index], alone.mean)
+        torch.testing.assert_close(
+            together.posterior.arm_covariance()[index], alone.arm_covariance()
+        )
 
 
 def targeted_run(n_batches=60):
@@ -147,6 +162,6 @@ def test_two_clicks_in_a_small_cell_are_no_change_even_when_only_means_are_given
         within = rate * (1 - rate) * count / (count - 1)
         rows = one.double().expand(4, 1), torch.arange(4), sign * rate
         by_mean.append(summarise(*rows, 4, count.double(), within))
-    exact, found = (fit_changing(combine(parts)).now.mean for parts in (by_unit, by_mean))
+    exact, found = (fit_in_time(combine(parts)).posterior.mean for parts in (by_unit, by_mean))
     assert (sign * found).argmax() < 2
     torch.testing.assert_close(found, exact, rtol=0, atol=1e-4)

@@ -80,7 +80,13 @@ def test_where_nothing_shows_the_model_is_the_linear_one():
         client = new_client(uniform_strategy(features=["age", "region"], model=model))
         run(client, 3, 500, y=lambda rows, rng: rng.normal(rows["age"] / 40 * (rows["arm"] == "B")))
         beliefs.append(belief_of(client))
-    assert codec.dumps(beliefs[0]) == codec.dumps(beliefs[1])
+    (default, linear), plain = (b.posterior for b in beliefs), beliefs[0]
+    assert plain.basis is None and plain.amounts is None and not plain.has_changed
+    # Time only adds to the arms' levels, and by less than the doubt that it adds.
+    assert torch.equal(default.mean[:, 1:], linear.mean[:, 1:])
+    steady, added = linear.arm_covariance(), default.arm_covariance() - linear.arm_covariance()
+    assert not added[:, 1:].any() and (added[:, 0, 0] < steady[:, 0, 0]).all()
+    assert ((default.mean - linear.mean)[:, 0].square() < added[:, 0, 0]).all()
 
 
 @pytest.mark.parametrize("objective", ["y", "-y", "y - cost"])
@@ -110,7 +116,7 @@ def test_a_new_best_arm_takes_the_traffic():
     assert (last["arm"] == "B").mean() > 0.8 and client.get_best_parameterization()[0]["arm"] == "B"
     fitted = belief_of(client)
     now, overall = (b.posterior.mean[1, 0] for b in (fitted, fitted.over_run()))
-    assert fitted.change_variance > 0 and now == pytest.approx(0.2, abs=0.03) and overall < now
+    assert fitted.has_changed and now == pytest.approx(0.2, abs=0.03) and overall < now
 
 
 @pytest.fixture(scope="module")

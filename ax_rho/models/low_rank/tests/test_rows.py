@@ -8,7 +8,7 @@ import torch
 from ax_rho.models.low_rank.arm_rows import joined
 from ax_rho.models.low_rank.condense import condensed
 from ax_rho.models.low_rank.enhancement import real_estimate
-from ax_rho.models.low_rank.levels import is_surprising, level_change
+from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.sampler import fit_low_rank
 from ax_rho.models.low_rank.tests.problems import low_rank_matrix, observe, randn, seeded
 from ax_rho.models.statistics import gram_by_arm
@@ -66,10 +66,11 @@ def test_a_moved_level_is_found_and_steady_ones_are_left_alone():
     generator = seeded()
     matrix = low_rank_matrix(generator, 10, 8)
     rows = observe(generator, matrix, 6000, n_batches=12)
-    assert level_change(rows, matrix) is None and not is_surprising(rows, matrix)
+    assert not timeline_of(rows, matrix).drift.anything_moved
 
     moved = replace(rows, outcome=rows.outcome + (rows.arm == 3) * (rows.batch >= 8))
     mean = fit_low_rank(moved, generator).belief.mean
-    now = mean[:, 0] + level_change(moved, mean).shift
+    found = timeline_of(moved, mean)
+    now = mean[:, 0] + found.now.shift
     assert float(now[3] - now[4:].mean()) == pytest.approx(1, abs=0.2)
-    assert is_surprising(moved.subset(moved.batch == 8), matrix)
+    assert found.drift.effects_changed
