@@ -9,7 +9,7 @@ from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.data.people import People
 from ax_rho.data.population import Enrolled, sample_sizes, target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.recommend import affordable_arms
+from ax_rho.decision.within import affordable_arms
 from ax_rho.limits.budgets import constraint_budgets
 from ax_rho.limits.guardrails import (
     Guardrail,
