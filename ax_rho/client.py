@@ -57,7 +57,7 @@ from ax_rho.batch.outcomes import Missing
 from ax_rho.batch.partitioned import merge as partitioned_outcomes
 from ax_rho.batch.partitioned.recommendations import recommend_lazily
 from ax_rho.batch.partitioned.units import PartitionedUnits
-from ax_rho.batch.policy import BatchPolicy
+from ax_rho.batch.policy import BatchPolicy, with_rare_labels
 from ax_rho.batch.retries import retried
 from ax_rho.data.batches import Batch, batches_of
 from ax_rho.data.goals import Goals
@@ -726,7 +726,8 @@ class BatchClient(Client):
             (600, 3)
         """
         snapshot = self._snapshot()
-        return assign.stored_policy(snapshot, snapshot.batch(trial_index))
+        batch = snapshot.batch(trial_index)
+        return with_rare_labels(assign.stored_policy(snapshot, batch), snapshot, batch)
 
     def export_policy(
         self, filepath: str | os.PathLike[str], trial_index: int | None = None
@@ -780,15 +781,15 @@ class BatchClient(Client):
             filepath: A name that ends in ".onnx" gives the whole policy, for onnxruntime: an input
                 for each feature, eligibility and cost column, and the output `arm_name`. With
                 ".sql" it is a shallow tree, as a `CASE` expression that gives `arm_name`.
-            people: For ONNX, those on whom outcome constraints are priced. By default they are the
-                strategy's `target`, or else the units enrolled.
+            people: Those on whom outcome constraints are priced, or a tree is grown. By default
+                they are the units enrolled; for constraints, the strategy's `target` comes first.
             tree_depth: For SQL, the most conditions on the way to an arm; by default 2.
 
         Raises:
             DataRequiredError: If there is no outcome yet.
             InfeasibleLimits: If no rule without a random draw meets the outcome constraints.
-            InputError: If a tree is asked for under outcome constraints, or a model of your own
-                cannot be traced.
+            InputError: If the file would split a cluster; if a tree would have to keep outcome
+                constraints or read a duration; or if a model of your own cannot be traced.
 
         Example:
             >>> client.export_recommendation("policy.onnx")

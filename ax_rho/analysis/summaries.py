@@ -10,22 +10,20 @@ from scipy import stats
 from torch import Tensor
 
 from ax_rho.analysis.health import by_batch_and_arm
-from ax_rho.analysis.wording import format_number, labelled
+from ax_rho.analysis.wording import labelled
 from ax_rho.batch.assign import stored_policy
+from ax_rho.data.bands import Bands
 from ax_rho.data.blocks import read_blocks
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.population import enrolled_context, target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.features import MAX_CATEGORIES, Feature
-from ax_rho.data.tables.frames import levels, numbers
 from ax_rho.decision.decision import decide
 from ax_rho.inference.tally import tally
 from ax_rho.limits.guardrails import guardrail_for
 
-SHOWN_FEATURES = 3
-SHOWN_LEVELS = 5
+SHOWN_FEATURES, SHOWN_GROUPS = 3, 4
 # A feature is shown if knowing it changes the likely arm of at least this share of the units.
 LEAST_SWAY = 0.05
 EVERYONE = "everyone"
@@ -100,53 +98,41 @@ def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor
 
 
 @once
-def segments_table(snapshot: Snapshot) -> pd.DataFrame:
-    """The `share` of each `segment` of a sample of units that is recommended each arm.
+def feature_bands(snapshot: Snapshot) -> list[Bands]:
+    """Each feature's groups, of ten people or more."""
+    people = sample_people(snapshot)
+    return [Bands.of(people[name], SHOWN_GROUPS) for name in snapshot.features if name in people]
 
-    Segments are levels of the few features that say most about the recommendation, if any do.
+
+def segments_table(snapshot: Snapshot) -> pd.DataFrame:
+    """The `share` of each `segment` of a sample of people that is recommended each arm.
+
+    Segments are groups by the few features that say most about the recommendation, if any do.
     """
-    units, _, arms = recommended_sample(snapshot)
+    people, _, arms = recommended_sample(snapshot)
     chosen, n_arms = arms.cpu().numpy(), len(snapshot.arms)
 
-    def joint_shares(segment: pd.Categorical) -> np.ndarray:
-        cells = segment.codes.astype(int) * n_arms + chosen
-        counts = np.bincount(cells, minlength=len(segment.categories) * n_arms)
-        return counts.reshape(-1, n_arms) / len(cells)
+    def counted(bands: Bands) -> pd.DataFrame:
+        codes, labels = bands.split(people[bands.name])
+        counts = np.bincount(codes * n_arms + chosen, minlength=len(labels) * n_arms)
+        table = pd.DataFrame(counts.reshape(-1, n_arms), labels).loc[list(bands.labels)]
+        return table.rename(lambda label: bands.described(label, snapshot.shown(bands.name)))
 
-    def sway(segment: pd.Categorical) -> float:
-        shares = joint_shares(segment)
-        return abs(shares - np.outer(shares.sum(1), shares.sum(0))).sum() / 2
+    def sway(counts: pd.DataFrame) -> float:
+        shares = counts.to_numpy() / len(chosen)
+        return abs(shares - np.outer(shares.sum(1), everyone / len(chosen))).sum() / 2
 
-    features = (f for f in snapshot.encoding.features if f.name in units)
-    ranked = sorted((_segments(f, units[f.name]) for f in features), key=sway, reverse=True)
-    telling = [segment for segment in ranked[:SHOWN_FEATURES] if sway(segment) >= LEAST_SWAY]
-    shown = [pd.Categorical([EVERYONE] * len(units)), *telling]
-    shares = np.concatenate([joint_shares(segment) for segment in shown])
-    row, arm = shares.nonzero()
+    everyone = np.bincount(chosen, minlength=n_arms)
+    ranked = sorted(map(counted, feature_bands(snapshot)), key=sway, reverse=True)
+    telling = [counts for counts in ranked[:SHOWN_FEATURES] if sway(counts) >= LEAST_SWAY]
+    shown = pd.concat([pd.DataFrame([everyone], [EVERYONE]), *telling])
+    counts = shown.to_numpy()
+    row, arm = counts.nonzero()
     return pd.DataFrame(
         {
-            "segment": np.concatenate([segment.categories for segment in shown])[row],
+            "segment": shown.index[row],
             "arm_name": np.array(snapshot.arms.names)[arm],
             "arm": labelled(snapshot, arm),
-            "share": shares[row, arm] / shares.sum(1)[row],
+            "share": counts[row, arm] / counts.sum(1)[row],
         }
     )
-
-
-def _segments(feature: Feature, column: pd.Series) -> pd.Categorical:
-    """Thirds of a number's range of units, or a category's commonest levels."""
-    name = feature.name
-    if feature.is_number and column.nunique() > SHOWN_LEVELS:
-        values = numbers(column)
-        cuts = np.unique(np.nanquantile(values, [1 / 3, 2 / 3], method="lower"))
-        first, last = format_number(cuts[0]), format_number(cuts[-1])
-        middle = [f"{first} < {name} ≤ {last}"] * (len(cuts) - 1)
-        labels = [f"{name} ≤ {first}", *middle, f"{name} > {last}", f"{name} missing"]
-        codes = np.where(np.isnan(values), len(labels) - 1, np.searchsorted(cuts, values))
-    else:
-        codes, found = levels(column, MAX_CATEGORIES)
-        labels = [f"{name} = {label}" if label else f"{name} missing" for label in found]
-        common = np.argsort(-np.bincount(codes), kind="stable")[:SHOWN_LEVELS]
-        codes = np.where(np.isin(codes, common), codes, len(labels))
-        labels.append(f"{name}: other")
-    return pd.Categorical.from_codes(codes, labels).remove_unused_categories()

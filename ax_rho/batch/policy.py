@@ -3,19 +3,24 @@
 import json
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from ax_rho.allocators.interface import Policy, SoftmaxPolicy
-from ax_rho.data.batches import FORMAT
-from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.batches import FORMAT, Batch, BatchPart
+from ax_rho.data.log import Log, each_part
+from ax_rho.data.people import Group, People, PeopleReader
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import select
+from ax_rho.data.tables.features import Factor
+from ax_rho.data.tables.frames import levels, select
 from ax_rho.data.tables.rounding import Rounded
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
 from ax_rho.files import write_json
 from ax_rho.limits.budgets import Budget
@@ -42,6 +47,7 @@ class BatchPolicy:
     budgets: tuple[Budget, ...]
     offered: Tensor  # (n_arms,): the arms in use in this batch
     bits: int = 64  # that each probability is rounded to
+    rare: tuple[Group, ...] = ()  # labels that too few people have for a file to name them
 
     def rounded(
         self, read: Callable[[], Iterable[Tensor]], n_units: int, device: torch.device
@@ -101,17 +107,48 @@ class BatchPolicy:
         return pd.DataFrame(list(self.arm_parameters), pd.Index(self.arm_names, name="arm_name"))
 
     def save(self, filepath: str | os.PathLike[str]) -> None:
-        """Write the policy as JSON. It holds category labels and coefficients, but no rows.
+        """Write the policy as JSON. It holds coefficients and common labels, but nobody's row.
 
         Args:
             filepath: Where to write. A file already there is replaced in one step.
 
+        Raises:
+            InputError: If a release before 0.3.0 made the policy, and people could be read from it.
+
         Example:
             >>> client.get_policy().save("policy.json")
         """
-        policy = json.loads(codec.dumps(self))
+        text = codec.dumps(self._without_rare_labels())
+        if '"class":"Curves"' in text and any(f.legacy for f in self.reader.encoding.features):
+            raise InputError(
+                "An earlier release made this policy, and its curves may hold single people's "
+                "features. Export the policy of a batch that is assigned from now on."
+            )
+        policy = json.loads(text)
         checksum = zlib.crc32(json.dumps(policy, separators=(",", ":"), sort_keys=True).encode())
         write_json({"format": FORMAT, "crc32": checksum, "policy": policy}, filepath)
+
+    def _without_rare_labels(self) -> "BatchPolicy":
+        """A copy that takes the `rare` labels for ones that it has never seen."""
+        # No text folds to a label with a capital.
+        hidden: dict[Factor, str] = {pair: f"(Rare {n})" for n, pair in enumerate(self.rare)}
+        encoding, priced = self.reader.encoding, self.prices.by_group
+        features = tuple(
+            replace(f, labels=tuple(hidden.get((f.name, x), x) for x in f.labels))
+            if f.legacy
+            else f
+            for f in encoding.features
+        )
+        kept = {factor for feature in features for factor in feature.factors}
+        columns = tuple(
+            tuple(pair if pair in kept else (pair[0], hidden.get(pair, pair[1])) for pair in column)
+            for column in encoding.columns
+        )
+        reader = replace(
+            self.reader, encoding=replace(encoding, features=features, columns=columns)
+        )
+        prices = replace(self.prices, by_group={g: priced[g] for g in priced if g not in hidden})
+        return replace(self, reader=reader, prices=prices, rare=())
 
     @staticmethod
     def load(filepath: str | os.PathLike[str]) -> "BatchPolicy":
@@ -144,6 +181,25 @@ class BatchPolicy:
             if zlib.crc32(text.encode()) != stored["crc32"]:
                 raise DamagedStateError(f"Cannot read {source}: it does not match its checksum.")
             return codec.loads(text)
+
+
+def with_rare_labels(policy: BatchPolicy, log: Log, batch: Batch) -> BatchPolicy:
+    """The policy, knowing which of its shares' groups, or of an old release's labels, are rare."""
+    common = {factor for feature in log.encoding.features for factor in feature.factors}
+    old = (f for f in policy.reader.encoding.features if f.legacy and not f.is_number)
+    rare = [(f.name, x) for f in old for x in f.labels if x and (f.name, x) not in common]
+    columns = {column for column, _ in policy.prices.by_group}
+
+    def sizes(part: BatchPart) -> Counter[Group]:
+        found: Counter[Group] = Counter()
+        for name in columns:
+            codes, labels = levels(part.units[name])
+            found.update({(name, x): n for x, n in zip(labels, np.bincount(codes), strict=True)})
+        return found
+
+    size = sum(each_part(sizes, batch.parts if columns else []), Counter())
+    rare += [group for group in policy.prices.by_group if size[group] < FEWEST_PEOPLE]
+    return replace(policy, rare=tuple(dict.fromkeys(rare)))
 
 
 def fixed_shares(weights: Tensor) -> Policy:

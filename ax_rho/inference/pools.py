@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ax_rho.data.bands import Bands
 from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.log import Log
 from ax_rho.data.tables.frames import levels, select
@@ -92,7 +93,7 @@ class Effects:
 
 
 def estimate_pools(
-    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str] = ()
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str | Bands] = ()
 ) -> dict[Key, list[Effects]]:
     """Each pool's estimates, in exactly one of the `Effects` of each measure and group.
 
@@ -110,7 +111,7 @@ def estimate_pools(
 
 
 def _by_population(
-    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str]
+    log: Log, measures: Mapping[str, Measure], pools: Pools, by: Sequence[str | Bands]
 ) -> dict[Key, list[Effects]]:
     everyone = torch.zeros(len(log.arms), dtype=torch.bool)
     positions, found = torch.arange(len(pools)), {}
@@ -158,7 +159,7 @@ def _estimate(
     log: Log,
     measures: Mapping[str, Measure],
     pools: Pools,
-    by: Sequence[str],
+    by: Sequence[str | Bands],
     open_to: Tensor,
 ) -> dict[Key, Estimates]:
     """Estimates over the units to whom all the arms of the mask `open_to` were open."""
@@ -192,19 +193,20 @@ def _estimate(
     return {key: ready[key[0]].finished(key[1], found) for key, found in run(ready).items()}
 
 
-def _split(block: LoggedUnits, by: Sequence[str]) -> Iterator[tuple[Group, LoggedUnits]]:
+def _split(block: LoggedUnits, by: Sequence[str | Bands]) -> Iterator[tuple[Group, LoggedUnits]]:
     if len(block.arm) == 0:
         return
     if not by:
         yield (), block
         return
-    column = select(block.units, [], "units", by[:1])
-    if by[0] not in column:
+    name = by[0].name if isinstance(by[0], Bands) else by[0]
+    if name not in (table := select(block.units, [], "units", [name])):
         raise InputError(
-            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {by[0]!r}. "
+            f"Trial {block.trial_index} stored the columns {list(block.units)}, and not {name!r}. "
             "Columns are stored with get_next_batch(units, keep=[...])."
         )
-    codes, labels = levels(column[by[0]].reindex(block.units.index), MAX_GROUPS)
+    column = table[name].reindex(block.units.index)
+    codes, labels = by[0].split(column) if isinstance(by[0], Bands) else levels(column, MAX_GROUPS)
     for code, label in enumerate(labels):
         for others, rows in _split(block.take(np.flatnonzero(codes == code)), by[1:]):
             yield (label, *others), rows

@@ -16,6 +16,7 @@ from ax_rho.analysis.cards.targeting import (
     GainCurveCard,
     LowRankCard,
     PolicyValueCard,
+    RespondersCard,
     SegmentsCard,
 )
 from ax_rho.analysis.report.names import with_names
@@ -35,6 +36,7 @@ __all__ = [
     "LowRankCard",
     "PolicyValueCard",
     "ProbabilityBestCard",
+    "RespondersCard",
     "SegmentsCard",
     "SharesCard",
 ]
@@ -42,6 +44,7 @@ __all__ = [
 IN_ORDER = (
     DecisionCard,
     EffectsCard,
+    RespondersCard,
     PolicyValueCard,
     SegmentsCard,
     GainCurveCard,

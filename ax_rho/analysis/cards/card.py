@@ -3,6 +3,7 @@
 import copy
 import html
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from ax_rho.data.holdout import steps_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.errors import InputError
 
+SIGNIFICANCE = 0.05
 # What a card needs, and what to say when it is lacking.
 Need = tuple[Callable[[Snapshot], object], str]
 UNITS: Need = (lambda snapshot: snapshot.batches, "No batch of units has been assigned yet.")
@@ -84,7 +86,8 @@ class ExperimentAnalysis(Analysis):
     ) -> AnalysisCard:
         # Ax writes titles into its HTML as they are, and ours hold users' names for things.
         title, finding = html.escape(title, quote=False), html.escape(finding.strip(), quote=False)
-        table = (look or Look()).on(pd.DataFrame() if table is None else table)
+        look = replace(look or Look(), names=self._shared.display_names if self._shared else {})
+        table = look.on(pd.DataFrame() if table is None else table)
         if figure is None:
             return self._create_analysis_card(title, finding, table)
         return create_plotly_analysis_card(type(self).__name__, title, finding, table, figure)

@@ -1,9 +1,17 @@
 """The cards on what each arm does, and on which is best."""
 
+import numpy as np
 import pandas as pd
 from ax.core.analysis_card import AnalysisCard, AnalysisCardBase
 
-from ax_rho.analysis.cards.card import EVIDENCE, OUTCOMES, ExperimentAnalysis, name_of, scale_of
+from ax_rho.analysis.cards.card import (
+    EVIDENCE,
+    OUTCOMES,
+    SIGNIFICANCE,
+    ExperimentAnalysis,
+    name_of,
+    scale_of,
+)
 from ax_rho.analysis.effects import DIFFERENCE, LIFT, MEAN, effects_table, objective_as_stated
 from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.figures import Panel
@@ -14,11 +22,9 @@ from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.decision import decide
 
-SIGNIFICANCE = 0.05
-
 
 class EffectsCard(ExperimentAnalysis):
-    """For each metric, the table of `estimate_effects`, best arm first.
+    """For each metric, the table of `estimate_effects`, best arm first, or doses in order.
 
     Args:
         always_valid: Widen the intervals so that they hold when read after every batch.
@@ -39,11 +45,15 @@ class EffectsCard(ExperimentAnalysis):
         if metric != objective:
             sign = -1 if snapshot.experiment.metrics[metric].lower_is_better else 1
         labels = dict(zip(snapshot.arms.names, arm_labels(snapshot), strict=True))
-        rank = (-sign * table["mean"]).where(table["ci_low"].notna())
-        table = table.loc[rank.sort_values().index].reset_index(drop=True)
+        rank, doses = (-sign * table["mean"]).where(table["ci_low"].notna()), _doses(snapshot)
+        best = table["arm_name"][rank.sort_values().index[0]]
+        rank = rank if doses is None else table["arm_name"].map(doses)
+        table = table.loc[rank.sort_values(kind="stable").index].reset_index(drop=True)
         base, is_rate = table["reference_arm_name"][0], scale_of(snapshot, metric).is_rate
-        title, note = f"Effects on {metric}", table["note"][0]
-        look = Look([*LIFT, *(MEAN + DIFFERENCE) * is_rate])
+        if not (table.loc[table["arm_name"] == base, "ci_low"] > 0).all():
+            table = table.drop(columns=LIFT)  # A percentage of a loss, or of nothing, misleads.
+        name, note = snapshot.shown(metric), table["note"][0]
+        title, look = f"Effects on {name}", Look([*LIFT, *(MEAN + DIFFERENCE) * is_rate])
         if table["ci_low"].isna().all():
             return self._card(title, f"No arm has enough data yet. {note}", table, look=look)
 
@@ -54,19 +64,43 @@ class EffectsCard(ExperimentAnalysis):
         shown, kept = table, [base]
         if metric == objective:
             kept.append(leader := snapshot.arms.names[winner_of(snapshot).arm])
-            if leader != table["arm_name"][0] and not snapshot.goals.constraints:
-                finding += f" These are averages over the run; {quoted(labels[leader])} is expected"
-                finding += " to do best from now on."
-        if len(table) > figures.MAX_ROWS:
+            if leader != best and not snapshot.goals.constraints:
+                finding += f" With all that is known of the arms, {quoted(labels[leader])} is"
+                finding += " expected to do best from now on."
+        if len(table) > figures.MAX_ROWS and doses is None:
             is_kept = table["arm_name"].isin(kept)
             shown = table[is_kept | ((~is_kept).cumsum() <= figures.MAX_ROWS - is_kept.sum())]
             finding += " The plot shows the best arms, and the table all."
         against = Panel(f"Difference from {rival}", DIFFERENCE, is_rate)
-        if shown["lift_low"].notna().equals(shown["difference_low"].notna()):
+        if "lift" in shown and shown["lift_low"].notna().equals(shown["difference_low"].notna()):
             against = Panel(f"Lift over {rival}", LIFT, True)
-        panels = [Panel(metric if is_rate else f"Mean {metric}", MEAN, is_rate), against]
-        figure = figures.intervals_figure(shown, shown["arm_name"].map(labels), panels)
+        panels = [Panel(name if is_rate else f"Mean {name}", MEAN, is_rate), against]
+        arms = shown["arm_name"]
+        if doses is None:
+            figure = figures.intervals_figure(shown, arms.map(labels), panels)
+        else:
+            dose = arms.map(doses).rename(snapshot.shown(snapshot.arms.varying[0]))
+            figure = figures.dose_figure(shown, arms.map(labels), dose, panels)
         return self._card(title, f"{finding} {note}", table, figure, look)
+
+
+def _doses(snapshot: Snapshot) -> dict[str, float] | None:
+    """Each arm's place on a line, by its name, if the arms differ in one ordered parameter."""
+    arms = snapshot.arms
+    if len(arms.varying) != 1 or not arms.is_ordered(name := arms.varying[0]) or len(arms) < 3:
+        return None
+    parameter, values = arms.space.parameters[name], arms.table[name]
+    if not parameter.is_numeric:
+        places = values.map(
+            {value: at for at, value in enumerate(getattr(parameter, "values", ()))}
+        )
+    else:
+        places = values.astype(float)
+        if getattr(parameter, "log_scale", False):
+            places = np.log(places.where(places > 0))
+    # A status quo that is off the scale comes first, a step apart.
+    step = (places.max() - places.min()) / len(places) or 1
+    return dict(zip(arms.names, places.fillna(places.min() - step), strict=True))
 
 
 def _count_of_differences(table: pd.DataFrame, reference: str) -> str:

@@ -10,6 +10,7 @@ from ax_rho.analysis.cards.card import UNITS, ExperimentAnalysis, name_of
 from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.formats import Look, plain
 from ax_rho.analysis.summaries import limits_table, shares_table
+from ax_rho.data.headcount import n_people
 from ax_rho.data.log import once
 from ax_rho.data.snapshot import Snapshot
 
@@ -22,12 +23,15 @@ class SharesCard(ExperimentAnalysis):
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         table = shares_table(snapshot)
-        planned, n_units = table["planned_share"], table["n_units"].sum()
-        finding, figure = f"The {n_units:,} people were divided evenly among the arms.", None
+        planned, n_units, count = table["planned_share"], table["n_units"].sum(), n_people(snapshot)
+        whom = f"{count:,} people"
+        if count < n_units:
+            whom = f"{n_units:,} turns of {whom}"
+        finding, figure = f"The {whom} were divided evenly among the arms.", None
         if planned.max() > ABOUT_EVEN * planned.min():
             most = table.groupby(table["arm"].cat.codes)["n_units"].sum()
             finding = (
-                f"Of {n_units:,} people, the most went to {name_of(snapshot, int(most.idxmax()))}: "
+                f"Of the {whom}, the most went to {name_of(snapshot, int(most.idxmax()))}: "
                 f"{most.max() / n_units:.0%}. All results allow for uneven shares."
             )
             figure = figures.shares_figure(table) if len(snapshot.batches) > 1 else None
@@ -78,7 +82,7 @@ class HealthChecks(ExperimentAnalysis):
         cards: list[AnalysisCard] = []
         for title, found in health_findings(snapshot).items():
             message = html.escape(found.message, quote=False)
-            table = Look(["share", "tiny_share"]).on(found.table)
+            table = Look(["share", "tiny_share"], names=snapshot.display_names).on(found.table)
             parts = health.CHECKS[title].__name__, title, message, table, found.status
             cards.append(create_healthcheck_analysis_card(*parts))
         return self._group("Health checks", cards)

@@ -9,19 +9,22 @@ from ax_rho.analysis.cards.card import (
     EVIDENCE,
     FEATURES,
     SCORED,
+    SIGNIFICANCE,
     UNITS,
     ExperimentAnalysis,
     Need,
+    name_of,
     scale_of,
     with_ends,
 )
-from ax_rho.analysis.effects import MEAN, cost_metric
+from ax_rho.analysis.effects import DIFFERENCE, MEAN, cost_metric, objective_as_stated
 from ax_rho.analysis.gain_curve import gain_curve
 from ax_rho.analysis.low_rank_tables import low_rank_tables
 from ax_rho.analysis.policy_value import NothingToScore, PolicyValue, policy_value
 from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.figures import Panel
 from ax_rho.analysis.report.formats import Look, quoted
+from ax_rho.analysis.responders import TOGETHER, reference_arm, responders_table
 from ax_rho.analysis.summaries import EVERYONE, segments_table
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.holdout import steps_of
@@ -65,8 +68,8 @@ def personalising(snapshot: Snapshot) -> str:
     verdict = "It has not been shown to pay"
     if gain.min() * gain.max() > 0:
         verdict = "It pays" if value.helps else "It does not pay"
-    size = scale_of(snapshot).difference(*gain)
-    return f"{verdict}. Against the {rival}, it changes {row['metric_name']} by {size}."
+    size, metric = scale_of(snapshot).difference(*gain), snapshot.shown(row["metric_name"])
+    return f"{verdict}. Against the {rival}, it changes {metric} by {size}."
 
 
 def recommended_mix(snapshot: Snapshot) -> str:
@@ -93,7 +96,7 @@ class PolicyValueCard(ExperimentAnalysis):
             return self._card(title, finding)
         table = value.table
         rates = MEAN + with_ends("over_best_arm", "over_status_quo", "over_policy")
-        look, metric = Look(rates * scale.is_rate), table["metric_name"][0]
+        look, metric = Look(rates * scale.is_rate), snapshot.shown(table["metric_name"][0])
         if not value.helps:
             return self._card(title, finding, table, look=look)
         panels = [
@@ -123,8 +126,8 @@ class SegmentsCard(ExperimentAnalysis):
         title, figure = "Who gets which arm", None
         try:
             table = segments_table(snapshot)
-        except InfeasibleLimits as reason:
-            return self._card(title, str(reason))
+        except InfeasibleLimits:
+            return self._card(title, "No choice of arms is known to keep the limits.")
         finding, value = (
             f"The model would give {recommended_mix(snapshot)}.",
             scored_policy(snapshot),
@@ -135,6 +138,35 @@ class SegmentsCard(ExperimentAnalysis):
             finding += " These features sway its choice most."
             figure = figures.segments_figure(table)
         return self._card(title, finding, table, figure, Look(["share"]))
+
+
+class RespondersCard(ExperimentAnalysis):
+    """An arm's `difference` from the status quo in each `group` of the features that may matter."""
+
+    needs = (SCORED, FEATURES)
+
+    def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
+        title, table, scale = "Who responds", responders_table(snapshot), scale_of(snapshot)
+        metric = snapshot.shown(objective_as_stated(snapshot)[0])
+        look, clear = Look(DIFFERENCE * scale.is_rate), table[table["p_adjusted"] < SIGNIFICANCE]
+        if clear.empty:
+            finding = f"No feature is shown to change what an arm does to {metric}."
+            return self._card(title, finding, table, look=look)
+        sentences, rival = [], name_of(snapshot, reference_arm(snapshot))
+        for (feature, arm), rows in clear.groupby(["feature", "arm"], sort=False):
+            ends = rows.sort_values("difference").iloc[[0, -1]].iterrows()
+            least, most = (
+                f"{scale.difference(*row[DIFFERENCE])} where that is {row.group}" for _, row in ends
+            )
+            what = arm if arm == TOGETHER else quoted(arm)
+            sentences.append(f"The effect of {what} depends on {feature}: {least}, and {most}.")
+        finding = f"{' '.join(sentences)} These are changes in {metric}, with 95% intervals."
+        labels = clear["feature"] + ": " + clear["group"]
+        if clear["arm"].nunique() > 1:
+            labels = clear["arm"].replace(TOGETHER, "all arms") + ", " + labels
+        panel = Panel(f"Difference from {rival}", DIFFERENCE, scale.is_rate)
+        figure = figures.intervals_figure(clear, labels, [panel])
+        return self._card(title, finding, table, figure, look)
 
 
 class GainCurveCard(ExperimentAnalysis):
@@ -153,14 +185,15 @@ class GainCurveCard(ExperimentAnalysis):
         look = Look(["share_treated", *rates, *["budget", "spent"] * (cost is None)])
         if not curve.helps:
             return self._card(title, curve.verdict, table, look=look)
-        metric = table["metric_name"][0]
+        metric = snapshot.shown(table["metric_name"][0])
         limited = "only some can be treated" if cost is None else "the budget is limited"
         finding = (
             f"If {limited}, it pays to choose whom. Averaged over the curve, choosing changes "
             f"{metric} by {scale.difference(*curve.advantage)}. Bands are 95% intervals, from "
             "people whom the model had not seen."
         )
-        x = Panel(f"Budget: {cost} a person" if cost else "Share treated", ["budget"], not cost)
+        spent = f"Budget: {snapshot.shown(cost)} a person" if cost else "Share treated"
+        x = Panel(spent, ["budget"], not cost)
         y = Panel(f"Change in {metric}, over all people", with_ends("gain"), scale.is_rate)
         return self._card(title, finding, table, figures.gain_figure(table, x, y), look)
 

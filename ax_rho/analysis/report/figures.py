@@ -139,32 +139,42 @@ def segments_figure(table: pd.DataFrame) -> go.Figure:
     )
 
 
+def _points(rows: pd.DataFrame, labels: pd.Series, panel: Panel, along: str) -> dict:
+    """A scatter of the rows that have an interval, with its bars `along` the x or the y axis."""
+    value, low, high = panel.columns
+    known, form = rows[rows[low].notna()], panel.hover_format
+    error = {"array": known[high] - known[value], "arrayminus": known[value] - known[low]}
+    ends = f"%{{customdata[0]:{form}}} to %{{customdata[1]:{form}}}"
+    return {
+        along: known[value],
+        "y" if along == "x" else "x": known.index,
+        f"error_{along}": error | {"width": 3},
+        "marker": {"color": BLUE, "size": 8},
+        "customdata": known[[low, high]].to_numpy(),
+        "text": [as_text(name, 200) for name in labels[rows[low].notna().to_numpy()]],
+        "hovertemplate": f"%{{text}}: %{{{along}:{form}}} ({ends})",
+        "name": "",
+    }
+
+
+def _side_by_side(panels: Sequence[Panel], gap: float) -> Iterable[tuple[Panel, str, list[float]]]:
+    """One panel or two, each with the suffix of its axes and its stretch of the width."""
+    domains = [[0, (1 - gap) / 2], [(1 + gap) / 2, 1]] if len(panels) > 1 else [[0.0, 1.0]]
+    return zip(panels, ["", "2"], domains, strict=False)
+
+
 def intervals_figure(table: pd.DataFrame, labels: pd.Series, panels: Sequence[Panel]) -> go.Figure:
-    """The first rows as points with bars, in two panels: means, and then differences."""
+    """The first rows as points with bars. The last of the panels is of differences."""
     rows, labels = table.head(MAX_ROWS).reset_index(drop=True), labels.head(MAX_ROWS)
     traces, axes = [], {}
-    for panel, suffix, domain in zip(panels, ["", "2"], [[0, 0.47], [0.53, 1]], strict=True):
-        value, low, high = panel.columns
-        known, form = rows[rows[low].notna()], panel.hover_format
-        error = {"array": known[high] - known[value], "arrayminus": known[value] - known[low]}
-        ends = f"%{{customdata[0]:{form}}} to %{{customdata[1]:{form}}}"
-        points = go.Scatter(
-            x=known[value],
-            y=known.index,
-            error_x=error | {"width": 3},
-            mode="markers",
-            marker={"color": BLUE, "size": 8},
-            customdata=known[[low, high]].to_numpy(),
-            text=[as_text(name, 200) for name in labels.iloc[known.index]],
-            hovertemplate=f"%{{text}}: %{{x:{form}}} ({ends})",
-            name="",
-            xaxis=f"x{suffix}",
-        )
-        traces.append(points)
-        axes[f"xaxis{suffix}"] = panel.axis | {"domain": domain, "zeroline": False}
-    axes["xaxis2"] |= {"zeroline": True, "zerolinecolor": "grey"}
+    for panel, suffix, domain in _side_by_side(panels, 0.06):
+        points = _points(rows, labels, panel, "x")
+        traces.append(go.Scatter(points, mode="markers", xaxis=f"x{suffix}"))
+        zero = {"zeroline": panel is panels[-1], "zerolinecolor": "grey"}
+        axes[f"xaxis{suffix}"] = panel.axis | zero | {"domain": domain}
+    axes["xaxis"]["rangemode"] = "tozero" if len(panels) == 1 else "normal"
     note = {"xref": "x domain", "x": 0.5, "showarrow": False, "font": {"color": "grey"}}
-    unknown = rows.loc[rows[panels[0].columns[1]].isna(), "status"]
+    unknown = rows[rows[panels[0].columns[1]].isna()].get("status", {})
     notes = [note | {"y": row, "text": as_text(status, 60)} for row, status in unknown.items()]
     height = min(460, 110 + 30 * len(rows))
     return _figure(
@@ -175,6 +185,24 @@ def intervals_figure(table: pd.DataFrame, labels: pd.Series, panels: Sequence[Pa
         annotations=notes,
         **axes,
     )
+
+
+def dose_figure(
+    table: pd.DataFrame, labels: pd.Series, dose: pd.Series, panels: Sequence[Panel]
+) -> go.Figure:
+    """Rows in order of `dose` as a line with bars, in two panels: means, and then differences."""
+    ticked = slice(None, None, -(-len(table) // MAX_COLOURS))
+    ticks = {"tickvals": dose[ticked], "ticktext": [as_text(x, 20) for x in labels[ticked]]}
+    across = ticks | {"title": as_text(dose.name), "zeroline": False}
+    traces, axes = [], {}
+    for panel, suffix, domain in _side_by_side(panels, 0.12):
+        points = _points(table.set_axis(dose.to_numpy()), labels, panel, "y")
+        x, y = f"x{suffix}", f"y{suffix}"
+        traces.append(go.Scatter(points, mode="lines+markers", line_width=1, xaxis=x, yaxis=y))
+        zero = {"zeroline": panel is panels[-1], "zerolinecolor": "grey"}
+        axes[f"xaxis{suffix}"] = across | {"domain": domain, "anchor": y}
+        axes[f"yaxis{suffix}"] = panel.axis | zero | {"anchor": x}
+    return _figure(traces, showlegend=False, **axes)
 
 
 def gain_figure(table: pd.DataFrame, x: Panel, y: Panel) -> go.Figure:

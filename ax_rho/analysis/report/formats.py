@@ -1,8 +1,8 @@
 """Numbers, names and tables as a reader who is not a statistician would have them."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -71,11 +71,13 @@ class Look:
         percentages: The columns that hold shares.
         hidden: The columns that are left out.
         folded: Whether a card without a plot is one line, with its table a click away.
+        names: What the reader calls the metrics.
     """
 
     percentages: Collection[str] = ()
     hidden: Collection[str] = ("arm_name", "reference_arm_name")
     folded: bool = True
+    names: Mapping[str, str] = field(default_factory=dict)
 
     def on(self, table: pd.DataFrame) -> pd.DataFrame:
         marked = table.copy(deep=False)

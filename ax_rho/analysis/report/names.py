@@ -12,7 +12,7 @@ from ax_rho.errors import InputError
 
 def with_names(snapshot: Snapshot, names: Mapping[ArmSelector, str]) -> Snapshot:
     """A view whose `shown` gives the reader's word for a metric, a feature or an arm's name."""
-    columns = [*snapshot.experiment.metrics, *snapshot.features]
+    columns = [*snapshot.experiment.metrics, *snapshot.features, *snapshot.arms.varying]
     found = {}
     for name, words in names.items():
         if not (isinstance(words, str) and words.strip()):

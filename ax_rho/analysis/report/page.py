@@ -9,10 +9,16 @@ import pandas as pd
 import plotly.io
 from ax.analysis.healthcheck.healthcheck_analysis import HealthcheckAnalysisCard
 from ax.analysis.plotly.plotly_analysis import PlotlyAnalysisCard
-from ax.core.analysis_card import AnalysisCard, AnalysisCardBase, NotApplicableStateAnalysisCard
+from ax.core.analysis_card import (
+    AnalysisCard,
+    AnalysisCardBase,
+    ErrorAnalysisCard,
+    NotApplicableStateAnalysisCard,
+)
 from plotly.offline import get_plotlyjs
 
 from ax_rho.analysis.report.formats import Look, percent, plain
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 
 DECISION_CARD = "DecisionCard"
 # Browsers slow to a crawl on longer tables. The card's own `df` keeps every row.
@@ -68,6 +74,8 @@ def _section(card: AnalysisCard) -> str:
         one_line = card.is_passing()
     elif isinstance(card, NotApplicableStateAnalysisCard):
         finding = _text(card.blob)
+    elif isinstance(card, ErrorAnalysisCard):  # Its message and traceback may quote a row.
+        return f'<div class="line"><h2>{heading}</h2> This part could not be made.</div>'
     elif card.name == DECISION_CARD and "finding" in card.df:
         return _opening(card)
     label, table = _table(card.df)
@@ -101,6 +109,10 @@ def _table(table: pd.DataFrame) -> tuple[str, str]:
     look = Look.of(table)
     shown = table.head(MAX_TABLE_ROWS).drop(columns=list(look.hidden), errors="ignore")
     shown.attrs = {}  # pandas would copy them for every column
+    if {"n_units", "mean"} <= set(shown):  # A mean of a few people's outcomes nearly tells each.
+        shown.loc[shown["n_units"] < FEWEST_PEOPLE, shown.select_dtypes(float).columns] = None
+    if "metric_name" in shown:
+        shown["metric_name"] = shown["metric_name"].map(lambda name: look.names.get(name, name))
     shown = shown.assign(
         **{c: shown[c].map(percent, na_action="ignore") for c in look.percentages if c in shown}
     )
