@@ -21,7 +21,7 @@ from ax_rho.data.tables.features import Factor
 from ax_rho.data.tables.frames import levels, select
 from ax_rho.data.tables.rounding import Rounded
 from ax_rho.data.tables.samples import FEWEST_PEOPLE
-from ax_rho.errors import DamagedStateError, NewerFormatError, decoding
+from ax_rho.errors import DamagedStateError, InputError, NewerFormatError, decoding
 from ax_rho.files import write_json
 from ax_rho.limits.budgets import Budget
 from ax_rho.limits.shares import Floor, Prices, feasible_set, only_where_possible

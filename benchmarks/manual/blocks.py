@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import textwrap
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ import pandas as pd
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_AND_OUTPUT = re.compile(r"^(```python\n(.*?)^```\n)(?:\n```text\n(.*?)^```\n)?", re.S | re.M)
+WIDTH = 120  # of a table; a longer sentence is wrapped
 NUMBER = re.compile(r"([-+]?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?%?)")
 # Another processor sums in another order, and an optimiser carries that into the fourth digit.
 RELATIVE_ERROR = 1e-3
@@ -22,9 +24,11 @@ def run(page):
     def refilled(found):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(found[2], page.name, "exec"), names)
-        return found[1] + ("" if found[3] is None else f"\n```text\n{printed.getvalue()}```\n")
+        lines = printed.getvalue().splitlines()
+        output = "".join(f"{textwrap.fill(x, 100) if len(x) > WIDTH else x}\n" for x in lines)
+        return found[1] + ("" if found[3] is None else f"\n```text\n{output}```\n")
 
-    with pd.option_context("display.width", 120, "display.max_columns", 20):
+    with pd.option_context("display.width", WIDTH, "display.max_columns", 20):
         return CODE_AND_OUTPUT.sub(refilled, page.read_text("utf-8")), names
 
 

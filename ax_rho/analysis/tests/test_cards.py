@@ -1,12 +1,31 @@
+import html
+import json
+import re
+from base64 import b64decode
+
 import numpy as np
 import pandas as pd
 import pytest
 from ax.analysis.plotly.plotly_analysis import PlotlyAnalysisCard
 from ax.core.analysis_card import ErrorAnalysisCard, NotApplicableStateAnalysisCard
 
-from ax_rho import Share, real_strategy, rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.analysis.cards import HealthChecks, LimitsCard, SegmentsCard
-from integration_tests.helpers import by_arm, leaves, new_client, outcomes_for, people, run
+from ax_rho import (
+    BatchClient,
+    InputError,
+    Share,
+    real_strategy,
+    rho_strategy,
+    top_two_strategy,
+    uniform_strategy,
+)
+from ax_rho.analysis.cards import (
+    EffectsCard,
+    HealthChecks,
+    LimitsCard,
+    RespondersCard,
+    SegmentsCard,
+)
+from integration_tests.helpers import by_arm, choice, leaves, new_client, outcomes_for, people, run
 
 
 def cards_of(client, analyses=None):
@@ -128,3 +147,104 @@ def test_an_older_population_and_starved_arms_give_warnings():
     cards = cards_of(client, [HealthChecks()])
     assert "In trial 3, age moved by +" in cards["Population drift"].subtitle
     assert cards["Tiny propensities"].subtitle.startswith("2 of 3 arms")
+
+
+def test_who_responds_names_the_feature_and_measures_its_groups():
+    client = new_client(uniform_strategy(features=["age", "x", "region"]), status_quo="A")
+
+    def outcome(rows, rng):
+        return (rows["arm"] == "C") * (rows["region"] == "west") + by_arm(B=1)(rows, rng)
+
+    log = run(client, 1, 3000, y=outcome)
+    (card,) = cards_of(client, [RespondersCard()]).values()
+    assert card.subtitle.startswith("The effect of “C” depends on region:")
+    assert "age" not in card.subtitle
+    rows = card.df[card.df["feature"] == "region"].set_index("group")
+    y = client.get_log()["y"].groupby([log["region"], log["arm"]])
+    means, variances = y.mean().unstack(), (y.var() / y.size()).unstack()
+    error = (variances["C"] + variances["A"]) ** 0.5
+    # Both use the same people, so they differ by far less than their error.
+    assert (abs(rows["difference"] - means["C"] + means["A"]) < error / 2).all()
+    width = rows["difference_high"] - rows["difference_low"]
+    np.testing.assert_allclose(width, 2 * 1.96 * error, rtol=0.1)
+
+
+def test_who_responds_seldom_names_a_feature_where_none_matters():
+    def alarms(seed):
+        client = new_client(uniform_strategy(features=["age", "x", "region"]), seed=seed)
+        run(client, 1, 600, seed, y=lambda rows, rng: rows["x"] + by_arm(B=1)(rows, rng))
+        return "depends on" in RespondersCard().compute(client.experiment).subtitle
+
+    # Of 20 tests at 5%, more than 4 fire three times in a thousand.
+    assert sum(map(alarms, range(20))) <= 4
+
+
+@pytest.mark.parametrize("doses", [[0, 5, 10, 40], ["none", "low", "medium", "high"]])
+def test_ordered_arms_are_drawn_as_a_dose_and_its_response(doses):
+    client = new_client(uniform_strategy(), parameters=[choice("arm", doses, ordered=True)])
+    response = dict(zip(doses, [1, 3, 4, 2], strict=True))
+    run(client, 1, 400, y=lambda rows, rng: rows["arm"].map(response).astype(float))
+    card = cards_of(client)["Effects on y"]
+    figure = card.get_figure()
+    assert card.df["arm"].tolist() == doses
+    assert list(figure.layout.xaxis.ticktext) == list(map(str, doses))
+    line = json.loads(figure.to_json(), object_hook=_array)["data"][0]
+    np.testing.assert_allclose(line["y"], [1, 3, 4, 2])
+    np.testing.assert_allclose(line["x"], doses if doses[0] == 0 else range(4))
+
+
+def _array(found):
+    return np.frombuffer(b64decode(found["bdata"]), found["dtype"]) if "bdata" in found else found
+
+
+def words_of(client, path, **options):
+    client.write_report(path, **options)
+    return html.unescape(
+        re.sub(r"<(script|style).*?</\1>|<.*?>", " ", path.read_text("utf-8"), flags=re.S)
+    )
+
+
+def test_a_log_is_reported_without_a_strategy_and_a_loss_has_no_lift(tmp_path):
+    client = BatchClient()
+    client.configure_experiment([choice("arm", ["A", "B"])])
+    client.configure_optimization(objective="y")
+    arm = np.resize(["A", "B"], 400)
+    y = np.random.default_rng(0).normal(-5 + (arm == "B"))
+    client.attach_log(pd.DataFrame({"arm": arm, "propensity": 0.5, "y": y}))
+    words = words_of(client, tmp_path / "report.html")
+    assert "Roll out “B”" in words
+    assert "lift" not in words.lower()
+
+
+def test_the_report_uses_the_readers_words_and_counts_people(tmp_path):
+    strategy = uniform_strategy(features=["x", "region"], capacity={"arm_c": 100})
+    client = new_client(strategy, ["arm_a", "arm_b", "arm_c"], objective="y_7d", status_quo="arm_a")
+    rng, units = np.random.default_rng(0), people(0, 500)
+    for week in range(4):
+        batch = client.get_next_batch(units)
+        gain = (batch["arm"] == "arm_b") * (3 * (units["region"] == "west") - 1)
+        client.attach_outcomes(batch.assign(y_7d=rng.normal(5 + gain))[: 500 - (week == 3)])
+    names = {"y_7d": "sales", "arm_a": "no mail", "arm=arm_b": "coupon", "region": "area"}
+    words = words_of(client, path := tmp_path / "report.html", names=names)
+    sentences = " ".join(
+        re.findall(
+            r"<(?:h2|p|dd|summary)>(.*?)</(?:p|dd|summary)>",
+            path.read_text("utf-8").split("<body>")[1],
+        )
+    )
+    assert "Effects on sales" in words and "depends on area" in words and "500 people" in words
+    assert (
+        re.findall(
+            r"y_7d|arm_[ab]|[12],\d00 people|\w+\(\w*[),]|\b(?:floor|missing)=|attach_", sentences
+        )
+        == []
+    )
+    for wrong, cause in [({"y": "sales"}, "names has 'y'"), ({"arm_a": "arm_b"}, "2 arms called")]:
+        with pytest.raises(InputError, match=cause):
+            client.write_report(path, names=wrong)
+
+
+def test_the_page_shows_no_mean_of_a_few_people(tmp_path):
+    client = new_client(uniform_strategy(shares=[Share("C", most=0.01)]))
+    run(client, 2, 100, y=lambda rows, rng: np.where(rows["arm"] == "C", 777.0, rng.random(100)))
+    assert "777" not in words_of(client, tmp_path / "report.html", analyses=[EffectsCard()])

@@ -65,7 +65,7 @@ def test_the_report_opens_offline_and_names_stay_text(client, tmp_path):
         injected = page.locator("body img, body b, body i, body u").count()
         browser.close()
     assert (problems, requests, injected) == ([], [path.as_uri()], 0)
-    assert n_plots == 9
+    assert n_plots == 10
     assert {"<h1>Test</h1>: results", f"Effects on {METRIC}"} <= set(headings)
     assert {*ARMS[1:], f"region = {REGIONS['north']}"} <= set(labels)
     assert set(ARMS) <= set(cells)
