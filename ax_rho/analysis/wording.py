@@ -92,7 +92,9 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
         (cells.changing, "Effects differ between batches; these are averages over all units."),
         *((True, words) for words in _caps(snapshot, dict(target))),
         (
-            waiting := waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target))),
+            waiting := waiting_note(
+                snapshot, attached_inputs(snapshot.derived, dict(target)), advice=False
+            ),
             waiting,
         ),
     ]

@@ -5,7 +5,7 @@ batch's outcomes of a metric count once all of them are in, or once that metric 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.observations import usable
@@ -25,11 +25,14 @@ class Waiting:
     accepting_units: bool
 
     @property
-    def message(self) -> str:
+    def state(self) -> str:
         counts = " and ".join(f"{name!r} for {count:,}" for name, count in self.missing.items())
+        return f"Trial {self.trial_index} is waiting for {counts} of its {self.n_units:,} units."
+
+    @property
+    def message(self) -> str:
         return (
-            f"Trial {self.trial_index} is waiting for {counts} of its {self.n_units:,} units. "
-            f"Call attach_outcomes with the rest, or close_batch({self.trial_index}, "
+            f"{self.state} Call attach_outcomes with the rest, or close_batch({self.trial_index}, "
             "missing='zero') if they had none, or missing='unknown' if that cannot be told."
         )
 
@@ -96,8 +99,10 @@ def waiting_batches(snapshot: Snapshot, metrics: Collection[str] | None = None) 
     return found
 
 
-def waiting_note(snapshot: Snapshot, metrics: Collection[str] | None = None) -> str:
-    """`waiting_batches` in words; empty if there are none."""
+def waiting_note(
+    snapshot: Snapshot, metrics: Collection[str] | None = None, *, advice: bool = True
+) -> str:
+    """`waiting_batches` in words; empty if there are none. A report's reader needs no `advice`."""
     if not (waiting := waiting_batches(snapshot, metrics)):
         return ""
     first, *others = waiting
@@ -106,4 +111,6 @@ def waiting_note(snapshot: Snapshot, metrics: Collection[str] | None = None) -> 
         for batch in others[:MOST_LISTED]
     ]
     listed += [f"{len(others) - MOST_LISTED} more"] * (len(others) > MOST_LISTED)
-    return first.message + (f" Also waiting: {', '.join(listed)}." if listed else "")
+    shown = replace(first, missing={snapshot.shown(m): n for m, n in first.missing.items()})
+    words = first.message if advice else shown.state
+    return words + (f" Also waiting: {', '.join(listed)}." if listed else "")

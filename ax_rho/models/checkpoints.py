@@ -13,6 +13,7 @@ import torch
 
 from ax_rho.cache import Cache
 from ax_rho.data.observations import UnitRows
+from ax_rho.data.tables.bulk import power_of_two
 from ax_rho.data.tables.ids import mix, smallest
 from ax_rho.models.amounts import HEAVY_KURTOSIS, Amounts, learn_amounts
 from ax_rho.models.belief import Bounds, Observations
@@ -143,9 +144,10 @@ def bounds(observations: Observations) -> Bounds | None:
     seen = checkpoints(observations).latest.summary
     if seen.least > seen.most or seen.least < 0 < seen.most:
         return None
+    size = power_of_two(max(-seen.least, seen.most))  # Rounded, as it leaves in exported files.
     if seen.least < 0:
-        return Bounds(-math.inf, 0.0, -seen.least)
-    return Bounds(0.0, 1.0, 1.0) if seen.most <= 1 else Bounds(0.0, math.inf, seen.most)
+        return Bounds(-math.inf, 0.0, size)
+    return Bounds(0.0, 1.0, 1.0) if seen.most <= 1 else Bounds(0.0, math.inf, size)
 
 
 def _sampled(

@@ -59,7 +59,7 @@ class DecisionCard(ExperimentAnalysis):
             headline = "Do not act on these results yet: a check has failed."
         if has_limits(snapshot) and (broken := broken_limit(snapshot)):
             lines.append(("Limits", broken))
-        if waiting := waiting_note(snapshot):
+        if waiting := waiting_note(snapshot, advice=False):
             lines.append(("Waiting", waiting))
         if warned := _checks(snapshot, HealthcheckStatus.WARNING):
             lines.append(("Checks", f"See the warnings at the end: {'; '.join(warned).lower()}."))
