@@ -10,9 +10,10 @@ import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.ax_bridge.history import history_table
-from ax_rho.data.population import BATCH, N_UNITS
+from ax_rho.data.population import BATCH
 from ax_rho.data.settings import OPTIONS, Settings
 from ax_rho.data.tables.frames import as_pandas, first_row, is_table, numbers, select, storable
+from ax_rho.data.tables.samples import N_UNITS
 from ax_rho.errors import InputError
 from ax_rho.extension import storable_model
 

@@ -7,8 +7,8 @@ from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.data.arm_readings import per_arm_table
 from ax_rho.data.goals import target_of
 from ax_rho.data.observations import usable
-from ax_rho.data.population import N_UNITS
 from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.samples import N_UNITS
 from ax_rho.errors import InputError
 
 

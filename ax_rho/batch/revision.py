@@ -12,7 +12,8 @@ from ax_rho.data.log import each_part
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.features import SAMPLE_ROWS, outline
+from ax_rho.data.tables.features import outline
+from ax_rho.data.tables.samples import SAMPLE_ROWS
 from ax_rho.data.waiting import recounted
 from ax_rho.errors import InputError
 from ax_rho.models.fitting import check_size, known_coefficients

@@ -6,7 +6,8 @@ import pandas as pd
 from ax_rho.data.batches import BatchPart
 from ax_rho.data.id_index import repeating_trials
 from ax_rho.data.log import Log, each_part, once
-from ax_rho.data.tables.ids import UNIT_ID, keys_of, mix
+from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.ids import keys_of, mix
 
 SAMPLE_PEOPLE = 2000
 

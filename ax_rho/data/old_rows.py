@@ -9,11 +9,12 @@ import torch
 from ax_rho.data.arm_readings import summary_rows
 from ax_rho.data.goals import Target
 from ax_rho.data.observations import PAST, BatchRows, UnitRows, learned_part
-from ax_rho.data.population import BATCH, N_UNITS, enrolled_context
+from ax_rho.data.population import BATCH, enrolled_context
 from ax_rho.data.search_space import parameters_in
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import attached_inputs, values_of
 from ax_rho.data.tables.frames import numbers, select
+from ax_rho.data.tables.samples import N_UNITS
 from ax_rho.errors import InputError
 
 

@@ -23,9 +23,9 @@ from ax_rho.data.search_space import Parameters, parameters_in
 from ax_rho.data.settings import Settings
 from ax_rho.data.tables import codec, formula
 from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.features import SAMPLE_ROWS, Feature, outline
+from ax_rho.data.tables.features import Feature, outline
 from ax_rho.data.tables.frames import UNIT_ID, respelled
-from ax_rho.data.tables.samples import as_people
+from ax_rho.data.tables.samples import SAMPLE_ROWS, as_people
 from ax_rho.errors import InputError
 
 OUTPUT_COLUMNS = (UNIT_ID, "trial_index", "arm_name", "propensity", "mean", "sem")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
-from ax_rho.data.blocks import LoggedUnits, map_blocks, related_keys
+from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.log import once
@@ -19,6 +19,7 @@ from ax_rho.data.observations import UnitRows, learned_part, unit_rows
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
+from ax_rho.data.visits import related_keys
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
 from ax_rho.inference.model_check import Correction, correct_by_design

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from ax_rho.data.arm_readings import NOMINAL_UNITS, per_arm_table
 from ax_rho.data.batches import Batch
-from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks, read_blocks, related_keys, replayed
+from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks, read_blocks, replayed
 from ax_rho.data.goals import Target
 from ax_rho.data.observations import BatchRows, learned_part, unit_rows
 from ax_rho.data.people import People
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.visits import related_keys
 from ax_rho.errors import InputError
 from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regression
 from ax_rho.inference.cells import NORMAL_UNITS

@@ -7,8 +7,9 @@ import torch
 
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.encoding import Encoding
-from ax_rho.data.tables.features import FAR_ABOVE, FAR_BELOW, OTHER, SAMPLE_ROWS, outline
+from ax_rho.data.tables.features import FAR_ABOVE, FAR_BELOW, OTHER, outline
 from ax_rho.data.tables.frames import kind_of
+from ax_rho.data.tables.samples import SAMPLE_ROWS
 from ax_rho.errors import InputError
 
 X = [("x",)]
