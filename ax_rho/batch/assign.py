@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -30,12 +30,15 @@ from ax_rho.errors import InputError
 from ax_rho.limits import budgets
 from ax_rho.limits.budgets import Room
 from ax_rho.limits.draw import draw, draw_in_blocks
-from ax_rho.limits.parts import Checked, check_policy, fit_part
-from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.limits.protection import Protection
+from ax_rho.limits.solver import solve
+from ax_rho.batch.terms import part_ways, under_policy
 from ax_rho.limits.shares import only_where_possible
 from ax_rho.limits.strata import strata_of
 
 NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.
+# A part with this many rows may be unlike the rest, and is checked against the log by itself.
+CHECKED_ALONE = 256
 PLANNING_ORDER = 1  # Sets the order in which rows are sampled apart from that of the draw.
 
 # In a part's usage: the prefix of what is left of a limit so far, and its unprotected units.
@@ -152,8 +155,12 @@ class Draw:
         probabilities: Tensor | Rounded,
         balanced: list[Tensor],
         returning: Returning | None = None,
+        noted: Callable[[Tensor], dict[str, float]] | None = None,
     ) -> StoredPart:
-        """Draw the arms and store them. A large table of `probabilities` is first rounded."""
+        """Draw the arms and store them. A large table of `probabilities` is first rounded.
+
+        `noted` gives more entries for the part's usage, from the rows' arms.
+        """
         logged = probabilities
         if isinstance(probabilities, Tensor):
             alike = all((t == probabilities[:1]).all() for t in (probabilities[:9], probabilities))
@@ -165,6 +172,7 @@ class Draw:
         arm = self.arms(probabilities, balanced)
         usage = budgets.usage(policy.budgets, self.rows, arm)
         usage |= {} if returning is None else returning.counts(self.rows.size)
+        usage |= {} if noted is None else noted(arm)
         if self.member is not None:
             arm, logged = arm[self.member], logged if len(logged) == 1 else logged[self.member]
         return BatchPart.pack(storable(frame), arm, logged, usage, self.folder)
@@ -236,8 +244,8 @@ def _first_part(
 ) -> tuple[Planned, StoredPart]:
     policy, n_units = planned.policy, len(units.frame)
     rooms = [Room.of(budget, n_units) for budget in policy.budgets]
-    checked = check_policy(snapshot, policy, index)
-    part = draw_part(snapshot, policy, units, rooms, (index, 0), checked, {}, people=people)
+    protection = under_policy(snapshot, policy, index)
+    part = draw_part(snapshot, policy, units, rooms, (index, 0), protection, {}, people=people)
     report = planned.report | {"unprotected_share": unprotected_units([part]) / n_units}
     if units.expected_units is None:  # The returning have fixed much of the batch's shares.
         arm = BatchPart(part, snapshot.cache, (index, 0)).arm
@@ -312,7 +320,7 @@ def draw_part(
     units: UnitTable,
     rooms: Sequence[Room],
     place: tuple[int, int],
-    checked: Checked | None,
+    protection: Protection | None,
     spare: Mapping[str, float] | None = None,
     *,
     people: People | None = None,
@@ -323,7 +331,7 @@ def draw_part(
     Args:
         rooms: For each of the policy's budgets.
         place: The trial's index, and the part's position or bucket.
-        checked: From `check_policy`.
+        protection: From `under_policy`.
         spare: What earlier parts left of the other limits. A Dask bucket has none: it keeps
             every limit by itself.
         people: The units, if they have been read.
@@ -334,25 +342,24 @@ def draw_part(
     draw = Draw.of(snapshot, units, people, *place)
     rows, returning = only_where_possible(draw.rows, policy.offered), None
     if snapshot.settings.sticky:
-        safe = rows if checked is None else only_where_possible(rows, checked.in_doubt)
+        safe = rows if protection is None else only_where_possible(rows, protection.in_doubt)
         bucket = (place[1], n_buckets) if n_buckets else (0, 1)
         returning = draw.returning(snapshot, units, safe.allowed, place[0], bucket)
         rows = returning.pinned(rows)
     pairs = zip(rooms, policy.budgets, strict=True)
     allowances = [room.allowance(budget, rows) for room, budget in pairs]
-    try:
-        fitted = fit_part(
-            *(snapshot, rows, policy, policy.budgets, allowances, spare or {}, checked),
-            may_read=spare is not None,
-        )
-    except InfeasibleLimits as error:
-        if returning is None or not returning.any_kept:
-            raise
-        raise InfeasibleLimits(f"{returning.in_words(rows.size)} {error}") from None
-    part = draw.pack(units.frame, policy, fitted.probabilities, fitted.balanced, returning)
-    usage = {SPARE + name: total for name, total in fitted.spare.items()}
-    usage[UNPROTECTED] = fitted.unprotected_share * len(units.frame)
-    return part | {"usage": json.dumps(json.loads(part["usage"]) | usage)}
+    if protection is not None and len(rows) < CHECKED_ALONE:
+        protection = protection.without_rows()
+    ways = part_ways(snapshot, rows, policy, allowances, spare or {}, protection)
+    kept = returning.in_words(rows.size) if returning is not None and returning.any_kept else ""
+    found = solve(ways, policy.scores, preface=kept)
+
+    def noted(arm: Tensor) -> dict[str, float]:
+        usage = {SPARE + name: total for name, total in found.spare(arm).items()}
+        return usage | {UNPROTECTED: found.unprotected_share * len(units.frame)}
+
+    balanced = found.limits.hard.balanced
+    return draw.pack(units.frame, policy, found.probabilities, balanced, returning, noted)
 
 
 def unprotected_units(parts: Sequence[StoredPart]) -> float:

@@ -11,17 +11,17 @@ from torch import Tensor
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.data.people import People
 from ax_rho.data.tables.rounding import MANY_NUMBERS, Rounded
-from ax_rho.limits.protection import BatchLimits
+from ax_rho.limits.solver import Limits
 from ax_rho.limits.shares import feasible_set
 from ax_rho.linalg import block_rows
 
 
-def goes_in_blocks(terms: BatchLimits) -> bool:
+def goes_in_blocks(terms: Limits) -> bool:
     """Whether the batch is large, and each unit's probabilities and draw are its own affair."""
     rows = terms.rows
-    tied = terms.hard.limits or terms.shares or terms.steps or terms.guardrails or terms.pilot
+    tied = terms.hard.limits or terms.shares or terms.steps or terms.guardrails or terms.watched
     is_drawn_together = terms.hard.balanced or rows.stratum is not None
-    return len(rows) * len(terms.even) >= MANY_NUMBERS and not (tied or is_drawn_together)
+    return len(rows) * len(terms.arms) >= MANY_NUMBERS and not (tied or is_drawn_together)
 
 
 def in_blocks(policy: BatchPolicy, people: People) -> tuple[Tensor | Rounded, Tensor]:

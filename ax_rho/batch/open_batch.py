@@ -16,8 +16,8 @@ from ax_rho.data.tables import codec
 from ax_rho.data.tables.frames import UNIT_ID, first_row
 from ax_rho.data.tables.ids import keys_of
 from ax_rho.errors import InputError
-from ax_rho.limits.budgets import Budget, Room, batch_budgets
-from ax_rho.limits.parts import check_policy
+from ax_rho.limits.budgets import Budget, Room
+from ax_rho.batch.terms import batch_budgets, under_policy
 from ax_rho.limits.strata import require_new_strata
 from ax_rho.models.fitting import check_size
 
@@ -51,8 +51,8 @@ def add_part(snapshot: Snapshot, batch: Batch, units: UnitTable) -> Batch:
     usage = batch.parts[-1].usage.items()
     spare = {name.removeprefix(SPARE): left for name, left in usage if name.startswith(SPARE)}
 
-    place, checked = (batch.index, len(batch.parts)), check_policy(view, policy, batch.index)
-    part = draw_part(view, policy, units, rooms, place, checked, spare, people=people)
+    place, protection = (batch.index, len(batch.parts)), under_policy(view, policy, batch.index)
+    part = draw_part(view, policy, units, rooms, place, protection, spare, people=people)
     snapshot.cache.put(("keys", place), part["token"], units.keys.copy())
     used = BatchPart(part, snapshot.cache, place).usage
     unprotected = batch.stored["unprotected_share"] * batch.n_units + unprotected_units([part])

@@ -1,5 +1,6 @@
 """From a batch's people to their probabilities, through an allocator and the shared limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,9 +27,11 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.memory import require_memory
 from ax_rho.data.tables.rounding import Rounded, bits_for
 from ax_rho.decision.stakes import decision_to_improve
-from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
+from ax_rho.batch.terms import batch_budgets, batch_ways, protection_of
+from ax_rho.limits.budgets import Budget, on_rows
 from ax_rho.limits.projection import FeasibleSet
-from ax_rho.limits.protection import BatchLimits, batch_limits, within_limits
+from ax_rho.limits.protection import Protection
+from ax_rho.limits.solver import Limits, solve
 from ax_rho.limits.shares import (
     ALL_BATCHES,
     LATER_BATCHES,
@@ -70,7 +73,7 @@ class _Horizon:
     is_current: Tensor
 
 
-def _sample_limits(snapshot: Snapshot, terms: BatchLimits, horizon: _Horizon) -> FeasibleSet:
+def _sample_limits(terms: Limits, horizon: _Horizon) -> FeasibleSet:
     rows, limits = horizon.rows, []
     has_later = not horizon.is_current.all()
     for budget, limit in zip(terms.hard.budgets, on_rows(terms.hard, rows), strict=True):
@@ -79,16 +82,16 @@ def _sample_limits(snapshot: Snapshot, terms: BatchLimits, horizon: _Horizon) ->
         elif has_later and budget.arms is None:
             limits.append(replace(limit, group=LATER_BATCHES))
         limits.append(limit)
-    shares = share_limits(snapshot, rows)
+    shares = share_limits(terms.arms, terms.shares, rows)
     overall = [limit for limit in shares if has_later and limit.group == THIS_BATCH]
     limits += [*shares, *(replace(limit, group=LATER_BATCHES) for limit in overall)]
     feasible = feasible_set(
-        rows, terms.reserve, [*limits, *terms.steps], terms.chance_limits, horizon.is_current
+        rows, terms.set_aside, [*limits, *terms.widened_steps], terms.bounds, horizon.is_current
     )
-    zeros = rows.size.new_zeros(len(rows), len(snapshot.arms))
+    zeros = rows.size.new_zeros(len(rows), len(terms.arms))
     if feasible.try_project(zeros, PROJECTION_TOLERANCE) is None:
         # The batch meets its limits though this sample cannot; they are applied after planning.
-        return feasible_set(rows, terms.reserve)
+        return feasible_set(rows, terms.set_aside)
     return feasible
 
 
@@ -121,7 +124,8 @@ class Planning:
     alike: float  # later units who resemble this batch's
     coming: People | None  # the other later units, as forecast
     budgets: list[Budget]
-    terms: BatchLimits
+    protection: Protection | None
+    ways: Sequence[Limits]  # in order of preference
     kept: People | None = None  # see `plan_batch`
 
     @classmethod
@@ -135,6 +139,7 @@ class Planning:
         n_units: float | None = None,
         floor: float | None = None,
         rounded: bool = True,
+        one_arm: bool = False,
     ) -> "Planning":
         """See `plan_batch`. `floor` overrides the strategy's."""
         n_units = n_units or float(people.size.sum())
@@ -146,12 +151,21 @@ class Planning:
         budgets = batch_budgets(
             snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
         )
-        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-        return cls(snapshot, order, n_units, batches_left, floor, alike, coming, budgets, terms)
+        protection = protection_of(snapshot, snapshot.next_index)
+        if one_arm and protection is not None:  # Such a trial has no share to keep on the status quo.
+            protection = replace(protection, pilot_share=1.0)
+        ways = batch_ways(snapshot, people, budgets, floor, protection, rounded=rounded)
+        given = snapshot, order, n_units, batches_left, floor, alike, coming
+        return cls(*given, budgets, protection, ways)
+
+    @property
+    def terms(self) -> Limits:
+        """The limits that the plan is made under."""
+        return self.ways[0]
 
     @cached_property
     def horizon(self) -> _Horizon:
-        rows, (n_sampled, _) = self.terms.rows, sample_sizes(len(self.terms.even))
+        rows, (n_sampled, _) = self.terms.rows, sample_sizes(len(self.snapshot.arms))
         chosen = self.order[:n_sampled] if len(rows) > 1 else torch.arange(1)
         sample = rows.take(chosen, self.n_units)
         everyone = replace(sample, size=sample.size * (1 + self.alike / self.n_units))
@@ -165,7 +179,7 @@ class Planning:
     @cached_property
     def feasible(self) -> FeasibleSet:
         """The limits on the rows of `horizon`."""
-        return _sample_limits(self.snapshot, self.terms, self.horizon)
+        return _sample_limits(self.terms, self.horizon)
 
     def sample(
         self, belief: LinearBelief, feasible: FeasibleSet | None, past: Enrolled | None = None
@@ -270,6 +284,7 @@ def plan_batch(
     most_arms: int | None = None,
     rounded: bool = True,
     kept: People | None = None,
+    one_arm: bool = False,
 ) -> Planned:
     """Plan a batch and apply the plan to `people`.
 
@@ -280,24 +295,31 @@ def plan_batch(
         most_arms: Use no more arms than this, drawn by their planned shares.
         rounded: Whether arms will be drawn for the rows, so that hard limits need slack.
         kept: Those of the people who keep an earlier arm, each allowed that arm alone.
+        one_arm: Whether trials of one arm each will be drawn from the shares.
     """
     floor = None
     if weights is not None:
         floor, people = 0.0, only_where_possible(people, weights > 0)
-    planning = Planning.of(
-        snapshot, people, order, batches_left, n_units=n_units, floor=floor, rounded=rounded
-    )
+    how = {"floor": floor, "rounded": rounded, "one_arm": one_arm}
+    planning = Planning.of(snapshot, people, order, batches_left, n_units=n_units, **how)
     planning = planning if kept is None else replace(planning, kept=kept)
-    floor, budgets, terms = planning.floor, planning.budgets, planning.terms
+    budgets, ways, terms = planning.budgets, planning.ways, planning.terms
     require_memory(len(terms.rows), len(snapshot.arms), in_blocks=goes_in_blocks(terms))
     if weights is None:
         plan = planning.allocate(planning.next_batch())
     else:
         plan = Plan(fixed_shares(weights.to(people.design)))
+
+    def ways_for(people: People, budgets: list[Budget]) -> Sequence[Limits]:
+        protection = planning.protection
+        if protection is not None:
+            protection = replace(protection, live=torch.atleast_2d(people.allowed).any(0).cpu())
+        return batch_ways(snapshot, people, budgets, planning.floor, protection, rounded=rounded)
+
     if planning.coming is not None and any(budget.paced for budget in terms.hard.budgets):
         budgets = _paced(budgets, plan, planning.horizon, planning.feasible)
-        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-    planned = _applied(snapshot, plan, terms, budgets, planning.n_units)
+        ways = ways_for(people, budgets)
+    planned = _applied(snapshot, plan, ways, planning.n_units)
 
     if most_arms is not None and int((planned.shares > 0).sum()) > most_arms:
         priority = planned.shares.cpu().clone()
@@ -307,38 +329,34 @@ def plan_batch(
         used = torch.zeros_like(snapshot.arms.live)
         used[torch.multinomial(priority, most_arms, generator=generator)] = True
         people = people.limited_to(people.allowed & used.to(people.allowed))
-        terms = batch_limits(snapshot, people, budgets, floor, rounded=rounded)
-        planned = _applied(snapshot, plan, terms, budgets, planning.n_units)
+        planned = _applied(snapshot, plan, ways_for(people, budgets), planning.n_units)
     return planned
 
 
-def _applied(
-    snapshot: Snapshot, plan: Plan, terms: BatchLimits, budgets: list[Budget], n_units: float
-) -> Planned:
-    whole = None
-    if goes_in_blocks(terms):
-        feasible = feasible_set(terms.rows.take(slice(1)), terms.reserve)  # Nothing has a price.
+def _applied(snapshot: Snapshot, plan: Plan, ways: Sequence[Limits], n_units: float) -> Planned:
+    terms, found = ways[0], None
+    if goes_in_blocks(terms):  # Nothing has a price.
+        prices = Prices.of(feasible_set(terms.rows.take(slice(1)), terms.set_aside), [], [])
+        unprotected = float(terms.unprotected is not None)
     else:
-        terms, feasible, whole = within_limits(
-            snapshot, terms, lambda rows: plan.policy.log_weights(rows.design, rows.mask)
-        )
+        found = solve(ways, lambda rows, _: plan.policy.log_weights(rows.design, rows.mask))
+        terms, prices, unprotected = found.limits, found.prices, found.unprotected_share
     rows = terms.rows
-    limited = bool(budgets or snapshot.settings.shares or snapshot.goals.constraints)
+    limited = bool(terms.budgets or terms.shares or snapshot.goals.constraints)
     policy = BatchPolicy(
         arm_names=(),
         arm_parameters=(),
         columns=(*snapshot.features, *snapshot.rule_columns, *snapshot.settings.group_columns),
         reader=replace(PeopleReader.of(snapshot), device="cpu"),
         policy=plan.policy,
-        reserve=terms.reserve,
-        prices=Prices.of(feasible, list(rows.groups), [budget.name for budget in budgets]),
-        budgets=tuple(budgets),
+        reserve=terms.set_aside,
+        prices=prices,
+        budgets=tuple(terms.budgets),
         offered=torch.atleast_2d(rows.allowed).any(0),
         bits=bits_for(max(n_units, len(rows)) * len(snapshot.arms), limited=limited),
     )
-    report = plan.diagnostics | {
-        "floor": float(terms.reserve.floor.sum()),
-        "unprotected_share": terms.unprotected_share,
-    }
-    probabilities, shares = in_blocks(policy, rows) if whole is None else (whole, rows.mean(whole))
-    return Planned(policy, probabilities, terms.hard.balanced, shares, report, plan.memory)
+    report = {"floor": float(terms.set_aside.floor.sum()), "unprotected_share": unprotected}
+    drawn_from = in_blocks(policy, rows) if found is None else (found.probabilities, found.shares)
+    probabilities, shares = drawn_from
+    balanced = terms.hard.balanced
+    return Planned(policy, probabilities, balanced, shares, plan.diagnostics | report, plan.memory)

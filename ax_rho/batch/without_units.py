@@ -13,7 +13,7 @@ from ax_rho.data.evidence import evidence_of
 from ax_rho.data.observations import PAST
 from ax_rho.data.population import average_unit
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.limits.budgets import constraint_budgets
+from ax_rho.decision.bounds import budgets_of
 from ax_rho.limits.projection import InfeasibleLimits
 
 
@@ -51,7 +51,7 @@ def plan_weights(
         raise UnsupportedError(f"{given[0]} needs the units: use BatchClient or a UnitRunner.")
     people = average_unit(snapshot, _batch_size(snapshot))
     return plan_batch(
-        snapshot, people, torch.arange(1), batches_left, most_arms=most_arms, rounded=False
+        snapshot, people, torch.arange(1), batches_left, most_arms=most_arms, rounded=False, one_arm=most_arms is None
     )
 
 
@@ -60,7 +60,7 @@ def draw_one_arm(
 ) -> tuple[Tensor, dict[str, Any]]:
     """Weight 1 on an arm drawn from the plan, and a report with the probability that it had."""
     shares, people = planned.shares.cpu(), average_unit(snapshot, 1.0)
-    budgets = constraint_budgets(snapshot, people)
+    budgets = budgets_of(snapshot, people)
     if budgets:  # The mean over one-arm trials so far must never pass a known bound.
         trials = (t for t in snapshot.trials if isinstance(t, Trial) and counts(t))
         earlier = [snapshot.arms.index(arm.parameters) for trial in trials for arm in trial.arms]

@@ -157,8 +157,11 @@ class Settings:
     pilot_share: float = option(
         0.2, "The share of a batch that may explore before a guardrail has evidence.", _SHARE
     )
-    protect: bool = option(
-        True, "Whether guardrails bind the batches, and not only the recommendation.", _SWITCH
+    protect: bool | Literal["on_evidence"] = option(
+        True,
+        'Whether guardrails bind the batches, and not only the recommendation. With "on_evidence" '
+        "a batch is held back only once the data show that it would break one.",
+        (lambda x: x in (True, False, "on_evidence"), "True, False or 'on_evidence'"),
     )
     floor: float | None = option(
         None,

@@ -5,8 +5,12 @@ batch's outcomes of a metric count once all of them are in, or once that metric 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ax_rho.cache import Cache
+from ax_rho.data.goals import Target
+from ax_rho.data.log import Log
+from ax_rho.data.tables.derived import attached_inputs
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.observations import usable
 from ax_rho.data.snapshot import Snapshot
@@ -80,6 +84,24 @@ def recounted(snapshot: Snapshot, batch: Batch) -> Batch:
         ]
         parts.append(part.stored if counted == part.metrics else part.stored | {"counted": counted})
     return batch if parts == batch.stored["pieces"] else batch.updated(pieces=parts)
+
+
+def as_arrived(log: Log, target: Target) -> Log | None:
+    """The batches since the last whose outcomes of `target` count, as if all that has come did.
+
+    None if nothing has. What is worked out from them is kept apart from the evidence that counts.
+    """
+    names, waiting = set(attached_inputs(log.derived, dict(target))), []
+    cache = log.cache.get("arrived", None, Cache)
+    for batch in reversed(log.batches):
+        come = [part for part in batch.parts if names <= set(part.attached_metrics)]
+        if come and all(names <= set(part.metrics) for part in come):
+            break
+        if come:
+            pieces = [part.stored | {"counted": part.attached_metrics} for part in batch.parts]
+            waiting.append(replace(batch, stored=batch.stored | {"pieces": pieces}, cache=cache))
+    batches = waiting[::-1]
+    return replace(log, batches=batches, all_batches=batches, cache=cache) if waiting else None
 
 
 def waiting_batches(snapshot: Snapshot, metrics: Collection[str] | None = None) -> list[Waiting]:

@@ -2,39 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ax_rho.data.people import People
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.inference.exposure import Rule
-from ax_rho.limits.budgets import constraint_budgets, harden
-from ax_rho.limits.guardrails import guardrails_for, logged_bounds, until_confirmed
-from ax_rho.limits.logged_bound import LoggedBound
-from ax_rho.limits.projection import ChanceLimit, InfeasibleLimits
-from ax_rho.limits.shares import (
-    Causes,
-    Floor,
-    Prices,
-    feasible_set,
-    only_where_possible,
-    priced_rule,
-)
+from ax_rho.decision.bounds import budgets_of, guardrails_of, limits_on
+from ax_rho.limits.guardrails import Guardrail
+from ax_rho.limits.shares import only_where_possible
+from ax_rho.limits.solver import Limits
 
 # Only people whose best arms differ by about 1 / SHARPNESS of the usual gap are split at random.
 SHARPNESS = 1e5
 
-
-def confirmed_bounds(
-    snapshot: Snapshot, value_of: Callable[[Tensor], Tensor], people: People
-) -> list[LoggedBound]:
-    """The log's bounds under which the choice for `people` is confirmed; none if no choice is."""
-    with suppress(InfeasibleLimits):
-        return BestWithin(snapshot, value_of(people.design), value_of, people).confirm()
-    return []
+Standing = dict[str, tuple[float, float]]  # by constraint, the least and most of its excess
 
 
 def greedy(values: Tensor, people: People) -> Tensor:
@@ -44,89 +27,112 @@ def greedy(values: Tensor, people: People) -> Tensor:
     return distinct.max(-1).indices.expand(len(values)).contiguous()
 
 
-class BestWithin:
-    """The search for the best choice within the constraints. It holds the latest answer."""
+@dataclass(frozen=True)
+class Within:
+    """A choice for some people that keeps the constraints.
 
+    Attributes:
+        limits: The people, and their budgets.
+        values: (n_rows, n_arms) what was maximised.
+        probabilities: (n_rows, n_arms).
+        guardrails: As checked for this choice. They hold no rows, so workers can take them.
+        balanced: For the draw; None if everyone has the arm of highest value.
+        charges: What the limits take off anyone's values; None if nothing.
+    """
+
+    limits: Limits
+    values: Tensor
     probabilities: Tensor
-    balanced: list[Tensor] | None  # for the draw; None if everyone has the arm of highest value
-    logged: Sequence[LoggedBound]
-    offered: Tensor  # (n_arms,)
-    charges: Callable[[People], Tensor] | None  # what the limits take off anyone's values
+    guardrails: Sequence[Guardrail]
+    balanced: list[Tensor] | None = None
+    charges: Callable[[People], Tensor] | None = None
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        values: Tensor,
-        value_of: Callable[[Tensor], Tensor] | None,
-        people: People,
-    ) -> None:
-        self.snapshot, self.people = snapshot, people
-        self.value_of = value_of or (lambda design: people.mean(values).expand(len(design), -1))
-        self.values, self.budgets = values, constraint_budgets(snapshot, people)
-        self.guardrails, complete = guardrails_for(snapshot, people)
-        if not complete:
-            raise InfeasibleLimits("A constrained metric has no outcome yet.")
+    @property
+    def offered(self) -> Tensor:
+        """(n_arms,) the arms that anyone may get."""
+        people = self.limits.people if self.balanced is None else self.limits.rows
+        return torch.atleast_2d(people.allowed).any(0)
 
-    def confirm(self) -> list[LoggedBound]:
-        if not self.guardrails:
-            self._solve(())
-            return []
-        self._bar_untested(logged_bounds(self.snapshot, self.guardrails) or ())
-        found = until_confirmed(
-            self.snapshot, self.guardrails, self.people, self._solve, advice=True
-        )
-        return [*self.logged, *found]
+    def standing(self, chosen: Tensor | None = None) -> Standing:
+        """Of this choice, or of other probabilities (n_rows, n_arms) much like it."""
+        chosen, people = self.probabilities if chosen is None else chosen, self.limits.people
+        weight, found = people.size / people.size.sum(), {}
+        for budget in self.limits.budgets:
+            excess = float(weight @ (chosen * budget.values(people)).sum(-1)) - budget.rate
+            found[budget.name] = excess, excess
+        for guardrail, by_person in zip(self.guardrails, self.limits.by_person, strict=True):
+            found[guardrail.name] = guardrail.interval(by_person, weight, chosen)
+        return found
 
-    def solve(self, logged: Sequence[LoggedBound]) -> None:
-        if self.guardrails and not logged:
-            raise InfeasibleLimits("The outcomes so far confirm no choice within the guardrails.")
-        self._bar_untested(logged)
-        self._solve(logged)
+    def keeps_limits(self, chosen: Tensor | None = None) -> bool:
+        return all(most <= 0 for _, most in self.standing(chosen).values())
 
-    def keeps_limits(self, chosen: Tensor) -> bool:
-        """Whether probabilities (n_rows, n_arms) keep the budgets and the latest bounds."""
-        people, weight = self.people, self.people.size / self.people.size.sum()
-        over = [float(weight @ (chosen * b.values(people)).sum(-1)) - b.rate for b in self.budgets]
-        bounds: list[ChanceLimit] = [*self.guardrails, *self.logged]
-        return max(over + [bound.excess(people.design, weight, chosen) for bound in bounds]) <= 0
 
-    def _bar_untested(self, logged: Sequence[LoggedBound]) -> None:
-        for bound in logged:
-            self.people = only_where_possible(self.people, ~bound.untested)
+def standing(snapshot: Snapshot, people: People, probabilities: Tensor) -> Standing:
+    """Of a choice that treats people alike. A constraint is kept if its most is 0 or less."""
+    guardrails = guardrails_of(snapshot)
+    limits = replace(limits_on(snapshot, people, budgets_of(snapshot, people)), guardrails=guardrails)
+    return Within(limits, probabilities, probabilities, guardrails).standing()
 
-    def _solve(self, logged: Sequence[LoggedBound]) -> tuple[Tensor, Rule]:
-        people, budgets, self.logged = self.people, self.budgets, logged
-        offered, n_units = torch.atleast_2d(people.allowed).any(0), float(people.size.sum())
 
-        def best_of(rows: People, values: Tensor) -> Tensor:
-            arm = greedy(values, only_where_possible(rows, offered))
-            return torch.zeros_like(values).scatter_(1, arm[:, None], 1.0)
+def best_within(
+    snapshot: Snapshot,
+    people: People,
+    value_of: Callable[[Tensor], Tensor] | None,
+    values: Tensor | None = None,
+    guardrails: Sequence[Guardrail] | None = None,
+) -> Within | None:
+    """The choice of highest value; None if none is shown to keep the guardrails.
 
-        self.offered, self.charges = offered, None
-        if self.keeps_limits(chosen := best_of(people, self.values)):
-            self.probabilities, self.balanced = chosen, None
-            return chosen, lambda rows: best_of(rows, self.value_of(rows.design))
-        means = [guardrail.belief.predict(people.design) for guardrail in self.guardrails]
-        hard = harden(budgets, [budget.allowance(n_units) for budget in budgets], people, means)
-        held = zip(self.guardrails, hard.extra_slack, strict=True)
-        bounds: list[ChanceLimit] = [
-            *(replace(guardrail, slack=slack) for guardrail, slack in held),
-            *logged,
-        ]
-        causes = Causes.of(self.snapshot, people).with_barred(hard.barred)
-        people, reserve = people.limited_to(hard.allowed), Floor.none(len(self.snapshot.arms))
-        feasible = feasible_set(people, reserve, hard.limits, bounds, causes=causes)
-        self.probabilities, scale = feasible.maximise(self.values, SHARPNESS)
-        self.balanced, scale = hard.balanced, scale / (feasible.temper or 1)
-        prices = Prices.of(feasible, list(people.groups), [budget.name for budget in budgets])
-        zeros = self.values.new_zeros(self.values.shape[-1])
+    Args:
+        snapshot: The experiment.
+        people: Those to choose for.
+        value_of: From any design to values (n_rows, n_arms); None if they are alike for all.
+        values: The people's own, if they are at hand.
+        guardrails: Those of a choice for people like these, where the log is not to be read again.
 
-        def charges(rows: People) -> Tensor:
-            blank = 0 * rows.design[:, :1] + zeros
-            return prices.charged(blank, rows, budgets, ()) / -(scale * (prices.temper or 1))
+    Raises:
+        InfeasibleLimits: If there is no guardrail, and nothing meets the budgets.
+    """
+    guardrails = guardrails_of(snapshot) if guardrails is None else guardrails
+    if not all(guardrail.vouches for guardrail in guardrails):
+        return None
+    if values is None:
+        assert value_of is not None
+        values = value_of(people.design)
+    own, budgets = values, budgets_of(snapshot, people)
 
-        self.offered, self.charges = torch.atleast_2d(people.allowed).any(0), charges
-        rule = priced_rule(
-            feasible, people, reserve, budgets, lambda rows: self.value_of(rows.design) * scale
-        )
-        return self.probabilities, rule
+    def score(rows: People, _: object = ()) -> Tensor:
+        return people.mean(own).expand(len(rows), -1) if value_of is None else value_of(rows.design)
+
+    for guardrail in guardrails:
+        people = only_where_possible(people, ~guardrail.unknown)
+    limits = replace(limits_on(snapshot, people, budgets), guardrails=guardrails)
+    offered = torch.atleast_2d(people.allowed).any(0)
+
+    def best(rows: People, scores: Tensor | None = None) -> Tensor:
+        scores = score(rows) if scores is None else scores
+        arm = greedy(scores, only_where_possible(rows, offered))
+        return torch.zeros_like(scores).scatter_(1, arm[:, None], 1.0)
+
+    free = Within(limits, values, best(people, values), guardrails)
+    if free.keeps_limits():
+        checked = [guardrail.checked(best, people, free.probabilities) for guardrail in guardrails]
+        if (free := replace(free, guardrails=_without_rows(checked))).keeps_limits():
+            return free
+    found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
+    if found is None:
+        if guardrails:
+            return None
+        raise limits.conflict()
+    prices, scale, zeros = found.prices, found.scale * (found.prices.temper or 1), values.new_zeros(values.shape[-1])
+
+    def charges(rows: People) -> Tensor:
+        return prices.charged(0 * rows.design[:, :1] + zeros, rows, budgets, ()) / -scale
+
+    probabilities, checked = found.probabilities.expand_as(values), _without_rows(found.guardrails)
+    return Within(limits, values, probabilities, checked, limits.hard.balanced, charges)
+
+
+def _without_rows(guardrails: Sequence[Guardrail]) -> list[Guardrail]:
+    return [replace(guardrail, log=None, slack=0.0) for guardrail in guardrails]

@@ -1,287 +1,342 @@
-"""Each arm's mean among the people whom a plan would give it, from the logged probabilities."""
+"""What the randomisation alone shows of a guardrail's metric, by arm and under any plan.
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
-from typing import Any
+Outcomes are weighted by one over their logged probabilities, so nothing here rests on a model of
+how they depend on people.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 from torch import Tensor
 
-from ax_rho.data.arm_readings import NOMINAL_UNITS, per_arm_table
 from ax_rho.data.batches import Batch
-from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks, read_blocks, related_keys, replayed
-from ax_rho.data.goals import Target
-from ax_rho.data.observations import BatchRows, learned_part, unit_rows
-from ax_rho.data.people import People
-from ax_rho.data.population import target_population
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.errors import InputError
+from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.evidence import Evidence
+from ax_rho.data.observations import PAST, UnitRows
+from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.population import enrolled_context
+from ax_rho.data.tables.ids import mix
 from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regression
 from ax_rho.inference.cells import NORMAL_UNITS
-from ax_rho.inference.estimator import Estimates, estimate, estimate_in_parts
-from ax_rho.inference.scores import Scores, score_arms
+from ax_rho.inference.two_way import ratio
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.change import fit_changing
+from ax_rho.models.fitting import known_coefficients, linear_belief, structure_of
+from ax_rho.models.hierarchical import Structure
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.statistics import combine, summarise
+from ax_rho.models.structure import kernel_structure
 
-# Any people's probabilities, (n_people, n_arms), under the plan that is being checked.
-Rule = Callable[[People], Tensor]
+# A plan that tells people apart is checked on about this many logged units at most.
+CHECKED_UNITS = 30_000
 
-# More arms than this are estimated together, save those with the largest shares.
-MOST_RULES = 64
-# Added to every probability, so that an arm that nobody would get is estimated on everyone.
-TRACE = 1e-3
-# Old batches say little of the next one. They are read back until one of these is passed:
-ENOUGH = (3, 2_000_000), (20, 30_000), (60, 0)  # batches and units
-# A handful of units adds only noise to an arm, if it is under this share of its largest batch.
-THIN = 0.03
-# Keeps a column that hardly varied in a batch from giving a few units all the weight.
-RIDGE = 0.02
-# A log of up to this many numbers is kept in memory, as each plan reads it several times.
-SMALL_LOG = 2_000_000
+
+@dataclass(frozen=True)
+class Cells:
+    """Each arm's outcomes in each batch. Tensors are (n_batches, n_arms), oldest batch first.
+
+    Attributes:
+        labels: The batches'.
+        mean: Over all of the batch's people, adjusted to the population's mean features.
+        units: The independent units that it is worth; 0 where the arm was not given.
+        square: `units` times the variance of one unit's outcome.
+        cube: `units` times its third central moment.
+        count: The outcomes behind it.
+        assigned: The units that were given the arm, with an outcome or without.
+    """
+
+    labels: tuple[int, ...]
+    mean: Tensor
+    units: Tensor
+    square: Tensor
+    cube: Tensor
+    count: Tensor
+    assigned: Tensor
+
+    def noise(self, harmful: Tensor, risk: float) -> Tensor:
+        """Each arm's variance for one unit, at the harmful end of its mean's interval.
+
+        A rare event that an arm has not shown yet must not make it look precisely known. With n
+        units of variance v and third moment k, the margin that is passed with chance `risk` is
+
+            step + sqrt(t^2 v / n + step^2),    step = (2 z^2 + 1) k / (6 v n)
+
+        (Johnson 1978, shaped like Wilson's interval). This is the variance that gives it.
+
+        Args:
+            harmful: (n_arms,) 1 where a higher mean does harm, and -1 where a lower one does.
+            risk: Between 0 and 0.5.
+        """
+        units, square, cube = self.units.sum(0), self.square.sum(0), self.cube.sum(0)
+        pooled, level = square.sum() / units.sum(), (self.units * self.mean).sum() / units.sum()
+        variance = (square + NORMAL_UNITS * pooled) / (units + NORMAL_UNITS)
+        event = ratio(cube.sum(), square.sum())
+        if pooled <= 1e-20:  # All zeros, or all ones, are a rate with no event yet.
+            event = (level.abs() < 1e-9).double() - ((level - 1).abs() < 1e-9).double()
+        event = (harmful * ratio(cube, square)).maximum(harmful * event).clamp_min(0)
+        z, units = max(stats.norm.isf(risk), 1.0), units.clamp_min(1)
+        t = stats.t.isf(stats.norm.sf(z), (units + NORMAL_UNITS).numpy())
+        step = (2 * z**2 + 1) / 6 * event / units
+        margin = step + (torch.from_numpy(t) ** 2 * variance / units + step**2).sqrt()
+        return (units * (margin / z) ** 2).clamp_min(1e-18 * float(level) ** 2 + 1e-100)
+
+
+@dataclass(frozen=True)
+class LoggedSample:
+    """Logged units that stand for all, on which a plan can be tried. Tensors are (n_units,).
+
+    Attributes:
+        people: The units.
+        draw: From 0: equal for the units of a cluster that was drawn together.
+        person: The same across batches.
+        cell: Its batch's position times the number of arms, plus its arm.
+        outcome: Net of any level that depends on which arms were open.
+        weight: Its part in its arm's mean over all batches, had every unit been kept.
+        chance: With which it was kept.
+    """
+
+    people: People
+    draw: Tensor
+    person: Tensor
+    cell: Tensor
+    outcome: Tensor
+    weight: Tensor
+    chance: Tensor
+
+    def residuals(self, belief: LinearBelief) -> Tensor:
+        """Outcomes less the model's, about the weighted mean of their cell."""
+        arm = self.cell % self.people.allowed.shape[-1]
+        predicted = replace(belief, bounds=None).predict(self.people.design).cpu()
+        left, weight = self.outcome - predicted.gather(1, arm[:, None])[:, 0], self.weight
+        weight = weight / self.chance
+        means = ratio(self.cell.bincount(weight * left), self.cell.bincount(weight))
+        return left - means[self.cell]
+
+    def design_effect(self, residual: Tensor) -> float:
+        """How many times people who return to the same arm multiply the variance of its mean."""
+        part, n_arms = self.weight * residual, self.people.allowed.shape[-1]
+        pair = (self.person * n_arms + self.cell % n_arms).unique(return_inverse=True)[1]
+        together, apart = (group.bincount(part).square().sum() for group in (pair, self.draw))
+        return max(float(ratio(together, apart)), 1.0)
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """Estimates for these rules: each arm, or pool of arms, on the people who would get it; then,
-    if there is a status quo, that on the people who would get another arm, and that on everyone.
+    """A metric as the randomisation shows it.
 
     Attributes:
-        estimates: Of the rules' means, adjusted by the shared slopes to the people at hand.
-        rule: (n_arms,) each arm's rule. The status quo's is the last.
-        seen: (n_arms,) each arm's share of the outcomes, summed over the batches.
+        cells: By batch and arm.
+        context: The mean design row at which they are stated.
+        sample: None if nothing tells units apart and nobody returns.
     """
 
-    estimates: Estimates
-    rule: Tensor
-    seen: Tensor
+    cells: Cells
+    context: Tensor
+    sample: LoggedSample | None
 
 
-def estimate_exposure(
-    snapshot: Snapshot,
-    target: Target,
-    context: Tensor,
-    plan: tuple[Rule, Tensor] | None = None,
-) -> Exposure | None:
-    """Doubly robust estimates that owe nothing to the outcome model; None if nothing was logged.
+def exposure_of(evidence: Evidence) -> Exposure | None:
+    """From this experiment's units, or Ax's per-arm means; None if it has neither."""
 
-    A logged unit counts for an arm by its probability under the plan over the one that it had.
-    Units are also weighted to resemble the people at hand, and outcomes are adjusted by each
-    batch's own least-squares slopes. Ax's per-arm means serve where no unit has an outcome.
+    def read() -> Exposure | None:
+        log, with_units = evidence.log, {rows.label for rows in evidence.units}
+        read = {b.index: _of_batch(evidence, b) for b in log.batches if b.index in with_units}
+        total = sum(batch.design for batch in read.values()) if read else enrolled_context(log)
+        context = total / total[0]
+        found = {label: batch.cells(context) for label, batch in read.items()}
+        for rows in evidence.batches:
+            if rows.label > PAST and rows.label not in with_units:
+                found[rows.label] = _of_means(evidence, rows.parts[0](), context)
+        if not found:
+            return None
+        labels = tuple(sorted(found))
+        cells = Cells(labels, *torch.stack([found[label] for label in labels], 1))
+        return Exposure(cells, context, _sample(evidence, read, cells))
+
+    return evidence.kept(("exposure", evidence.target), read)
+
+
+def arm_structure(evidence: Evidence) -> Structure:
+    """What arms have in common. A user's formula is a model of people too, and is not used."""
+    log = evidence.log
+    if log.settings.formula is None:
+        return structure_of(log)
+    return kernel_structure(log.arms, log.known_metrics)
+
+
+def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float) -> Posterior:
+    """The arms' means in the next batch, from the time model with nothing but arms in it.
+
+    Arms lend each other strength, but a few of them say little of how much arms differ. So that
+    spread is taken at the top of its confidence interval: three arms are then judged each by
+    itself, as in an A/B test, and sixty by their pooled evidence.
 
     Args:
-        snapshot: The experiment.
-        target: A weighted sum of metrics.
-        context: (n_columns,) the mean design row of the people at hand.
-        plan: A rule, and the arms' shares (n_arms,) under it. By default, each arm for everyone.
+        cells: The evidence.
+        noise: (n_arms,) the variance of one unit's outcome.
+        structure: From `arm_structure`.
+        risk: One less the confidence.
     """
-    learned = learned_part(snapshot, target)
-    recent = _recent(unit_rows(snapshot, learned))
-    if not recent:
-        return _from_arm_means(snapshot, target)
-    sums = {rows.label: _regression(snapshot, learned, rows) for rows in recent}
-    fits = {label: _fit(found, context.cpu()) for label, found in sums.items()}
-    counts = torch.stack([found.by_arm[:, 0] for found in sums.values()])
-    thin = dict(zip(sums, counts < (THIN * counts.amax(0)).clamp_max(NORMAL_UNITS), strict=True))
-    seen, counts = (counts / counts.sum(1, keepdim=True)).sum(0), counts.sum(0)
-    shares = None if plan is None else plan[1].cpu()
-    rules = _Rules.of(counts if shares is None else shares, snapshot.arms.status_quo, shares)
-
-    def scored(blocks: Iterable[LoggedUnits]) -> Iterator[tuple[None, int, Scores]]:
-        for block in blocks:
-            slopes, overfit, level, tilt = fits[block.trial_index]
-            prediction = (block.design @ slopes).expand_as(block.probabilities)
-            logged = block.logged(target, prediction, overfit)
-            chance = None if plan is None else _chances(block, plan[0])
-            likeness = (block.design @ tilt).clamp_min(0)[:, None] * ~thin[block.trial_index]
-            yield None, block.trial_index, rules.score(logged, chance, likeness, level)
-
-    batches = [batch for batch in snapshot.batches if batch.index in fits]
-    if float(counts.sum()) * (len(counts) + snapshot.encoding.width) <= SMALL_LOG:
-        return rules.estimated(list(scored(_whole_batches(snapshot, target, batches))), seen)
-    read = replayed(snapshot, lambda: scored(read_blocks(snapshot, [target], batches)))
-
-    def each_part(total: Callable) -> list:
-        if any(batch.partitioned for batch in batches):
-            return map_blocks(snapshot, [target], lambda blocks: total(scored(blocks)), batches)
-        return [total(read())]
-
-    found: dict[None, Estimates] = estimate_in_parts(each_part, rules.no_contrasts)
-    return Exposure(found[None], rules.of_arm, seen)
+    tried = cells.units.sum(0) > 0
+    typical, freedom = noise[tried].mean(), max(int(tried.sum()) - 1, 1)
+    sums = []
+    for mean, units in zip(cells.mean, cells.units * typical / noise, strict=True):
+        arm = units.nonzero()[:, 0]
+        ones = mean.new_ones(len(arm))
+        sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
+    widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
+    fitted = fit_changing(combine(sums), structure=widened, cautious=True).now
+    return replace(fitted, batch_variance=0 * fitted.batch_variance)
 
 
 @dataclass(frozen=True)
-class _Rules:
-    of_arm: Tensor  # (n_arms,)
-    control: int | None
-    mass: Tensor  # (n_rules,): the share of the people that each rule covers
+class _Batch:
+    """One batch's `totals` (n_totals, n_arms) from `_summed`, about its regression; its sample."""
 
-    @classmethod
-    def of(cls, priority: Tensor, control: int | None, shares: Tensor | None = None) -> "_Rules":
-        arms = priority.argsort(descending=True, stable=True)
-        if control is not None:
-            arms = torch.cat([arms[arms != control], arms.new_tensor([control])])
-        of_arm = torch.empty_like(arms)
-        of_arm[arms] = torch.arange(len(arms)).clamp_max(MOST_RULES)
-        if control is not None:
-            of_arm[control] = min(len(arms), MOST_RULES + 2)
-        covered = torch.ones(len(arms)).double() if shares is None else shares + TRACE
-        mass = torch.bincount(of_arm, covered)
-        if control is not None:
-            mass[-2:] = mass.new_tensor([1 if shares is None else 1 - shares[control] + TRACE, 1])
-        return cls(of_arm, control, mass)
+    design: Tensor  # (n_columns,): the sum of the rows with an outcome
+    slopes: Tensor  # (n_columns,)
+    offsets: Tensor  # (n_arms,)
+    totals: Tensor
+    overfit: float
+    sample: list[tuple[pd.DataFrame, Tensor, Tensor, np.ndarray]]
 
-    @property
-    def no_contrasts(self) -> Tensor:
-        return self.mass.new_empty(0, len(self.mass))
-
-    def score(
-        self, logged: Logged, chance: Tensor | None, likeness: Tensor, level: float
-    ) -> Scores:
-        """Scores for units with these chances under the plan and these weights, by arm."""
-        by_arm, is_open = score_arms(logged), logged.probabilities > 0
-        weight, square = by_arm.spread(by_arm.weight), by_arm.expected_square.where(is_open, 0.0)
-        wanted = torch.ones_like(weight) if chance is None else chance + TRACE
-        column = self.of_arm
-        if (control := self.control) is not None:
-            moved = (is_open.sum(1) > 1).double() if chance is None else 1 - chance[:, control]
-            wanted[:, control] = 1
-            wanted = torch.cat([wanted, (moved + TRACE)[:, None]], 1)
-            weight, square = (torch.cat([t, t[:, control, None]], 1) for t in (weight, square))
-            likeness = torch.cat([likeness, likeness[:, control, None]], 1)
-            column = torch.cat([column, column[control, None] - 1])
-        wanted = wanted * likeness / self.mass[column]
-        zeros = weight.new_zeros(len(weight), len(self.mass))
-        return Scores(
-            logged,
-            weight=zeros.index_add(1, column, weight * wanted),
-            expected_square=zeros.index_add(1, column, square * wanted.square()),
-            prediction=zeros + level,
-        )
-
-    def estimated(self, pieces: list[tuple[None, int, Scores]], seen: Tensor) -> Exposure:
-        return Exposure(estimate(lambda: pieces, self.no_contrasts)[None], self.of_arm, seen)
+    def cells(self, context: Tensor) -> Tensor:
+        """The tensors of `Cells`, stacked."""
+        weight, total, weight_square, square, cube, draws = self.totals[:6]
+        count, assigned, opened, inverse = self.totals[6:]
+        # Units of low probability may not have been drawn, and yet the mean lacks them.
+        units = ratio(weight**2, weight_square).minimum(ratio(opened**2, inverse))
+        variance = ratio(square, weight_square) * self.overfit**2 * ratio(draws, draws - 1)
+        third = variance * ratio(cube * weight, square * weight_square)
+        mean = context @ self.slopes + self.offsets + ratio(total, weight)
+        return torch.stack([mean, units, units * variance, units * third, count, assigned])
 
 
-def _recent(batches: list[BatchRows]) -> list[BatchRows]:
-    n_units = np.cumsum([rows.n_rows for rows in reversed(batches)])
-    count = min(max(least, int((n_units < units).sum()) + 1) for least, units in ENOUGH)
-    return batches[-count:]
+def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
+    """Two passes over a batch's rows: least-squares slopes, and then weighted residuals."""
+    log, target, n_arms = evidence.log, evidence.target, len(evidence.log.arms)
+    gated = [int(log.arms.select(arm).int().argmax()) for arm in log.settings.eligible]
+    anyone = log.encoding.width == 1 and not log.rule_columns and not log.settings.group_columns
+    by_person = log.settings.cluster is not None or log.settings.sticky
+
+    def columns(block: LoggedUnits) -> tuple[Tensor, Tensor]:
+        """The design and which arms were open, for those to whom fewer were may be unlike."""
+        is_open = block.probabilities > 0
+        forced = is_open.sum(1, keepdim=True) == 1
+        outcome = block.logged(target, block.probabilities).outcome
+        return torch.cat([block.design, forced, is_open[:, gated]], 1), outcome
+
+    def regression(blocks: Iterator[LoggedUnits]) -> RegressionSums | int:
+        found = ((block.arm, *columns(block)) for block in blocks)
+        return sum(sum_regression(x, arm, outcome, n_arms) for arm, x, outcome in found)
+
+    def read() -> _Batch:
+        sums: RegressionSums = sum(map_blocks(log, [target], regression, [batch]))
+        slopes, overfit = shared_slopes(sums)
+        slopes, width, count = slopes[:, 0], log.encoding.width, sums.by_arm[:, 0]
+        to_residual = torch.cat([-slopes, slopes.new_ones(1)])
+        offsets = ratio(sums.by_arm @ to_residual, count)
+        spread = float(to_residual @ sums.products @ to_residual / count.sum())
+        open_level = float(sums.products[0, width:-1] @ slopes[width:] / count.sum())
+
+        def total(blocks: Iterator[LoggedUnits]) -> tuple[Tensor, list]:
+            rows, sample, opened = [], [], torch.zeros(4, n_arms, dtype=torch.float64)
+            for block in blocks:
+                design, outcome = columns(block)
+                known, chances = ~outcome.isnan(), block.probabilities
+                given = block.propensity
+                given = chances.gather(1, block.arm[:, None])[:, 0] if given is None else given
+                weight = known / given.where(known, 1.0)
+                residual = (outcome - design @ slopes - offsets[block.arm]).nan_to_num()
+                rows.append((block.keys, block.arm, weight, residual))
+                chances = chances if known.all() else chances[known]
+                opened[0] += block.arm[known].bincount(minlength=n_arms)
+                opened[1] += block.arm.bincount(minlength=n_arms)
+                opened[2:] += torch.stack([(chances > 0).sum(0), ratio(chances**0, chances).sum(0)])
+                if anyone and not log.settings.sticky:
+                    continue
+                # Units that sway a mean most, such as rare events, are the likeliest to be kept.
+                sway = (1 + residual**2 / max(spread, 1e-300)) * weight / (2 * (count > 0).sum())
+                share = (known.double() if by_person else sway) / count.sum()
+                luck = torch.from_numpy(mix(block.keys, log.salt("checked")) / 2.0**64)
+                kept = (luck < CHECKED_UNITS * share).nonzero()[:, 0]
+                net = outcome - design[:, width:] @ slopes[width:] + open_level
+                table = torch.stack([block.arm, net, weight, share * count.sum(), luck], 1)
+                units = block.units.iloc[kept.numpy(), :]
+                units = units.filter([*log.rule_columns, *log.settings.group_columns])
+                sample.append((units, block.design[kept], table[kept], block.keys[kept.numpy()]))
+            return torch.cat([_summed(rows, n_arms, log.settings.cluster), opened]), sample
+
+        found = map_blocks(log, [target], total, [batch])
+        totals = torch.stack([totals for totals, _ in found]).sum(0)
+        sample = [piece for _, pieces in found for piece in pieces]
+        line = sums.products[0, :width], slopes[:width], offsets + open_level
+        return _Batch(*line, totals, float(overfit), sample)
+
+    key = batch.counted_version, log.encoding, log.setup
+    return evidence.cache.get(("exposure", target, batch.index), key, read)
 
 
-def _whole_batches(snapshot: Snapshot, target: Target, batches: list[Batch]) -> list[LoggedUnits]:
-    """A block for each batch, however many parts it came in."""
+def _summed(rows: Sequence[tuple], n_arms: int, cluster: str | None) -> Tensor:
+    """By arm, the sums of W, R, W^2, R^2, R^3 and 1 over the draws.
 
-    def read(batch: Batch) -> dict[str, Any]:
-        blocks = list(read_blocks(snapshot, [target], [batch]))
-
-        def joined(column: Callable[[LoggedUnits], Tensor]) -> Tensor:
-            return torch.cat([column(block) for block in blocks])
-
-        return {
-            "units": pd.concat([block.units for block in blocks], ignore_index=True),
-            "keys": np.concatenate([block.keys for block in blocks]),
-            "outcomes": {target: joined(lambda block: block.outcomes[target])},
-        } | {
-            name: joined(attrgetter(name))
-            for name in ("design", "arm", "probabilities", "propensity")
-            if getattr(blocks[0], name) is not None
-        }
-
-    layout = snapshot.strategy, snapshot.encoding, snapshot.arms.parameters
-    held = snapshot.cache.peek(("whole batches", target), layout) or {}
-    held = {(b.index, b.version): held.get((b.index, b.version)) or read(b) for b in batches}
-    snapshot.cache.put(("whole batches", target), layout, held)
-    code = related_keys(snapshot).get_indexer
-    return [
-        LoggedUnits(snapshot, index, cluster=torch.from_numpy(code(rows["keys"])), **rows)
-        for (index, _), rows in held.items()
-    ]
-
-
-def _regression(snapshot: Snapshot, learned: Target, rows: BatchRows) -> RegressionSums:
-    n_arms = len(snapshot.arms)
-
-    def compute() -> RegressionSums:
-        first, *others = rows.map(lambda p: sum_regression(p.design, p.arm, p.outcome, n_arms))
-        return sum(others, first)
-
-    key = rows.version, snapshot.encoding, n_arms
-    return snapshot.cache.get(("exposure", learned, rows.label), key, compute)
-
-
-def _fit(sums: RegressionSums, context: Tensor) -> tuple[Tensor, Tensor, float, Tensor]:
-    """A batch's slopes and their overfit, its prediction at `context`, and its `tilt`.
-
-    Weighted by `design @ tilt = 1 + (design - mean) @ inv(covariance) @ (context - mean)`, the
-    batch's rows have the mean `context` (calibration: Deville and Sarndal 1992).
+    W is the weight of a unit or of a whole cluster, and R its weighted residual.
     """
-    slopes, overfit = shared_slopes(sums)
-    second = sums.products[:-1, :-1] / sums.products[0, 0]
-    mean = second[0]
-    covariance = second - mean.outer(mean) + RIDGE * torch.eye(len(mean)).to(mean)
-    tilt = torch.linalg.solve(covariance, context - mean)
-    tilt[0] += 1 - mean @ tilt
-    return slopes, overfit, float(context @ slopes), tilt
+    keys, *columns = zip(*rows, strict=True)
+    arm, weight, residual = map(torch.cat, columns)
+    residual = weight * residual
+    if cluster is not None:
+        draw = torch.from_numpy(pd.factorize(mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64"))[0])
+        weight, residual = draw.bincount(weight), draw.bincount(residual)
+        arm = torch.empty_like(weight, dtype=torch.long).scatter_(0, draw, arm)
+    terms = weight, residual, weight**2, residual**2, residual**3, (weight > 0).double()
+    return torch.stack([arm.bincount(term, n_arms) for term in terms])
 
 
-def _chances(block: LoggedUnits, rule: Rule) -> Tensor | None:
-    """The rule's probabilities for logged units; None for those stored before it could apply."""
-    snapshot = block.log
-    with suppress(InputError):
-        people = block.people
-        if snapshot.settings.cluster is None:
-            return rule(people).cpu()
-        member = torch.from_numpy(pd.factorize(block.keys)[0]).to(people.size.device)
-        return rule(people.merged(member))[member].cpu()
-    return None
+def _of_means(evidence: Evidence, rows: UnitRows, context: Tensor) -> Tensor:
+    """The tensors of `Cells` for one batch of Ax's means, of which an arm may have several."""
+    assert rows.weight is not None and rows.within_variance is not None
+    n_arms, mean, variance = len(evidence.log.arms), rows.outcome, rows.within_variance
+    if variance.isnan().any():  # No standard error was given, so the model has learned one.
+        learned = linear_belief(evidence).posterior.noise_variance.cpu() / evidence.scale**2
+        variance = variance.where(variance.isfinite(), learned[rows.arm])
+    # Means that could be rates are read as such, so that few events are little evidence. A rate
+    # with k events lies about the square root of k standard errors above 0.
+    are_rates = (mean.minimum(1 - mean) >= 0.9 * (variance / rows.weight).sqrt()).all()
+    third = are_rates * variance * ratio(variance * (1 - 2 * mean), mean * (1 - mean))
+    terms = evidence.scale * mean, mean**0, evidence.scale**2 * variance, evidence.scale**3 * third
+    total, units, square, cube = (rows.arm.bincount(rows.weight * t, n_arms) for t in terms)
+    known = known_coefficients(evidence.log, evidence.target) @ context
+    return torch.stack([ratio(total, units) + known, units, square, cube, units, units])
 
 
-def _from_arm_means(snapshot: Snapshot, target: Target) -> Exposure | None:
-    learned = learned_part(snapshot, target)
-    table = per_arm_table(snapshot, learned, set())
-    if len(table) == 0:
+def _sample(evidence: Evidence, read: dict[int, _Batch], cells: Cells) -> LoggedSample | None:
+    """The batches' samples, thinned to `CHECKED_UNITS` in all."""
+    log, n_arms = evidence.log, len(evidence.log.arms)
+    thinning = CHECKED_UNITS / max(sum(float(batch.design[0]) for batch in read.values()), 1)
+    part_of_arm, pieces = ratio(cells.units, cells.units.sum(0)), []
+    for label, batch in read.items():
+        position = cells.labels.index(label)
+        for units, design, table, keys in batch.sample:
+            if not set(log.settings.cost_columns) <= set(units):  # From before they were named.
+                continue
+            arm, outcome, weight, sway, luck = table.T
+            arm, chance = arm.long(), (thinning * sway).clamp_max(1)
+            weight = weight * ratio(part_of_arm[position], batch.totals[0])[arm]
+            kept = (luck < chance).nonzero()[:, 0]
+            columns = design, position * n_arms + arm, outcome, weight, chance
+            pieces.append((units.iloc[kept.numpy()], keys[kept.numpy()], *(c[kept] for c in columns)))
+    if not sum(len(piece[0]) for piece in pieces):
         return None
-    label, arm = (np.tile(table[name].to_numpy("int64"), 2) for name in ("label", "arm"))
-    outcome, count = _as_two_points(*(table[n].to_numpy(float) for n in ("mean", "sem", "n")))
-    if learned != target:
-        people, _ = target_population(snapshot, None, costs=False)
-        outcome = outcome + people.mean(people.values(target)).cpu().numpy()[arm]
-    n_arms = len(snapshot.arms)
-    totals = partial(torch.bincount, minlength=n_arms)
-    rules = _Rules.of(totals(torch.tensor(arm), torch.tensor(count)), snapshot.arms.status_quo)
-    pieces = []
-    for batch in np.unique(label)[-ENOUGH[-1][0] :].tolist():
-        rows = (label == batch) & (count > 0)
-        given, values, units = (torch.tensor(column[rows]) for column in (arm, outcome, count))
-        shares = (totals(given, units) / units.sum()).expand(len(given), -1)
-        level = float(units @ values / units.sum())
-        logged = Logged(given, shares, values, torch.full_like(shares, level), count=units)
-        pieces.append((None, batch, rules.score(logged, None, torch.ones_like(shares), level)))
-    seen = torch.stack([scores.logged.probabilities[0] for *_, scores in pieces]).sum(0)
-    return rules.estimated(pieces, seen)
-
-
-def _as_two_points(mean: np.ndarray, sem: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Two outcomes for each mean, and their numbers of units, that give its standard error.
-
-    Means that could be rates become zeros and ones, so that few events read as little evidence.
-    A mean with no standard error is one unit's.
-    """
-    alone, spread = np.isnan(sem), mean * (1 - mean)
-    n, sem = np.where(alone, 1.0, n), np.nan_to_num(sem)
-    # A rate with k events lies about the square root of k standard errors above 0.
-    fits = (spread == 0) | (~alone & (sem > 0) & (np.minimum(mean, 1 - mean) >= 0.9 * sem))
-    if fits.all():
-        n = np.divide(spread, sem**2, out=n.copy(), where=spread > 0)
-        n = np.where(np.isnan(n), np.nanmin([*n, np.inf]), n)
-        n = np.where(np.isinf(n), NOMINAL_UNITS, n)
-        return np.repeat([0.0, 1.0], len(n)), np.concatenate([n * (1 - mean), n * mean])
-    if (sem > 0).any():
-        typical = NOMINAL_UNITS * np.median(sem[sem > 0] ** 2)
-        n = np.divide(typical, sem**2, out=n.copy(), where=np.isnan(n) & (sem > 0))
-    n = np.nan_to_num(n, nan=NOMINAL_UNITS)
-    sd = sem * np.sqrt(n)
-    return np.concatenate([mean - sd, mean + sd]), np.concatenate([n, n]) / 2
+    frames, keys, *tensors = zip(*pieces, strict=True)
+    design, cell, *rest = map(torch.cat, tensors)
+    frame = pd.concat(frames, ignore_index=True).dropna(axis=1)
+    person = torch.from_numpy(pd.factorize(np.concatenate(keys))[0])
+    draw = torch.arange(len(cell))
+    if log.settings.cluster is not None:
+        draw = (person * (int(cell.max()) + 1) + cell).unique(return_inverse=True)[1]
+    return LoggedSample(PeopleReader.of(log).read(frame, design), draw, person, cell, *rest)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.data.goals import Target
+from ax_rho.data.goals import Constraint, Target
 from ax_rho.data.people import People
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
@@ -70,10 +70,12 @@ class Room:
         return min(max(self.paced, needed * (1 + 1e-12)), self.most)
 
 
-def constraint_budgets(snapshot: Snapshot, people: People) -> list[Budget]:
+def constraint_budgets(
+    constraints: Sequence[Constraint], status_quo: int | None, people: People
+) -> list[Budget]:
     """Outcome constraints on known metrics."""
-    budgets, control = [], snapshot.arms.status_quo or 0
-    for constraint in snapshot.goals.constraints:
+    budgets, control = [], status_quo or 0
+    for constraint in constraints:
         if constraint.known:
             baseline = float(people.mean(people.values(constraint.target))[control])
             budgets.append(
@@ -88,23 +90,6 @@ def constraint_budgets(snapshot: Snapshot, people: People) -> list[Budget]:
                     sign=constraint.sign,
                 )
             )
-    return budgets
-
-
-def batch_budgets(
-    snapshot: Snapshot, people: People, n_units: float, n_later: float
-) -> list[Budget]:
-    """Every hard limit on a batch of `n_units`. A total budget is spread over all units left."""
-    settings = snapshot.settings
-    budgets = constraint_budgets(snapshot, people)
-    for arm, most in settings.capacity.items():
-        name = f"capacity of {as_text(arm)} <= {most}"
-        budgets.append(Budget(name, most / n_units, most, arms=snapshot.arms.select(arm)))
-    for metric, budget in settings.total_budget.items():
-        # What a failed or abandoned batch cost was spent all the same.
-        left = max(0.0, budget - sum(batch.used(metric) for batch in snapshot.all_batches))
-        name = f"total {metric} <= {budget:g}"
-        budgets.append(Budget(name, left / (n_units + n_later), left, ((metric, 1.0),), paced=True))
     return budgets
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from ax_rho.limits.projection import FeasibleSet, MeanLimit, listed
@@ -37,7 +36,7 @@ def explain(feasible: FeasibleSet, lifted: Iterable[Lifted]) -> str:
     rules = [name for name, without in lifted if spread and least(*without) < now]
     stated = [limit for limit, _ in feasible.unmet if any(limit is x for x in feasible.stated)]
     sources = list({limit.source or limit.name: limit for limit in reversed(stated)}.values())
-    found = (_nearest(feasible, limit, zeros) for limit in sources[::-1][:MAX_REMEDIES])
+    found = (_nearest(feasible, limit) for limit in sources[::-1][:MAX_REMEDIES])
     if remedies := ", and for ".join(filter(None, found)):
         advice = f"With the rest unchanged, the nearest feasible bound for {remedies}."
     else:
@@ -45,13 +44,12 @@ def explain(feasible: FeasibleSet, lifted: Iterable[Lifted]) -> str:
     return f"{listed(feasible.unmet, rules)} {advice}"
 
 
-def _nearest(feasible: FeasibleSet, limit: MeanLimit, zeros: Tensor) -> str | None:
+def _nearest(feasible: FeasibleSet, limit: MeanLimit) -> str | None:
     """The tightest bound that `limit` could have beside the others, if they can be met."""
     others = feasible.with_limits([other for other in feasible.stated if other is not limit])
-    if others.try_project(torch.zeros_like(zeros)) is None:
+    if (best := others.maximise(-feasible.values_of(limit))[0]) is None:
         return None
     alone = feasible.with_limits([limit])
-    best, _ = others.maximise(-feasible.values_of(limit))
     bound = round((alone.usage(best)[0] + limit.slack) / alone.ranges[0], 6) * alone.ranges[0]
     if bound <= limit.bound:  # A guardrail is in the way, and this bound is not the cause.
         return None

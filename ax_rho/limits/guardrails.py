@@ -1,308 +1,306 @@
-"""Guardrails: constraints on learned metrics, which hold with a stated probability.
+"""Guardrails: constraints on learned metrics, which hold with a stated probability."""
 
-Each is bounded twice, by the outcome model and by the logged probabilities, and both must agree.
-"""
-
+import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
-from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Constraint, Target
-from ax_rho.data.observations import PAST
 from ax_rho.data.people import People
-from ax_rho.data.population import mean_context, target_population
-from ax_rho.data.snapshot import Snapshot
-from ax_rho.inference.exposure import Rule, estimate_exposure
-from ax_rho.limits.logged_bound import LoggedBound, logged_bound
-from ax_rho.limits.projection import CUT_MARGIN, ChanceLimit, InfeasibleLimits, MeanLimit
+from ax_rho.inference.exposure import Cells, LoggedSample
+from ax_rho.inference.two_way import ratio
+from ax_rho.limits.projection import CUT_MARGIN, InfeasibleLimits, MeanLimit
 from ax_rho.linalg import by_row_blocks
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.fitting import linear_belief
+from ax_rho.models.posterior import Posterior
 
-MOST_RISK_SHARES = 10
-MOST_EXPANDED = 1 << 23  # numbers of a design in a basis that are held at once
-# A plan that the log rejects is made again under the log's bound, which moves its people and so
-# calls for a new check. So that this ends, ever more of the safest arm's room is held back.
-HELD_BACK = (0.01, 0.05, 0.12, 0.25, 0.5, 0.8, 0.95)
-# Other limits may put that arm out of reach. What is held back is then cut by each of these.
-EASINGS = (0.25, 0.1, 0.0)
+# Any people's probabilities, (n_people, n_arms), under a plan.
+Rule = Callable[[People], Tensor]
+
+# Added to every probability, so that an arm that no logged unit would get is judged on them all.
+TRACE = 1e-3
+# Keeps a column that hardly varied in the log from giving a few units all the weight.
+RIDGE = 0.02
 
 
 @dataclass(frozen=True)
 class Guardrail:
-    """The model's bound: `sign * (mean - ratio * baseline arm's mean) + sigmas * sd <= bound`."""
+    """A confidence bound on the *excess*, `sign * (mean - ratio * the status quo's) - bound`.
+
+    For people with probabilities p, and so with the arms' shares q, the excess is at most
+
+        q @ expected + mean(p * by_person) + sigmas * sqrt(|q * own|^2 + |q @ shared|^2) + slack
+
+    which is convex in p. The constraint holds if that is 0 or less. All but `by_person` comes
+    from the randomisation. That term is the outcome model's, and steers an arm to those whom it
+    harms least; `checked` makes up for whatever it gets wrong.
+
+    Attributes:
+        name: The constraint, as the user wrote it.
+        expected: (n_arms,) the excess if the logged population got the arm.
+        own: (n_arms,) the part of its standard error that is the arm's alone.
+        shared: (n_arms, n_factors) loadings on the errors that arms have in common.
+        sigmas: The standard errors that the confidence calls for.
+        unknown: (n_arms,) arms of which the bound says nothing. It takes them for the status quo.
+        vouches: False without evidence that counts. Only an alarm can then be trusted.
+        noise: (n_arms,) the variance of one unit's outcome.
+        means: The arms' means of the metric, which `expected`, `own` and `shared` restate.
+        belief: The outcome model's.
+        slopes: (n_arms, n_columns) `by_person` on the belief's basis, if people have features.
+        log: What `checked` reads. Without it, this value holds no rows.
+        slack: Held back for the rounding of a draw.
+    """
 
     name: str
-    belief: LinearBelief
-    context: Tensor  # the population's mean in the belief's basis
-    sign: float
-    bound: float
+    expected: Tensor
+    own: Tensor
+    shared: Tensor
     sigmas: float
-    baseline: int = 0
-    ratio: float = 0.0
-    slack: float = 0.0
+    unknown: Tensor
+    vouches: bool = True
     target: Target = ()
+    sign: float = 1.0
+    bound: float = 0.0
+    ratio: float = 0.0
+    baseline: int | None = None
+    noise: Tensor | None = None
+    means: Posterior | None = None
+    belief: LinearBelief | None = None
+    slopes: Tensor | None = None
+    log: "Check | None" = None
+    slack: float = 0.0
 
-    def columns(self, design: Tensor) -> Tensor:
-        """The design in the belief's basis, unless that would take too much memory."""
-        return design if len(design) * len(self.context) > MOST_EXPANDED else self._expanded(design)
-
-    def _expanded(self, design: Tensor) -> Tensor:
-        return design if design.shape[-1] == len(self.context) else self.belief.columns(design)
-
-    def _exposure(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> Tensor:
-        """The weights (n_arms, n_columns) on the coefficients that give the batch's mean."""
-        size = max(1, MOST_EXPANDED // len(self.context))
-        blocks = zip(*(t.split(size) for t in (design, weight, probabilities)), strict=True)
-        return torch.stack([(p.T * w) @ self._expanded(x) for x, w, p in blocks]).sum(0)
-
-    def _at(self, exposure: Tensor) -> tuple[float, float, float, Tensor]:
-        """The excess, its sd, the part of its variance that is drift, and the sd's gradient."""
-        contrast, fitted = exposure.clone(), self.belief.posterior
-        contrast[self.baseline] -= self.ratio * exposure.sum(0)
-        pull, drift = (
-            fitted.times_covariance(contrast),
-            (1 - self.ratio) ** 2 * fitted.batch_variance,
+    @classmethod
+    def unproven(
+        cls, constraint: Constraint, sigmas: float, control: int | None, like: Tensor
+    ) -> "Guardrail":
+        """With no evidence. `like` is (n_arms,), and has the sign of the status quo's mean."""
+        zeros, sign = torch.zeros_like(like), constraint.sign
+        return cls(
+            *(constraint.name, zeros, zeros, zeros[:, None], sigmas, zeros == 0),
+            vouches=False,
+            target=constraint.target,
+            sign=sign,
+            bound=sign * constraint.value,
+            ratio=constraint.ratio(float(like[control or 0])),
+            baseline=control,
         )
-        sd = ((contrast * pull).sum() + drift).clamp_min(1e-300).sqrt()
-        most = self.sign * (contrast * fitted.mean).sum() + self.sigmas * sd
-        return float(most) + self.slack - self.bound, float(sd), float(drift), pull / sd
 
-    def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
-        return self._at(self._exposure(design, weight, probabilities))[0]
+    @property
+    def harmful(self) -> Tensor:
+        """(n_arms,) 1 where a higher mean of the metric raises the excess, and -1 elsewhere."""
+        is_baseline = torch.arange(len(self.expected)) == (self.baseline if self.ratio else -1)
+        return self.sign * (1 - 2 * is_baseline.double())
 
-    def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
-        exposure = self._exposure(design, weight, probabilities)
-        excess, sd, drift, gradient = self._at(exposure)
-        if excess <= 0:
+    def net(self, values: Tensor) -> Tensor:
+        """Values by arm (n_arms, ...) of the metric, as their part in the excess."""
+        return self.sign * (values - self.ratio * values[self.baseline or 0])
+
+    def given(self, means: Posterior, noise: Tensor, unknown: Tensor) -> "Guardrail":
+        """The bound from a forecast of the arms' means, whose `batch_variance` is the level's."""
+        own, control = means.own[:, 0].norm(dim=-1), self.baseline or 0
+        # The status quo's error is in every arm's excess under a relative bound, so it is shared.
+        is_control = torch.arange(len(own)) == control
+        common = [means.shared[:, 0], own * is_control, means.batch_variance.sqrt().expand_as(own)]
+        shared, expected = self.net(torch.column_stack(common)), self.net(means.mean[:, 0])
+        stand_in = control if self.baseline is not None else expected.where(~unknown, -math.inf).argmax()
+        source = torch.arange(len(own)).where(~unknown, stand_in)
+        return replace(
+            self,
+            expected=expected[source] - self.bound,
+            own=own * ~is_control * ~unknown,
+            shared=shared[source],
+            unknown=unknown,
+            vouches=not (self.ratio and unknown[control]),
+            noise=noise,
+            means=means,
+        )
+
+    def by_person(self, design: Tensor) -> Tensor | None:
+        """(n_rows, n_arms) by how much the model takes each excess to depart from `expected`."""
+        if (belief := self.belief) is None or (slopes := self.slopes) is None:
             return None
-        coefficients = self.sign * self.belief.posterior.mean + self.sigmas * gradient
-        baseline = self.ratio * float(exposure.sum(0) @ coefficients[self.baseline])
-        return MeanLimit(
-            self.name,
-            by_row_blocks(lambda x: self._expanded(x) @ coefficients.T, len(self.context), design),
-            self.bound + baseline - self.sigmas * (drift / sd + CUT_MARGIN * sd),
-            slack=self.slack,
-            coefficients=coefficients,
-            basis=self.belief.basis,
-        )
+        return by_row_blocks(lambda rows: belief.columns(rows) @ slopes.T, slopes.shape[1], design)
+
+    def values(self, by_person: Tensor | None, like: Tensor) -> Tensor:
+        """Each row's expected excess under each arm, or one row (n_arms,) for all."""
+        return self.expected.to(like) + (0 if by_person is None else by_person)
+
+    def _at(self, shares: Tensor) -> tuple[float, Tensor]:
+        """The standard error at the arms' `shares`, and its gradient."""
+        pull = self.own**2 * shares + self.shared @ (shares @ self.shared)
+        error = float(shares @ pull) ** 0.5
+        return error, pull / max(error, 1e-150)
+
+    def interval(
+        self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
+    ) -> tuple[float, float]:
+        """The least and most that the excess could be, for rows with these shares of the units."""
+        shares = (weight @ probabilities).cpu()
+        excess, margin = float(shares @ self.expected), self.sigmas * self._at(shares)[0]
+        if by_person is not None:
+            excess += float(weight @ torch.einsum("na,na->n", probabilities, by_person))
+        return excess - margin, (excess + margin + self.slack if self.vouches else math.inf)
+
+    def cut(
+        self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
+    ) -> MeanLimit | None:
+        """The tangent limit at an allocation that breaks the bound; None if it holds."""
+        if self.interval(by_person, weight, probabilities)[1] <= 0:
+            return None
+        error, gradient = self._at((weight @ probabilities).cpu())
+        by_arm = (self.expected + self.sigmas * gradient).to(probabilities)
+        cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
+        if by_person is None or self.slopes is None or self.belief is None:
+            return cut
+        coefficients = self.slopes.clone()
+        coefficients[:, 0] += by_arm
+        basis = self.belief.basis
+        return replace(cut, values=by_person + by_arm, coefficients=coefficients, basis=basis)
 
     def by_arm(self) -> tuple[Tensor, Tensor]:
-        at = self.belief.posterior.at(self.context)
-        mean, own, shared = at.mean[:, 0], at.own[:, 0, 0], at.shared[:, 0]
-        own_variance = own**2 + (self.ratio * own[self.baseline]) ** 2
-        own_variance[self.baseline] = ((1 - self.ratio) * own[self.baseline]) ** 2
-        variance = own_variance + (shared - self.ratio * shared[self.baseline]).square().sum(-1)
-        excess = self.sign * (mean - self.ratio * mean[self.baseline]) - self.bound
-        return excess - self.sigmas * variance.sqrt(), excess + self.sigmas * variance.sqrt()
+        """The least and most (n_arms,) that the excess could be if everyone got one arm."""
+        margin = self.sigmas * (self.own**2 + self.shared.square().sum(-1)).sqrt()
+        least = (self.expected - margin).masked_fill(self.unknown, -math.inf)
+        return least, (self.expected + margin).where(~self.unknown & self.vouches, math.inf)
+
+    def for_all(self, by_person: Tensor | None, weight: Tensor) -> "Guardrail":
+        """The bound for plans that treat all of these rows alike."""
+        shift = 0 if by_person is None else (weight @ by_person).cpu()
+        return replace(self, expected=self.expected + shift, slopes=None, log=None)
+
+    def checked(self, rule: Rule, people: People, probabilities: Tensor) -> "Guardrail":
+        """The bound, raised by what the log shows of the very people whom a plan gives each arm.
+
+        A plan may single out those whom an arm harms, where the model does not see it. It may also
+        have been fitted to the log's own luck, so the log can only make the bound stricter.
+        """
+        if self.log is None:
+            return self
+        shares = people.mean(probabilities).cpu()
+        shift, variance = self.log.against(self, rule, people.mean(people.design), shares)
+        before, control = self.log.unchecked, self.baseline
+        shift = shift * (shift.sum() > 0)
+        # What the status quo adds comes of moving people off it, and so is charged to the others.
+        moved, common = torch.ones_like(shares), shares.new_zeros(())
+        if control is not None:
+            moved[control] = 0
+            exposed = (shares @ moved).clamp_min(TRACE)
+            shift = moved * (shift + shift[control] * shares / exposed)
+            variance, common = moved * variance, variance[control].sqrt() / exposed
+        shares = shares.clamp_min(TRACE)
+        expected, own = before.expected + shift / shares, before.own.hypot(variance.sqrt() / shares)
+        added = moved * common
+        if self.shared.shape != before.shared.shape:  # What an earlier check found still stands.
+            expected, own = expected.maximum(self.expected), own.maximum(self.own)
+            added = added.maximum(self.shared[:, -1])
+        shared = torch.column_stack([before.shared, added])
+        return replace(self, expected=expected, own=own, shared=shared)
+
+    def alarmed(self, arrived: Cells, noise: Tensor) -> "Guardrail":
+        """The bound, with any arm that is worse in outcomes that do not count yet taken as such.
+
+        Those who report first are no random sample. The rest may be like them, or may have had no
+        event, so an arm must look worse either way.
+        """
+        expected, own, unknown = self.expected, self.own, self.unknown
+        doubt = (self.own**2 + self.shared.square().sum(-1)) * ~unknown
+        for mean, units, count, assigned in zip(
+            arrived.mean, arrived.units, arrived.count, arrived.assigned, strict=True
+        ):
+            excess = self.net(mean).minimum(self.net(mean * ratio(count, assigned))) - self.bound
+            variance = noise / units
+            if self.ratio and (control := self.baseline) is not None:
+                variance = variance + self.ratio**2 * variance[control]
+                variance[control] = (1 - self.ratio) ** 2 * noise[control] / units[control]
+            worse = excess - self.expected > self.sigmas * (variance + doubt).sqrt()
+            worse &= excess > expected
+            expected, unknown = excess.where(worse, expected), unknown & ~worse
+            own = self.own.hypot(variance.sqrt()).where(worse, own)
+        return replace(self, expected=expected, own=own, unknown=unknown)
 
 
-def guardrail_for(
-    snapshot: Snapshot, constraint: Constraint, people: People, mean_row: Tensor | None = None
-) -> Guardrail | None:
-    """The model's bound for a population; None until there is evidence.
+@dataclass(frozen=True)
+class Check:
+    """Logged units with the model's residuals, and the bound that a check of a plan adds to."""
 
-    `mean_row` is the population's mean design row, where `people` are only a sample of it.
-    """
-    if not evidence_of(snapshot, constraint.target).exists:
-        return None
-    belief = linear_belief(evidence_of(snapshot, constraint.target), cautious=True)
-    mean_row = people.mean(people.design) if mean_row is None else mean_row
-    context = belief.context(mean_row, people.design, people.size)
-    control = snapshot.arms.status_quo or 0
-    # A plan leans on whichever arms had lucky data, so the risk is shared out among them.
-    risk = (1 - snapshot.settings.confidence) / min(max(len(snapshot.arms), 2), MOST_RISK_SHARES)
-    return Guardrail(
-        name=constraint.name,
-        belief=belief,
-        context=context,
-        sign=constraint.sign,
-        bound=constraint.sign * constraint.value,
-        sigmas=-float(ndtri(risk)),
-        baseline=control,
-        ratio=constraint.ratio(float(belief.arm_means(context)[0][control])),
-        target=constraint.target,
-    )
+    sample: LoggedSample
+    residual: Tensor  # (n_units,)
+    units: Tensor  # (n_arms,): behind each arm's mean
+    unchecked: Guardrail
 
+    def _likeness(self, context: Tensor) -> Tensor:
+        """Weights under which the logged units have the mean design row `context`.
 
-def guardrails_for(
-    snapshot: Snapshot, people: People, mean_row: Tensor | None = None
-) -> tuple[list[Guardrail], bool]:
-    """The model's bounds for the guardrails that have evidence, and whether all of them have."""
-    learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
-    found = [guardrail_for(snapshot, constraint, people, mean_row) for constraint in learned]
-    return [guardrail for guardrail in found if guardrail is not None], None not in found
+        They are `1 + (x - mean)' inv(covariance) (context - mean)` (Deville and Sarndal 1992).
+        """
+        design, weight = self.sample.people.design, 1 / self.sample.chance.to(context)
+        mean = (weight := weight / weight.sum()) @ design
+        covariance = (design.T * weight) @ design - mean.outer(mean)
+        covariance.diagonal().add_(RIDGE)
+        tilt = torch.linalg.solve(covariance, context - mean)
+        return (1 + design @ tilt - mean @ tilt).clamp_min(TRACE).cpu()
 
+    def against(
+        self, guardrail: Guardrail, rule: Rule, context: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What each arm's residuals add to a plan's excess, and to its variance; (n_arms,) each.
 
-def logged_bounds(
-    snapshot: Snapshot,
-    guardrails: Sequence[Guardrail],
-    plan: tuple[Rule, Tensor] | None = None,
-    context: Tensor | None = None,
-    *,
-    advice: bool = False,
-) -> list[LoggedBound] | None:
-    """The log's bound for each guardrail; None if it has nothing to say of one of them.
-
-    Args:
-        snapshot: The experiment.
-        guardrails: From `guardrails_for`.
-        plan: A rule, and the arms' shares under it. By default, plans that treat all people alike.
-        context: The mean design row of the people at hand; by default the target population's.
-        advice: Whether the bounds are for a recommendation, and not for a batch.
-    """
-    mean_row = mean_context(snapshot) if context is None else context
-
-    def bound_for(guardrail: Guardrail) -> LoggedBound | None:
-        estimate = partial(estimate_exposure, snapshot, guardrail.target, mean_row, plan)
-        if plan is None and context is None:
-            key = evidence_key(snapshot, [guardrail])
-            exposure = snapshot.cache.get(("arms exposure", guardrail.target), key, estimate)
+        In the bound a logged unit has the weight `share of its arm * its part in that arm's mean`.
+        Under the plan it has that times its chance of its own arm, normalised within the arm.
+        """
+        sample, n_arms = self.sample, len(shares)
+        arm, people, draw = sample.cell % n_arms, sample.people, sample.draw
+        if int(draw.max()) + 1 < len(draw):  # A cluster gets one arm.
+            chances = rule(people.merged(draw.to(people.size.device))).cpu()[draw, arm]
         else:
-            exposure = estimate()
-        if exposure is None:
-            return None
-        return logged_bound(
-            guardrail.name,
-            exposure,
-            float(ndtr(-guardrail.sigmas)),
-            sign=guardrail.sign,
-            bound=guardrail.bound,
-            control=snapshot.arms.status_quo,
-            multiple=guardrail.ratio,
-            drift_risk=1 - snapshot.settings.confidence,
-            advice=advice,
-        )
+            chances = rule(people).cpu().gather(1, arm[:, None])[:, 0]
 
-    found = [bound for bound in map(bound_for, guardrails) if bound is not None]
-    return found if len(found) == len(guardrails) else None
+        def among(wanted: Tensor) -> Tensor:
+            weight = sample.weight * wanted
+            return ratio(weight, arm.bincount(weight / sample.chance, n_arms)[arm])
 
+        like, evenly = self._likeness(context), among(torch.ones_like(chances))
+        baseline = guardrail.ratio * (torch.arange(n_arms) == guardrail.baseline)
+        planned = shares[arm] * among(like * (chances + TRACE)) - baseline[arm] * among(like)
+        change = (planned - (shares - baseline)[arm] * evenly) * self.residual / sample.chance
 
-def evidence_key(snapshot: Snapshot, guardrails: Sequence[Guardrail]) -> tuple:
-    """Changes whenever the log's bounds for the target population would."""
-    rows = [evidence_of(snapshot, guardrail.target).batches for guardrail in guardrails]
-    return (
-        [[(batch.label, batch.version) for batch in found if batch.label > PAST] for found in rows],
-        [(guardrail.name, guardrail.target) for guardrail in guardrails],
-        # Batches without outcomes matter too: they show which people have returned.
-        [(batch.index, batch.n_units) for batch in snapshot.batches],
-        mean_context(snapshot).tolist(),
-        (snapshot.strategy, snapshot.encoding, snapshot.arms.parameters, snapshot.arms.status_quo),
-    )
+        def squares(values: Tensor) -> Tensor:
+            """By arm, their sum over the draws."""
+            totals = draw.bincount(values)
+            return arm.bincount(values * totals[draw], n_arms)
+
+        def growth(size: Tensor) -> Tensor:
+            """Of the variance, for residuals of this size, as a multiple of the arm's mean's."""
+            size = size / sample.chance.sqrt()
+            return ratio(squares(planned * size), squares(evenly * size)) - (shares - baseline) ** 2
+
+        # Those whom the plan picks may be noisier, or may have shown no rare event only by luck.
+        grown = growth(self.residual).maximum(growth(torch.ones_like(like))).clamp_min(0)
+        assert guardrail.noise is not None
+        variance = grown * ratio(guardrail.noise, self.units)
+        variance += squares(change * (1 - sample.chance).sqrt())
+        return guardrail.sign * arm.bincount(change, n_arms), variance
 
 
-def until_confirmed(
-    snapshot: Snapshot,
-    guardrails: Sequence[Guardrail],
-    people: People,
-    solve: Callable[[Sequence[LoggedBound]], tuple[Tensor, Rule]],
-    *,
-    advice: bool = False,
-) -> list[LoggedBound]:
-    """Call `solve` until the log agrees that its answer keeps the guardrails.
-
-    A plan may single out the very people whom an arm harms, so what is checked is the plan's own
-    rule, applied to the logged units.
-
-    Args:
-        snapshot: The experiment.
-        guardrails: The model's bounds, which `solve` keeps by itself.
-        people: Those whom the plan is for.
-        solve: From the log's bounds so far to the people's probabilities within them, and the rule
-            that gives those.
-        advice: Whether the answer is a recommendation.
-
-    Returns:
-        The log's bounds for the last answer.
-
-    Raises:
-        InfeasibleLimits: If no answer is confirmed.
-    """
-    names = "; ".join(guardrail.name for guardrail in guardrails)
-    weight = people.size / people.size.sum()
-    kept: list[LoggedBound] = []
-    found = logged_bounds(snapshot, guardrails, advice=advice) if people.alike else None
-    if found is not None and not any(bound.pooled.any() for bound in found):
-        solve(found)
-        return found
-    open_to_all = torch.atleast_2d(people.allowed).all(0).cpu()
-    for held in HELD_BACK:
-        probabilities, rule = _solve_or_ease(solve, kept)
-        plan = rule, weight @ probabilities
-        found = logged_bounds(snapshot, guardrails, plan, weight @ people.design, advice=advice)
-        if found is None:
-            raise InfeasibleLimits(f"No outcome of this experiment bears on {names} yet.")
-        excess = [bound.excess(people.design, weight, probabilities) for bound in found]
-        if max(excess) <= 0:
-            return found
-        for bound in (bound for bound, over in zip(found, excess, strict=True) if over > 0):
-            most = bound.by_arm()[1]
-            room = -float((most[open_to_all] if open_to_all.any() else most).min())
-            kept.append(replace(bound, slack=held * max(room, 0)))
-    raise InfeasibleLimits(f"The outcomes so far do not confirm that any plan meets {names}.")
-
-
-def _solve_or_ease(
-    solve: Callable[[Sequence[LoggedBound]], tuple[Tensor, Rule]], kept: list[LoggedBound]
-) -> tuple[Tensor, Rule]:
-    """`solve(kept)`. If the room held back leaves no answer, `kept` is changed to hold less."""
-    for factor in EASINGS if any(bound.slack for bound in kept) else ():
-        with suppress(InfeasibleLimits):
-            return solve(kept)
-        kept[:] = [replace(bound, slack=factor * bound.slack) for bound in kept]
-    return solve(kept)
-
-
-def shown_unsafe(bounds: Sequence[ChanceLimit], offered: Tensor) -> Tensor:
+def shown_unsafe(guardrails: Sequence[Guardrail], offered: Tensor) -> Tensor:
     """Those `offered` (n_arms,) that break some guardrail, as surely as a batch must keep it."""
     unsafe = torch.zeros_like(offered)
-    for bound in bounds:
-        unsafe |= (bound.by_arm()[0] > 0).to(unsafe)
+    for guardrail in guardrails:
+        unsafe |= (guardrail.by_arm()[0] > 0).to(unsafe)
     return unsafe & offered
 
 
-def shown_safe(snapshot: Snapshot, candidates: Tensor) -> Tensor:
-    """Those `candidates` (n_arms,) that keep the guardrails if the target population gets them.
-
-    If none does, the status quo stands in: nothing is shown to be safe, so nothing should change.
-
-    Raises:
-        InfeasibleLimits: If there is evidence on a guardrail, and still no arm to name.
-    """
-    if all(constraint.known for constraint in snapshot.goals.constraints):
-        return candidates
-    people, _ = target_population(snapshot, None, costs=False)
-    guardrails, complete = guardrails_for(snapshot, people, mean_context(snapshot))
-    logged = logged_bounds(snapshot, guardrails, advice=True) if complete else None
-    safe = candidates & (logged is not None)
-    for bound in (*guardrails, *(logged or ())):
-        safe &= (bound.by_arm()[1] <= 0).to(safe)
-    if (control := snapshot.arms.status_quo) is not None and not safe.any():
-        safe[control] = candidates[control]
-    if logged and candidates.any() and not safe.any():
-        raise unreachable(guardrails, candidates, logged)
-    return safe
-
-
-def unreachable(
-    guardrails: Sequence[Guardrail], live: Tensor, logged: Sequence[LoggedBound] = ()
-) -> InfeasibleLimits:
+def unreachable(guardrails: Sequence[Guardrail], live: Tensor) -> InfeasibleLimits:
     """The error for guardrails that no arm can be trusted to keep, with bounds that one can."""
     remedies = []
-    for position, guardrail in enumerate(guardrails):
-        most = guardrail.by_arm()[1]
-        if logged:
-            most = most.maximum(logged[position].by_arm()[1].to(most))
-        nearest = guardrail.sign * (guardrail.bound + float(most[live].min()))
+    for guardrail in guardrails:
+        most = float(guardrail.by_arm()[1][live.cpu()].min())
         net = " above that multiple of the baseline" if guardrail.ratio else ""
-        remedies.append(f"{guardrail.name} is {nearest:.4g}{net}")
-    return InfeasibleLimits(
-        f"On the data so far, no arm meets {'; '.join(g.name for g in guardrails)}. "
-        f"The nearest feasible bound for {', and for '.join(remedies)}."
-    )
+        if most < math.inf:
+            remedies.append(f"{guardrail.name} is {guardrail.sign * (guardrail.bound + most):.4g}{net}")
+    nearest = f" The nearest feasible bound for {', and for '.join(remedies)}." if remedies else ""
+    names = "; ".join(guardrail.name for guardrail in guardrails)
+    return InfeasibleLimits(f"On the data so far, no arm meets {names}.{nearest}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -63,23 +63,17 @@ class MeanLimit:
 class ChanceLimit(Protocol):
     """A confidence bound on a batch's mean, which is convex in the probabilities.
 
-    Its methods take rows of a `design`, each row's share of the units, and its probabilities.
+    Its methods take what `by_person` makes of a design, each row's share of the units, and the
+    rows' probabilities.
     """
 
-    @property
-    def name(self) -> str: ...
+    def by_person(self, design: Tensor) -> Tensor | None:
+        """The part of the bound, (n_rows, n_arms), that varies by row."""
 
-    def columns(self, design: Tensor) -> Tensor:
-        """What the other methods make of a design. They take this in its place, to save work."""
-
-    def excess(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> float:
-        """How far the bound is past the limit; 0 or less if the limit holds."""
-
-    def cut(self, design: Tensor, weight: Tensor, probabilities: Tensor) -> MeanLimit | None:
+    def cut(
+        self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
+    ) -> MeanLimit | None:
         """The tangent limit at an allocation that breaks this one; None if it holds."""
-
-    def by_arm(self) -> tuple[Tensor, Tensor]:
-        """The least and most (n_arms,) that the excess could be if everyone got one arm."""
 
 
 class FeasibleSet:
@@ -95,6 +89,7 @@ class FeasibleSet:
         open_arms: Where the rest may go, (n_units or 1, n_arms); None is everywhere.
         limits: Linear ones.
         guardrails: Convex ones.
+        by_person: Each guardrail's, if they are at hand.
         explain: The error's text, given this set after a projection has failed.
     """
 
@@ -108,7 +103,9 @@ class FeasibleSet:
         limits: Sequence[MeanLimit] = (),
         guardrails: Sequence[ChanceLimit] = (),
         explain: Callable[["FeasibleSet"], str] | None = None,
+        by_person: Sequence[Tensor | None] | None = None,
     ) -> None:
+        self.by_person = by_person or [guardrail.by_person(design) for guardrail in guardrails]
         self.design, self.weight, self.members = design, weight, members
         self.reserved, self.open_arms = reserved, open_arms
         self.free = (1 - reserved.sum(-1, keepdim=True)).clamp_min(0)
@@ -254,10 +251,6 @@ class FeasibleSet:
 
         return evaluate
 
-    @cached_property
-    def _columns(self) -> list[Tensor]:
-        return [guardrail.columns(self.design) for guardrail in self.guardrails]
-
     def _project_guarded(self, scores: Tensor, tolerance: float) -> Tensor | None:
         """Cutting planes: a chance constraint is convex, so tangents close in on it."""
         if self.open_arms is not None:
@@ -267,7 +260,7 @@ class FeasibleSet:
             if probabilities is None or not self.guardrails:
                 return probabilities
             weight = self.weight * self.members[:, 0]
-            pairs = zip(self.guardrails, self._columns, strict=True)
+            pairs = zip(self.guardrails, self.by_person, strict=True)
             found = (g.cut(columns, weight / weight.sum(), probabilities) for g, columns in pairs)
             cuts = [cut for cut in found if cut is not None]
             if not cuts:
@@ -297,17 +290,17 @@ class FeasibleSet:
     def why_it_failed(self) -> str:
         return self.explain(self) if self.explain else listed(self.unmet)
 
-    def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor, float]:
+    def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor | None, float]:
         """Nearly the allocation with the largest mean of `values`, and the scale put on them."""
         spread = float((values.amax(-1) - values.amin(-1)).mean()) or 1.0
         centred = (values - values.amax(-1, keepdim=True)) / spread
         scale = 1.0
-        probabilities = self.project(centred)
-        while scale < sharpness:
+        probabilities = self.try_project(centred)
+        while scale < sharpness and probabilities is not None:
             scale *= 10
             self.prices, self.last = self.prices * 10, None
-            probabilities = self.project(centred * scale)
-        return probabilities, scale * self.temper / spread
+            probabilities = self.try_project(centred * scale)
+        return probabilities, scale / spread
 
     def charges(self) -> Tensor:
         """What the last projection subtracted from each score, (n_units, n_arms)."""

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.people import Group, People
-from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.arms import Arms
+from ax_rho.data.settings import Settings, Share
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
-from ax_rho.inference.exposure import Rule
 from ax_rho.limits.budgets import Budget
 from ax_rho.limits.conflicts import Lifted, explain
 from ax_rho.limits.projection import ChanceLimit, FeasibleSet, MeanLimit
@@ -58,10 +58,10 @@ class Causes:
     control_share: str = "control_share"
 
     @classmethod
-    def of(cls, snapshot: Snapshot, people: People) -> "Causes":
-        barred, stated = {}, snapshot.settings.control_share
-        for arm, column in snapshot.settings.eligible.items():
-            governed = (snapshot.arms.select(arm) & snapshot.arms.live).to(people.allowed)
+    def of(cls, settings: Settings, arms: Arms, people: People) -> "Causes":
+        barred, stated = {}, settings.control_share
+        for arm, column in settings.eligible.items():
+            governed = (arms.select(arm) & arms.live).to(people.allowed)
             barred[f"eligible: {as_text(arm)} only where {column}"] = governed & ~people.allowed
         return cls(barred, f"control_share = {stated:g}" if stated else "the status quo's share")
 
@@ -94,6 +94,7 @@ def feasible_set(
     guardrails: Sequence[ChanceLimit] = (),
     now: Tensor | None = None,
     causes: Causes = NO_CAUSES,
+    by_person: Sequence[Tensor | None] | None = None,
 ) -> FeasibleSet:
     """`now` (n_rows,) marks this batch's rows where `people` also holds later batches'."""
     everyone = torch.ones_like(people.size)
@@ -105,14 +106,15 @@ def feasible_set(
     reserved, open_arms = reserve.split(people.allowed)
     return FeasibleSet(
         *(people.design, weight, torch.stack(members, 1), reserved, open_arms, limits, guardrails),
+        by_person=by_person,
         explain=lambda failed: explain(failed, causes.lifted(people.allowed, reserve)),
     )
 
 
-def share_limits(snapshot: Snapshot, people: People) -> list[MeanLimit]:
-    arms, limits = snapshot.arms, []
+def share_limits(arms: Arms, shares: Sequence[Share], people: People) -> list[MeanLimit]:
+    limits = []
     groups: list[tuple[int, Group]] = list(enumerate(people.groups, start=FIRST_GROUP))
-    for share in snapshot.settings.shares:
+    for share in shares:
         if share.arm is None:
             live = arms.live.nonzero()[:, 0].tolist()
             if len(live) > MOST_ARMS_WITH_SHARES:
@@ -137,34 +139,6 @@ def share_limits(snapshot: Snapshot, people: People) -> list[MeanLimit]:
                 if share.most < 1:
                     limits.append(limit(f"{name} <= {share.most:g}", values, share.most, group))
     return limits
-
-
-def floored(
-    people: People,
-    reserve: Floor,
-    limits: Sequence[MeanLimit],
-    guardrails: Sequence[ChanceLimit],
-    floor: float,
-    causes: Causes = NO_CAUSES,
-) -> tuple[Floor, Tensor]:
-    """The reserve with a floor that the limits can afford, and the most even shares they allow."""
-    # Limits within groups or on unit costs may not afford the same floor for everyone.
-    uneven = bool(guardrails) or people.allowed.dim() == 2
-    uneven |= any(limit.group != THIS_BATCH or limit.values.dim() == 2 for limit in limits)
-    people = people if uneven else people.take(torch.arange(1))
-    zeros = people.size.new_zeros(len(people), len(reserve.floor))
-    unfloored = feasible_set(people, reserve, limits, guardrails, causes=causes)
-    even = people.mean(unfloored.project(zeros))
-    shares = even.clone()
-    if reserve.control_share is not None:
-        shares[reserve.control] = 0
-    shares /= shares.sum().clamp_min(1e-300)
-    for part in (floor, floor / 100):
-        candidate = replace(reserve, floor=(part * shares).cpu())
-        feasible = feasible_set(people, candidate, limits, guardrails)
-        if not uneven or feasible.try_project(zeros) is not None:
-            return candidate, even
-    return reserve, even
 
 
 @codec.registered("Prices", by_budget="by_cap")
@@ -225,22 +199,3 @@ class Prices:
 
 def _in_basis(basis: Basis, coefficients: Tensor, design: Tensor) -> Tensor:
     return basis(design) @ coefficients.T
-
-
-def priced_rule(
-    feasible: FeasibleSet,
-    people: People,
-    reserve: Floor,
-    budgets: Sequence[Budget],
-    score: Callable[[People], Tensor],
-) -> Rule:
-    """The last projection of `score(people)`, as a rule that applies to any other people."""
-    prices = Prices.of(feasible, list(people.groups), [budget.name for budget in budgets])
-    offered = torch.atleast_2d(people.allowed).any(0)
-
-    def rule(others: People) -> Tensor:
-        others = only_where_possible(others, offered)
-        scores = prices.charged(score(others), others, budgets, ())
-        return feasible_set(others, reserve).project(scores)
-
-    return rule

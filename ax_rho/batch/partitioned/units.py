@@ -22,7 +22,7 @@ from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.errors import InputError
 from ax_rho.limits.budgets import Room
-from ax_rho.limits.parts import check_policy
+from ax_rho.batch.terms import under_policy
 from ax_rho.limits.strata import LARGEST_STRATIFIED, too_large
 
 
@@ -72,7 +72,8 @@ class PartitionedUnits:
         strata, categories = snapshot.settings.strata, self.table.categories
         column = strata[0] if strata else snapshot.settings.cluster or UNIT_ID
         n_buckets = count_parts(n_rows, snapshot.encoding.width + len(snapshot.arms))
-        checked = check_policy(snapshot, policy, batch.index)
+        protection = under_policy(snapshot, policy, batch.index)
+        protection = protection and protection.without_rows()
 
         def draw(bucket: int, rows: pd.DataFrame) -> StoredPart | None:
             if len(rows) == 0:
@@ -85,7 +86,7 @@ class PartitionedUnits:
             rooms = [Room.of(b, n_rows, share=len(rows) / n_rows) for b in policy.budgets]
             place = batch.index, bucket
             part = assign.draw_part(
-                snapshot, policy, units, rooms, place, checked, n_buckets=n_buckets
+                snapshot, policy, units, rooms, place, protection, n_buckets=n_buckets
             )
             partition = {"column": column, "bucket": bucket, "of": n_buckets}
             return part | {

@@ -1,0 +1,377 @@
+"""The one solver: some people's probabilities nearest to their scores, within all the limits.
+
+It serves a part of a batch, a whole batch as the only part, and the final decision. A limit on a
+mean is one on a total, so what earlier parts left unused passes on to the next. A guardrail's bound
+for the whole is at most the sum of its bounds for the parts, so the same serves there.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ax_rho.data.arms import Arms
+from ax_rho.data.people import People
+from ax_rho.data.settings import Share
+from ax_rho.limits.budgets import Budget, HardLimits, harden
+from ax_rho.limits.guardrails import Guardrail, Rule
+from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit, listed
+from ax_rho.limits.shares import (
+    THIS_BATCH,
+    Causes,
+    Floor,
+    Prices,
+    feasible_set,
+    only_where_possible,
+    share_limits,
+)
+
+# Any people's scores (n_rows, n_arms), without the prices of the budgets that are named.
+Score = Callable[[People, Collection[str]], Tensor]
+
+# Where a share has to yield, scores are first cut to this range, so that its price can rule them.
+SCORE_RANGE = 15.0
+# A plan that fails its check is made again under the stricter bound, which moves its people and so
+# calls for a new check. So that this ends soon, a part of the bound's margin is then held back.
+MOST_CHECKS, HELD_BACK = 6, 0.05
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All that some people's allocation must keep. What follows from that is worked out on demand.
+
+    Attributes:
+        people: Each limited to the arms that it may get.
+        arms: The experiment's.
+        reserve: What is set aside for everyone.
+        causes: Why arms are barred, for the message of a conflict.
+        budgets: Totals that the drawn arms must never pass.
+        allowances: The most of each budget that these people may use.
+        shares: As the user stated them.
+        floor: A share to add to the reserve, spread as evenly as the limits allow.
+        guardrails: Bounds that must hold.
+        watched: Bounds that must only not be shown to break.
+        steps: The most that may go to some arms, of the people who have a choice.
+        unprotected: (n_arms,) the arms for which no guardrail vouches, if there are guardrails.
+        spare: For a part of a batch: by limit, the total that the earlier parts left unused.
+        rounded: Whether arms will be drawn for these rows, so that limits need slack.
+        gives_way: Whether steps, the floor and the status quo's exact share yield to the rest. So
+            do a part's `shares`, for which later parts make up.
+    """
+
+    people: People
+    arms: Arms
+    reserve: Floor
+    causes: Causes
+    budgets: Sequence[Budget] = ()
+    allowances: Sequence[float] = ()
+    shares: Sequence[Share] = ()
+    floor: float | None = None
+    guardrails: Sequence[Guardrail] = ()
+    watched: Sequence[Guardrail] = ()
+    steps: Sequence[MeanLimit] = ()
+    unprotected: Tensor | None = None
+    spare: Mapping[str, float] | None = None
+    rounded: bool = True
+    gives_way: bool = False
+
+    @cached_property
+    def n_units(self) -> float:
+        return float(self.people.size.sum())
+
+    @cached_property
+    def by_person(self) -> list[Tensor | None]:
+        return [guardrail.by_person(self.people.design) for guardrail in self.guardrails]
+
+    @cached_property
+    def excesses(self) -> list[Tensor]:
+        """A guardrail holds for the drawn arms too, so the draw is balanced on these."""
+        pairs = zip(self.guardrails, self.by_person, strict=True)
+        return [guardrail.values(by_person, self.people.size) for guardrail, by_person in pairs]
+
+    @cached_property
+    def hard(self) -> HardLimits:
+        given = self.budgets, self.allowances, self.people, self.excesses
+        return harden(*given, rounded=self.rounded)
+
+    @cached_property
+    def rows(self) -> People:
+        """The people less the arms that leave no room to round; one row if they are all alike."""
+        rows = self.people.limited_to(self.hard.allowed)
+        return rows.take(torch.arange(1), self.n_units) if rows.alike else rows
+
+    @cached_property
+    def _weight(self) -> Tensor:
+        return self.rows.size / self.rows.size.sum()
+
+    @cached_property
+    def _zeros(self) -> Tensor:
+        return self._weight.new_zeros(()).expand(len(self.rows), len(self.arms))
+
+    @cached_property
+    def bounds(self) -> list[Guardrail]:
+        """The guardrails, with the slack that the draw needs and the earlier parts left."""
+        bounds = []
+        for guardrail, slack in zip(self.guardrails, self.hard.extra_slack, strict=True):
+            if self.spare is not None:
+                # A few units cannot make up for a whole draw's luck; the rest is carried on.
+                room = max(-float(guardrail.by_arm()[1].min()), 0.0)
+                slack = min(slack - self.spare.get(guardrail.name, 0) / self.n_units, room / 2)
+            bounds.append(replace(guardrail, slack=slack))
+        return bounds
+
+    @cached_property
+    def widened_steps(self) -> list[MeanLimit]:
+        """The steps, on top of those people who have no other arm to go to."""
+        steps = []
+        for step in () if self.gives_way and self.spare is None else self.steps:
+            values = step.values.to(self._weight)
+            forced = self.rows.mean(values.where(self.rows.allowed, 1).amin(-1, keepdim=True))
+            bound = step.bound + (1 - step.bound) * float(forced)
+            steps.append(replace(step, values=values, bound=bound))
+        return steps
+
+    @cached_property
+    def _stated(self) -> list[MeanLimit]:
+        return [*share_limits(self.arms, self.shares, self.rows), *self.widened_steps]
+
+    @cached_property
+    def _carried(self) -> FeasibleSet:
+        return feasible_set(self.rows, self.reserve, self._stated)
+
+    @cached_property
+    def _soft(self) -> list[MeanLimit]:
+        """The limits on shares, which hold for the probabilities and not for the draw."""
+        if self.spare is None or not self._stated:
+            return self._stated
+        sizes = (self._carried.mass * self.n_units).tolist()
+        return [
+            replace(limit, slack=-self.spare.get(limit.name, 0) / size, yields=self.gives_way)
+            for limit, size in zip(self._stated, sizes, strict=True)
+        ]
+
+    def _set(self, reserve: Floor, bounds: Sequence[Guardrail], *, few: bool = False) -> FeasibleSet:
+        """With `few`, one row stands for all, unless some limit tells the rows apart."""
+        rows, limits = self.rows, [*self.hard.limits, *self._soft]
+        if (share := self.reserve.control_share) is not None and reserve.control_share is None:
+            is_control = torch.arange(len(self.arms)) == reserve.control
+            limits.append(MeanLimit("control_share", is_control.to(rows.size), share, yields=True))
+        by_person, causes = self.by_person, self.causes.with_barred(self.hard.barred)
+        if few and self._is_even:
+            pairs = zip(bounds, by_person, strict=True)
+            bounds = [bound.for_all(departures, self._weight) for bound, departures in pairs]
+            rows, by_person = rows.take(torch.arange(1)), [None] * len(bounds)
+        return feasible_set(rows, reserve, limits, bounds, causes=causes, by_person=by_person)
+
+    @cached_property
+    def _is_even(self) -> bool:
+        """Whether the same probabilities can serve every row."""
+        limits = [*self.hard.limits, *self._soft]
+        by_row = any(limit.group != THIS_BATCH or limit.values.dim() == 2 for limit in limits)
+        return self.rows.allowed.dim() == 1 and not by_row
+
+    @property
+    def _is_free(self) -> bool:
+        tied = self.hard.limits or self._soft or self.guardrails
+        return not tied and self.reserve.control_share is None
+
+    def _most_even(self, reserve: Floor) -> Tensor | None:
+        feasible = self._set(reserve, self.bounds, few=True)
+        found = feasible.try_project(self._zeros[: len(feasible.weight)].clone())
+        return None if found is None else feasible.weight @ found
+
+    @cached_property
+    def _unfloored(self) -> Floor:
+        """The reserve, or as much of it as the limits afford if it gives way."""
+        reserve = self.reserve
+        if not self.gives_way:
+            return reserve
+        bare = replace(reserve, floor=0 * reserve.floor)
+        at_least = bare.floor.index_fill(0, torch.tensor(bare.control), bare.control_share or 0)
+        affordable = (r for r in (reserve, bare) if self._most_even(r) is not None)
+        return next(affordable, Floor(at_least, reserve.control))
+
+    @cached_property
+    def even(self) -> Tensor | None:
+        """The most even shares (n_arms,) that keep the limits; None if nothing does."""
+        if self._barring_control():
+            return None
+        if not self._is_free:
+            return self._most_even(self._unfloored)
+        offered = torch.atleast_2d(self.rows.allowed).any(0).double()
+        return offered / offered.sum()
+
+    def _barring_control(self) -> list[str]:
+        """The budgets that leave a whole batch no room for the status quo's stated share."""
+        if self.reserve.control_share is None or self.spare is not None:
+            return []
+        barred = self.hard.barred.items()
+        return [name for name, arms in barred if arms[..., self.reserve.control].any()]
+
+    @cached_property
+    def set_aside(self) -> Floor:
+        """The reserve with its floor, or with a hundredth of that if the limits afford no more."""
+        reserve = self._unfloored
+        if self.floor is None or self.even is None:
+            return reserve
+        shares = self.even.cpu().clone()
+        if reserve.control_share is not None:
+            shares[reserve.control] = 0
+        shares *= (1 - reserve.floor.sum()) / shares.sum().clamp_min(1e-300)
+        parts = self.floor, self.floor / 100
+        floored = (replace(reserve, floor=reserve.floor + part * shares) for part in parts)
+        # Limits within groups or on unit costs may not afford the same floor for everyone.
+        sure = self._is_even or self._is_free
+        return next((r for r in floored if sure or self._most_even(r) is not None), reserve)
+
+    def feasible(self, bounds: Sequence[Guardrail] | None = None) -> FeasibleSet:
+        """The allocations for `rows`, under the guardrails as they stand or under other `bounds`."""
+        return self._set(self.set_aside, self.bounds if bounds is None else bounds)
+
+    def conflict(self) -> InfeasibleLimits:
+        """The error for limits that cannot be met."""
+        if names := self._barring_control():
+            return InfeasibleLimits(listed((), [*names, self.causes.control_share]))
+        feasible = self.feasible()
+        feasible.try_project(self._zeros.clone())
+        return InfeasibleLimits(feasible.why_it_failed())
+
+    def solved(
+        self, score: Score, *, scores: Tensor | None = None, sharpness: float | None = None
+    ) -> "Solution | None":
+        """The allocation nearest to `softmax(score)`; None if none keeps the limits.
+
+        Args:
+            score: For any people, since a guardrail tries the answer on the logged ones.
+            scores: Those of `rows`, if they are at hand.
+            sharpness: To seek the highest mean score instead; see `FeasibleSet.maximise`.
+        """
+        if self._barring_control():
+            return None
+        unpriced = [budget.name for budget in self.hard.budgets]
+        scores = score(self.rows, unpriced) if scores is None else scores
+        if self.gives_way and self.spare is not None:
+            top = scores.where(self.rows.allowed, -torch.inf).amax(-1, keepdim=True)
+            scores = (scores - top).clamp_min(-SCORE_RANGE)
+        bounds, held = self.bounds, [0.0] * len(self.bounds)
+        for _ in range(MOST_CHECKS):
+            pairs = zip(bounds, held, strict=True)
+            feasible = self.feasible([replace(b, slack=b.slack + more) for b, more in pairs])
+            if sharpness is None:
+                probabilities, scale = feasible.try_project(scores), 1.0
+            else:
+                probabilities, scale = feasible.maximise(scores, sharpness)
+            if probabilities is None:
+                return None
+            found = Solution(self, feasible, probabilities, scale, bounds)
+            rule = found.rule(score)
+            if any(self.tried(bound, rule, probabilities)[1][0] > 0 for bound in self.watched):
+                return None
+            pairs = zip(bounds, self.by_person, strict=True)
+            tried = [self.tried(bound, rule, probabilities, known) for bound, known in pairs]
+            bounds = [bound for bound, _ in tried]
+            if all(most <= 0 for _, (_, most) in tried):
+                return replace(found, guardrails=bounds)
+            held = [HELD_BACK * (most - least) / 2 for _, (least, most) in tried]
+        return None
+
+    def tried(
+        self, guardrail: Guardrail, rule: Rule, probabilities: Tensor, known: Tensor | None = None
+    ) -> tuple[Guardrail, tuple[float, float]]:
+        """A guardrail once it is checked for a plan, and the least and most of the plan's excess.
+
+        `probabilities` are the rule's for `rows`, and `known` is the guardrail's `by_person`.
+        """
+        by_person = guardrail.by_person(self.rows.design) if known is None else known
+        guardrail = guardrail.checked(rule, self.rows, probabilities)
+        return guardrail, guardrail.interval(by_person, self._weight, probabilities)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Probabilities (n_rows, n_arms) for the `rows` of some limits, which they keep.
+
+    Attributes:
+        limits: Those that held in the end.
+        feasible: With the prices that give the probabilities.
+        probabilities: One row if the people are all alike.
+        scale: What the scores were multiplied by.
+        guardrails: As checked for this allocation.
+    """
+
+    limits: Limits
+    feasible: FeasibleSet
+    probabilities: Tensor
+    scale: float
+    guardrails: Sequence[Guardrail]
+
+    @cached_property
+    def prices(self) -> Prices:
+        names = [budget.name for budget in self.limits.budgets]
+        return Prices.of(self.feasible, list(self.limits.rows.groups), names)
+
+    @cached_property
+    def shares(self) -> Tensor:
+        return self.limits.rows.mean(self.probabilities)
+
+    def rule(self, score: Score) -> Rule:
+        """The same allocation, as a rule that applies to any other people."""
+        limits = self.limits
+        unpriced = [budget.name for budget in limits.hard.budgets]
+
+        def rule(others: People) -> Tensor:
+            others = only_where_possible(others, torch.atleast_2d(limits.rows.allowed).any(0))
+            scores = score(others, unpriced) * self.scale
+            scores = self.prices.charged(scores, others, limits.budgets, ())
+            return feasible_set(others, limits.set_aside).project(scores)
+
+        return rule
+
+    @property
+    def unprotected_share(self) -> float:
+        """The share of the people for whom the evidence does not vouch."""
+        if (arms := self.limits.unprotected) is None:
+            return 0.0
+        share = round(float(self.shares.cpu()[arms].sum()), 7)
+        return share or float(not self.guardrails)  # Then it is the status quo that is in doubt.
+
+    def spare(self, arm: Tensor) -> dict[str, float]:
+        """By limit, the total that the parts so far leave unused, once `arm` (n_rows,) is drawn."""
+        limits, n_units = self.limits, self.limits.n_units
+        left: dict[str, float] = {}
+        if stated := limits._stated:
+            used, sizes = limits._carried.usage(self.probabilities), limits._carried.mass * n_units
+            for limit, use, size in zip(stated, used.tolist(), sizes.tolist(), strict=True):
+                left[limit.name] = (limit.bound - use) * size
+        for bound, by_person in zip(self.guardrails, limits.by_person, strict=True):
+            drawn = torch.nn.functional.one_hot(arm, len(limits.arms)).to(self.probabilities)
+            most = bound.interval(by_person, limits.people.size / n_units, drawn)[1]
+            left[bound.name] = (bound.slack - most) * n_units
+        before = limits.spare or {}
+        return {**before, **{name: before.get(name, 0.0) + total for name, total in left.items()}}
+
+
+def first_that_fits(ways: Sequence[Limits]) -> Sequence[Limits]:
+    """The `ways` from the first that can be met on.
+
+    Raises:
+        InfeasibleLimits: For the last, if none can.
+    """
+    for position, limits in enumerate(ways):
+        if limits.even is not None:
+            return ways[position:]
+    raise ways[-1].conflict()
+
+
+def solve(ways: Iterable[Limits], score: Score, preface: str = "") -> Solution:
+    """The answer under the first of the `ways` that has one.
+
+    Raises:
+        InfeasibleLimits: For the last, if none has. Its message begins with `preface`.
+    """
+    for limits in ways:
+        if (found := limits.solved(score)) is not None:
+            return found
+    raise InfeasibleLimits(f"{preface} {limits.conflict()}".lstrip())
