@@ -16,13 +16,12 @@ from ax_rho.batch.assign import stored_policy
 from ax_rho.data.blocks import read_blocks
 from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
-from ax_rho.data.population import enrolled_context, target_population
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.features import MAX_CATEGORIES, Feature
 from ax_rho.data.tables.frames import levels, numbers
+from ax_rho.decision.bounds import guardrails_of
 from ax_rho.decision.decision import decide
 from ax_rho.inference.tally import tally
-from ax_rho.limits.guardrails import guardrail_for
 
 SHOWN_FEATURES = 3
 SHOWN_LEVELS = 5
@@ -61,11 +60,9 @@ def _hard_limits(snapshot: Snapshot) -> Iterator[tuple]:
 
 
 def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
-    people, mean_row = target_population(snapshot, None)[0], enrolled_context(snapshot)
-    for constraint in (
-        constraint for constraint in snapshot.goals.constraints if not constraint.known
-    ):
-        if (guardrail := guardrail_for(snapshot, constraint, people, mean_row)) is None:
+    learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
+    for constraint, guardrail in zip(learned, guardrails_of(snapshot), strict=True):
+        if guardrail.belief is None:
             continue
         for batch in snapshot.batches:
             sums = torch.zeros(4, dtype=torch.float64)
@@ -73,7 +70,7 @@ def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
                 outcome = block.logged(constraint.target, block.probabilities).outcome
                 known = ~outcome.isnan()
                 baseline = guardrail.belief.predict(block.design[known])[
-                    :, guardrail.baseline
+                    :, guardrail.baseline or 0
                 ].cpu()
                 columns = [torch.ones_like(baseline), outcome[known], outcome[known] ** 2, baseline]
                 sums += torch.stack(columns).sum(1)

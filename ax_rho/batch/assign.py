@@ -16,6 +16,7 @@ from torch import Tensor
 from ax_rho.batch.plan import Planned, plan_batch, whole_batch
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.sticky import Returning, earlier_parts
+from ax_rho.batch.terms import part_ways, under_policy
 from ax_rho.data.arms import Arms
 from ax_rho.data.batches import FORMAT, KEY, Batch, BatchPart, StoredBatch, StoredPart
 from ax_rho.data.people import People, PeopleReader, in_clusters
@@ -31,9 +32,8 @@ from ax_rho.limits import budgets
 from ax_rho.limits.budgets import Room
 from ax_rho.limits.draw import draw, draw_in_blocks
 from ax_rho.limits.protection import Protection
-from ax_rho.limits.solver import solve
-from ax_rho.batch.terms import part_ways, under_policy
 from ax_rho.limits.shares import only_where_possible
+from ax_rho.limits.solver import solve
 from ax_rho.limits.strata import strata_of
 
 NO_SHARE = 1e-12  # The weight in a trial of an arm that is planned for nobody.

@@ -11,8 +11,8 @@ from torch import Tensor
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.data.people import People
 from ax_rho.data.tables.rounding import MANY_NUMBERS, Rounded
-from ax_rho.limits.solver import Limits
 from ax_rho.limits.shares import feasible_set
+from ax_rho.limits.solver import Limits
 from ax_rho.linalg import block_rows
 
 

@@ -7,6 +7,7 @@ import torch
 
 from ax_rho.batch.assign import SPARE, UnitTable, draw_part, stored_policy, unprotected_units
 from ax_rho.batch.policy import BatchPolicy
+from ax_rho.batch.terms import batch_budgets, under_policy
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.id_index import all_parts, id_index
 from ax_rho.data.people import People, PeopleReader, require_an_arm
@@ -17,7 +18,6 @@ from ax_rho.data.tables.frames import UNIT_ID, first_row
 from ax_rho.data.tables.ids import keys_of
 from ax_rho.errors import InputError
 from ax_rho.limits.budgets import Budget, Room
-from ax_rho.batch.terms import batch_budgets, under_policy
 from ax_rho.limits.strata import require_new_strata
 from ax_rho.models.fitting import check_size
 

@@ -13,6 +13,7 @@ from ax_rho.allocators.ascent import PROJECTION_TOLERANCE
 from ax_rho.allocators.interface import NextBatch, Plan, PlanningSample, default_floor
 from ax_rho.batch.in_blocks import goes_in_blocks, in_blocks
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
+from ax_rho.batch.terms import batch_budgets, batch_ways, protection_of
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.observations import ONE_ARM_TRIALS, learned_part
 from ax_rho.data.people import People, PeopleReader, stack
@@ -27,11 +28,9 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.memory import require_memory
 from ax_rho.data.tables.rounding import Rounded, bits_for
 from ax_rho.decision.stakes import decision_to_improve
-from ax_rho.batch.terms import batch_budgets, batch_ways, protection_of
 from ax_rho.limits.budgets import Budget, on_rows
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.protection import Protection
-from ax_rho.limits.solver import Limits, solve
 from ax_rho.limits.shares import (
     ALL_BATCHES,
     LATER_BATCHES,
@@ -41,6 +40,7 @@ from ax_rho.limits.shares import (
     only_where_possible,
     share_limits,
 )
+from ax_rho.limits.solver import Limits, solve
 from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import (
     check_size,
@@ -152,7 +152,9 @@ class Planning:
             snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
         )
         protection = protection_of(snapshot, snapshot.next_index)
-        if one_arm and protection is not None:  # Such a trial has no share to keep on the status quo.
+        if (
+            one_arm and protection is not None
+        ):  # Such a trial has no share to keep on the status quo.
             protection = replace(protection, pilot_share=1.0)
         ways = batch_ways(snapshot, people, budgets, floor, protection, rounded=rounded)
         given = snapshot, order, n_units, batches_left, floor, alike, coming

@@ -47,15 +47,17 @@ def batch_budgets(
 def protection_of(snapshot: Snapshot, trial_index: int) -> Protection | None:
     """For a trial's units; None if no guardrail binds the batches."""
     settings, control = snapshot.settings, snapshot.arms.status_quo
-    if not settings.protect or not (guardrails := guardrails_of(snapshot)):
+    targets = [c.target for c in snapshot.goals.constraints if not c.known]
+    if not settings.protect or not targets:
         return None
-    seen, latest = [0.0] * len(guardrails), trial_index
-    for position, guardrail in enumerate(guardrails):
-        if (exposure := exposure_of(evidence_of(snapshot, guardrail.target))) is not None:
+    seen, latest = [0.0] * len(targets), trial_index
+    for position, target in enumerate(targets):
+        if (exposure := exposure_of(evidence_of(snapshot, target))) is not None:
             count, latest = exposure.cells.count, min(latest, exposure.cells.labels[-1])
             seen[position] = float((1 - count[:, control or 0] / count.sum(1)).sum())
     since = (trial for trial in snapshot.trials if latest < trial.index < trial_index)
     unanswered = sum(isinstance(trial, BatchTrial) and counts(trial) for trial in since)
+    guardrails = guardrails_of(snapshot, 1 + unanswered)
     return Protection(
         *(guardrails, snapshot.arms.live.cpu(), control, settings.pilot_share, min(seen)),
         throttles=settings.protect != "on_evidence",
@@ -77,7 +79,7 @@ def under_policy(snapshot: Snapshot, policy: BatchPolicy, trial_index: int) -> P
         def compute() -> Guardrail:
             return guardrail.checked(policy.applied, people, policy.applied(people))
 
-        given = codec.dumps(policy), guardrail.expected.tolist()
+        given = codec.dumps(policy), guardrail.expected.tolist(), guardrail.own.tolist()
         evidence = evidence_of(snapshot, guardrail.target)
         return evidence.kept(("under policy", guardrail.name), compute, given=given)
 

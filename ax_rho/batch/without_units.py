@@ -51,7 +51,13 @@ def plan_weights(
         raise UnsupportedError(f"{given[0]} needs the units: use BatchClient or a UnitRunner.")
     people = average_unit(snapshot, _batch_size(snapshot))
     return plan_batch(
-        snapshot, people, torch.arange(1), batches_left, most_arms=most_arms, rounded=False, one_arm=most_arms is None
+        snapshot,
+        people,
+        torch.arange(1),
+        batches_left,
+        most_arms=most_arms,
+        rounded=False,
+        one_arm=most_arms is None,
     )
 
 

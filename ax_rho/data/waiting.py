@@ -8,12 +8,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ax_rho.cache import Cache
+from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.goals import Target
 from ax_rho.data.log import Log
-from ax_rho.data.tables.derived import attached_inputs
-from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.observations import usable
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.derived import attached_inputs
 
 MOST_LISTED = 5
 LEFT_UNKNOWN = "left_unknown"  # a column of the log: `left_unknown` for each row's batch, as JSON

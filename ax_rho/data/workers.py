@@ -19,7 +19,6 @@ Delayed = Any
 # Cache slots that hold summaries, not rows. With them, a worker can refit without reading.
 _SUMMARIES = {"model", "belief", "summary", "layout", "statistics", "pooled"}
 _SUMMARIES |= {"observed", "profile", "enrolled", "repeats", "correction"}
-_SUMMARIES |= {"arms exposure"}
 _BUCKET, _INDEX = "ax_rho bucket", "ax_rho index"
 _in_task = ContextVar("in_task", default=False)
 

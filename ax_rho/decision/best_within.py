@@ -71,7 +71,9 @@ class Within:
 def standing(snapshot: Snapshot, people: People, probabilities: Tensor) -> Standing:
     """Of a choice that treats people alike. A constraint is kept if its most is 0 or less."""
     guardrails = guardrails_of(snapshot)
-    limits = replace(limits_on(snapshot, people, budgets_of(snapshot, people)), guardrails=guardrails)
+    limits = replace(
+        limits_on(snapshot, people, budgets_of(snapshot, people)), guardrails=guardrails
+    )
     return Within(limits, probabilities, probabilities, guardrails).standing()
 
 
@@ -125,7 +127,11 @@ def best_within(
         if guardrails:
             return None
         raise limits.conflict()
-    prices, scale, zeros = found.prices, found.scale * (found.prices.temper or 1), values.new_zeros(values.shape[-1])
+    prices, scale, zeros = (
+        found.prices,
+        found.scale * (found.prices.temper or 1),
+        values.new_zeros(values.shape[-1]),
+    )
 
     def charges(rows: People) -> Tensor:
         return prices.charged(0 * rows.design[:, :1] + zeros, rows, budgets, ()) / -scale

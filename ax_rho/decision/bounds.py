@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import torch
 from scipy.special import ndtri
+from torch import Tensor
 
 from ax_rho.data.evidence import Evidence, evidence_of
 from ax_rho.data.goals import Constraint
-from ax_rho.data.log import once
+from ax_rho.data.log import Log, once
 from ax_rho.data.people import People
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
@@ -17,10 +18,11 @@ from ax_rho.limits.budgets import Budget, constraint_budgets
 from ax_rho.limits.guardrails import Check, Guardrail
 from ax_rho.limits.shares import Causes, Floor
 from ax_rho.limits.solver import Limits
+from ax_rho.linalg import on_device
+from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import linear_belief, target_context
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.posterior import Posterior
-from ax_rho.linalg import on_device
 
 
 def budgets_of(snapshot: Snapshot, people: People) -> list[Budget]:
@@ -37,48 +39,57 @@ def limits_on(snapshot: Snapshot, people: People, budgets: list[Budget]) -> Limi
 
 
 @once
-def guardrails_of(snapshot: Snapshot) -> list[Guardrail]:
-    """A bound for each constraint on a learned metric."""
+def guardrails_of(snapshot: Snapshot, ahead: int = 0) -> list[Guardrail]:
+    """A bound for each constraint on a learned metric.
+
+    It is for a lasting decision, or for the batch so many `ahead` of the latest evidence.
+    """
     learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
-    return [_with_alarm(evidence_of(snapshot, c.target), c) for c in learned]
+    return [_with_alarm(evidence_of(snapshot, c.target), c, ahead) for c in learned]
 
 
-def _with_alarm(evidence: Evidence, constraint: Constraint) -> Guardrail:
+def _with_alarm(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardrail:
     """Outcomes that have arrived but do not count yet vouch for nothing, but can raise an alarm."""
-    log = evidence.log
-    control, risk = log.arms.status_quo, 1 - log.settings.confidence
-    guardrail = evidence.kept(
-        ("guardrail", constraint), lambda: _guardrail(evidence, constraint), given=control
-    )
+    log, guardrail = evidence.log, _guardrail(evidence, constraint, ahead)
     if (waiting := as_arrived(log, evidence.learned)) is None:
         return guardrail
     only_those = replace(evidence, log=waiting, readings=evidence.readings[:0], history=())
     if (arrived := exposure_of(only_those)) is None:
         return guardrail
     if guardrail.means is None:
-        guardrail = Guardrail.unproven(constraint, guardrail.sigmas, control, arrived.cells.mean[-1])
-    # The alarm rests on the end of each interval that does no harm.
-    return guardrail.alarmed(arrived.cells, arrived.cells.noise(-guardrail.harmful, risk))
+        guardrail = _unproven(log, constraint, arrived.cells.mean[-1])
+    # An alarm rests on the end of each interval that does no harm.
+    noise = arrived.cells.noise(-guardrail.harmful, 1 - log.settings.confidence)
+    return guardrail.alarmed(arrived.cells, noise)
 
 
-def _guardrail(evidence: Evidence, constraint: Constraint) -> Guardrail:
+def _unproven(log: Log, constraint: Constraint, means: Tensor) -> Guardrail:
+    sigmas = float(ndtri(log.settings.confidence))
+    return Guardrail.unproven(constraint, sigmas, log.arms.status_quo, means)
+
+
+def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardrail:
     log = evidence.log
-    control, risk = log.arms.status_quo, 1 - log.settings.confidence
-    sigmas = -float(ndtri(risk))
     if (exposure := exposure_of(evidence)) is None:
-        return Guardrail.unproven(constraint, sigmas, control, torch.zeros(len(log.arms)).double())
+        return _unproven(log, constraint, torch.zeros(len(log.arms), dtype=torch.float64))
     cells, sample, structure = exposure.cells, exposure.sample, arm_structure(evidence)
-    units = cells.units.sum(0)
-    guardrail = Guardrail.unproven(constraint, sigmas, control, (cells.units * cells.mean).sum(0))
-    belief, noise = linear_belief(evidence), cells.noise(guardrail.harmful, risk)
-    if sample is not None:
-        residual = sample.residuals(belief)
-        noise = noise * sample.design_effect(residual)
-    means, slopes = arm_forecast(cells, noise, structure, risk), None
-    if log.encoding.width > 1:
+    guardrail = _unproven(log, constraint, (cells.units * cells.mean).sum(0))
+    belief, units, risk = linear_belief(evidence), cells.units.sum(0), 1 - log.settings.confidence
+
+    def fit() -> tuple[LinearBelief, Tensor, Tensor | None, Tensor]:
+        noise, residual = cells.noise(guardrail.harmful, risk), None
         context = exposure.context.to(belief.posterior.mean)
         if sample is not None:
+            noise = noise * sample.design_effect(residual := sample.residuals(belief))
             context = belief.context(context, sample.people.design, 1 / sample.chance)
+        elif belief.basis is not None:
+            context = target_context(log, belief)
+        return arm_forecast(cells, noise, structure, risk), noise, residual, context
+
+    given = guardrail.harmful.tolist()
+    forecast, noise, residual, context = evidence.kept(("forecast", constraint), fit, given=given)
+    means, slopes = forecast.ahead(ahead).posterior, None
+    if log.encoding.width > 1:
         if stated_target(log) is not None:  # The model carries the means over to those people.
             logged, context = context, target_context(log, belief)
             means = _sum_of(means, belief.posterior.at(context - logged))
@@ -87,7 +98,7 @@ def _guardrail(evidence: Evidence, constraint: Constraint) -> Guardrail:
         slopes = guardrail.net(slopes)
     unknown = (units == 0) & (structure == Structure())
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
-    if sample is None or sample.people.alike:
+    if sample is None or residual is None or sample.people.alike:
         return guardrail
     return replace(guardrail, log=Check(sample, residual, units, guardrail))
 

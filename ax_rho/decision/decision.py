@@ -22,12 +22,12 @@ from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import ArmMeans, arm_means
-from ax_rho.decision.best_within import BestWithin, confirmed_bounds, greedy
+from ax_rho.decision.best_within import Within, best_within, greedy
 from ax_rho.decision.regret import chance_best
 from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
 from ax_rho.decision.within import Standing, affordable_arms, fit_for, search, standings
 from ax_rho.limits.draw import draw
-from ax_rho.limits.logged_bound import LoggedBound
+from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief
@@ -90,7 +90,7 @@ class Decision:
     snapshot: Snapshot
     objective: Target
     uses_features: bool = True
-    logged: Sequence[LoggedBound] | None = None
+    logged: Sequence[Guardrail] | None = None
 
     # One arm for everyone
 
@@ -239,7 +239,7 @@ class Decision:
 
     def rule(self, people: People) -> FinalPolicy:
         """`choose` as a function of one person, with the limits priced on `people`."""
-        if isinstance(best := self._best_for(people), BestWithin):
+        if isinstance(best := self._best_for(people), Within):
             return without_draws(self.value_of, best, people)
         if self.standings:
             self.warn_if_unshown(int(best.choose(people)[0]))
@@ -248,13 +248,13 @@ class Decision:
     def rollout(self, people: People | None = None) -> Rollout:
         """What `choose` does for `people`; by default, for the target population."""
         people = target_population(self.snapshot, None)[0] if people is None else people
-        if isinstance(best := self._best_for(people), BestWithin):
+        if isinstance(best := self._best_for(people), Within):
             return Rollout(people, best.probabilities)
         arm = best.choose(people)
         given = torch.nn.functional.one_hot(arm, len(self.snapshot.arms)).to(people.design)
         return Rollout(people, given, self.unshown(int(arm[0])))
 
-    def _best_for(self, people: People) -> FinalPolicy | BestWithin:
+    def _best_for(self, people: People) -> FinalPolicy | Within:
         if self.snapshot.settings.goal == "best_arm":
             return self._by_rank(people, self.ranking)
         if not self.snapshot.goals.constraints:
@@ -283,7 +283,8 @@ class Decision:
         if self.snapshot.settings.goal == "best_arm":
             self.warn_if_unshown(self.best_arm)
         elif self.standings:
-            logged = confirmed_bounds(self.snapshot, self.value_of, people := sample())
+            found = best_within(self.snapshot, people := sample(), self.value_of)
+            logged = [] if found is None else found.guardrails
             if not logged:
                 self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]))
         ready = replace(self, logged=logged)

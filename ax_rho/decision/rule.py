@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.people import People
-from ax_rho.decision.best_within import BestWithin, greedy
+from ax_rho.decision.best_within import Within, greedy
 from ax_rho.limits.projection import InfeasibleLimits
 
 # Prices are raised by the first of these factors that keeps the limits with no draw at random.
@@ -49,7 +49,7 @@ def for_everyone(values: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def without_draws(
-    value_of: Callable[[Tensor], Tensor], best: BestWithin, people: People
+    value_of: Callable[[Tensor], Tensor], best: Within, people: People
 ) -> FinalPolicy:
     """`recommend` splits people of equal gain at random. A file cannot, and takes the safe side."""
     policy = FinalPolicy(value_of, best.offered, best.charges)
@@ -64,7 +64,7 @@ def without_draws(
         moved = 1 - float(weight @ best.probabilities.gather(1, arm)[:, 0])
         return best.keeps_limits(torch.zeros_like(values).scatter_(1, arm, 1.0)), moved
 
-    names = "; ".join(constraint.name for constraint in best.snapshot.goals.constraints)
+    names = "; ".join(best.standing())
     markup = next((markup for markup in _MARKUPS if tried(markup)[0]), 1.0)
     kept, moved = tried(markup)
     if not kept and moved > _NOTABLE_SHARE:

@@ -9,11 +9,10 @@ from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.data.people import People
 from ax_rho.data.population import Enrolled, sample_sizes, target_population
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.bounds import budgets_of, guardrails_of
 from ax_rho.decision.within import affordable_arms
-from ax_rho.limits.budgets import constraint_budgets
 from ax_rho.limits.guardrails import (
     Guardrail,
-    guardrails_for,
     shown_unsafe,
 )
 from ax_rho.limits.projection import MeanLimit
@@ -30,7 +29,7 @@ def decision_to_improve(
 ) -> FinalChoice:
     """The final decision in the belief's basis, with barred arms left out and limits as prices."""
     people, mean_row = target_population(snapshot, planned, past)
-    guardrails, _ = guardrails_for(snapshot, people, mean_row)
+    guardrails = [guardrail for guardrail in guardrails_of(snapshot) if guardrail.vouches]
     if snapshot.settings.goal == "best_arm":
         context = fitted.context(mean_row, people.design, people.size)
         candidates = affordable_arms(snapshot, people)
@@ -48,16 +47,15 @@ def _prices(
     snapshot: Snapshot, fitted: LinearBelief, people: People, guardrails: list[Guardrail]
 ) -> Tensor | None:
     """The Lagrange charges (..., n_rows, n_arms) at which the final policy meets the limits."""
-    budgets = constraint_budgets(snapshot, people)
+    budgets = budgets_of(snapshot, people)
     if not budgets and not guardrails:
         return None
     copies = math.ceil(PRICE_DRAWS / len(people))
     rows = people.take(torch.arange(len(people)).repeat(copies))
     limits = [MeanLimit(budget.name, budget.values(rows), budget.rate) for budget in budgets]
     for guardrail in guardrails:
-        means = guardrail.sign * guardrail.belief.predict(rows.design)
-        net = means - guardrail.ratio * means[:, guardrail.baseline, None]
-        limits.append(MeanLimit(guardrail.name, net, guardrail.bound))
+        excess = guardrail.values(guardrail.by_person(rows.design), rows.size)
+        limits.append(MeanLimit(guardrail.name, excess, 0.0))
     noise = torch.randn(len(rows), len(snapshot.arms), generator=snapshot.generator("prices"))
     sd = fitted.unshared_sd(rows.design)
     values = fitted.predict(rows.design) + sd * noise.to(sd)

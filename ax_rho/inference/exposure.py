@@ -24,10 +24,9 @@ from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regre
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.two_way import ratio
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.change import fit_changing
+from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import known_coefficients, linear_belief, structure_of
 from ax_rho.models.hierarchical import Structure
-from ax_rho.models.posterior import Posterior
 from ax_rho.models.statistics import combine, summarise
 from ax_rho.models.structure import kernel_structure
 
@@ -168,8 +167,8 @@ def arm_structure(evidence: Evidence) -> Structure:
     return kernel_structure(log.arms, log.known_metrics)
 
 
-def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float) -> Posterior:
-    """The arms' means in the next batch, from the time model with nothing but arms in it.
+def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float) -> LinearBelief:
+    """The arms' means and their drift, from the default model with nothing but arms in it.
 
     Arms lend each other strength, but a few of them say little of how much arms differ. So that
     spread is taken at the top of its confidence interval: three arms are then judged each by
@@ -189,8 +188,7 @@ def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float)
         ones = mean.new_ones(len(arm))
         sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
     widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
-    fitted = fit_changing(combine(sums), structure=widened, cautious=True).now
-    return replace(fitted, batch_variance=0 * fitted.batch_variance)
+    return fit_in_time(combine(sums), structure=widened)
 
 
 @dataclass(frozen=True)
@@ -248,7 +246,7 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
             for block in blocks:
                 design, outcome = columns(block)
                 known, chances = ~outcome.isnan(), block.probabilities
-                given = block.propensity
+                given = block.logged(target, chances).propensity
                 given = chances.gather(1, block.arm[:, None])[:, 0] if given is None else given
                 weight = known / given.where(known, 1.0)
                 residual = (outcome - design @ slopes - offsets[block.arm]).nan_to_num()
@@ -290,7 +288,9 @@ def _summed(rows: Sequence[tuple], n_arms: int, cluster: str | None) -> Tensor:
     arm, weight, residual = map(torch.cat, columns)
     residual = weight * residual
     if cluster is not None:
-        draw = torch.from_numpy(pd.factorize(mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64"))[0])
+        draw = torch.from_numpy(
+            pd.factorize(mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64"))[0]
+        )
         weight, residual = draw.bincount(weight), draw.bincount(residual)
         arm = torch.empty_like(weight, dtype=torch.long).scatter_(0, draw, arm)
     terms = weight, residual, weight**2, residual**2, residual**3, (weight > 0).double()
@@ -329,7 +329,9 @@ def _sample(evidence: Evidence, read: dict[int, _Batch], cells: Cells) -> Logged
             weight = weight * ratio(part_of_arm[position], batch.totals[0])[arm]
             kept = (luck < chance).nonzero()[:, 0]
             columns = design, position * n_arms + arm, outcome, weight, chance
-            pieces.append((units.iloc[kept.numpy()], keys[kept.numpy()], *(c[kept] for c in columns)))
+            pieces.append(
+                (units.iloc[kept.numpy()], keys[kept.numpy()], *(c[kept] for c in columns))
+            )
     if not sum(len(piece[0]) for piece in pieces):
         return None
     frames, keys, *tensors = zip(*pieces, strict=True)

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ax_rho.data.goals import Constraint, Target
 from ax_rho.data.people import People
-from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
 from ax_rho.limits.draw import rounding_slack
 from ax_rho.limits.projection import InfeasibleLimits, MeanLimit, listed

@@ -99,13 +99,15 @@ class Guardrail:
         return self.sign * (values - self.ratio * values[self.baseline or 0])
 
     def given(self, means: Posterior, noise: Tensor, unknown: Tensor) -> "Guardrail":
-        """The bound from a forecast of the arms' means, whose `batch_variance` is the level's."""
+        """The bound from a forecast of the arms' means."""
         own, control = means.own[:, 0].norm(dim=-1), self.baseline or 0
         # The status quo's error is in every arm's excess under a relative bound, so it is shared.
         is_control = torch.arange(len(own)) == control
-        common = [means.shared[:, 0], own * is_control, means.batch_variance.sqrt().expand_as(own)]
+        common = [means.shared[:, 0], own * is_control]
         shared, expected = self.net(torch.column_stack(common)), self.net(means.mean[:, 0])
-        stand_in = control if self.baseline is not None else expected.where(~unknown, -math.inf).argmax()
+        stand_in = (
+            control if self.baseline is not None else expected.where(~unknown, -math.inf).argmax()
+        )
         source = torch.arange(len(own)).where(~unknown, stand_in)
         return replace(
             self,
@@ -300,7 +302,9 @@ def unreachable(guardrails: Sequence[Guardrail], live: Tensor) -> InfeasibleLimi
         most = float(guardrail.by_arm()[1][live.cpu()].min())
         net = " above that multiple of the baseline" if guardrail.ratio else ""
         if most < math.inf:
-            remedies.append(f"{guardrail.name} is {guardrail.sign * (guardrail.bound + most):.4g}{net}")
+            remedies.append(
+                f"{guardrail.name} is {guardrail.sign * (guardrail.bound + most):.4g}{net}"
+            )
     nearest = f" The nearest feasible bound for {', and for '.join(remedies)}." if remedies else ""
     names = "; ".join(guardrail.name for guardrail in guardrails)
     return InfeasibleLimits(f"On the data so far, no arm meets {names}.{nearest}")

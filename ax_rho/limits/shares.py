@@ -1,14 +1,14 @@
 """Floors and shares, the feasible set that they make with the other limits, and its prices."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ax_rho.data.people import Group, People
 from ax_rho.data.arms import Arms
+from ax_rho.data.people import Group, People
 from ax_rho.data.settings import Settings, Share
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.frames import as_text

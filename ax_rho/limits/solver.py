@@ -152,7 +152,9 @@ class Limits:
             for limit, size in zip(self._stated, sizes, strict=True)
         ]
 
-    def _set(self, reserve: Floor, bounds: Sequence[Guardrail], *, few: bool = False) -> FeasibleSet:
+    def _set(
+        self, reserve: Floor, bounds: Sequence[Guardrail], *, few: bool = False
+    ) -> FeasibleSet:
         """With `few`, one row stands for all, unless some limit tells the rows apart."""
         rows, limits = self.rows, [*self.hard.limits, *self._soft]
         if (share := self.reserve.control_share) is not None and reserve.control_share is None:
@@ -229,6 +231,10 @@ class Limits:
     def feasible(self, bounds: Sequence[Guardrail] | None = None) -> FeasibleSet:
         """The allocations for `rows`, under the guardrails as they stand or under other `bounds`."""
         return self._set(self.set_aside, self.bounds if bounds is None else bounds)
+
+    def on_rows(self, rows: People) -> "Limits":
+        """The same for `rows` that differ in their design alone, in a simulation."""
+        return replace(self, people=rows, budgets=(), allowances=())
 
     def conflict(self) -> InfeasibleLimits:
         """The error for limits that cannot be met."""

@@ -15,6 +15,7 @@ from ax_rho.batch import assign, retries
 from ax_rho.batch.assign import UnitTable
 from ax_rho.batch.partitioned.survey import Survey, id_sum, survey
 from ax_rho.batch.partitioned.table import Table, count_parts, with_categories
+from ax_rho.batch.terms import under_policy
 from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.snapshot import Snapshot
@@ -22,7 +23,6 @@ from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.errors import InputError
 from ax_rho.limits.budgets import Room
-from ax_rho.batch.terms import under_policy
 from ax_rho.limits.strata import LARGEST_STRATIFIED, too_large
 
 
