@@ -229,12 +229,8 @@ class Limits:
         return next((r for r in floored if sure or self._most_even(r) is not None), reserve)
 
     def feasible(self, bounds: Sequence[Guardrail] | None = None) -> FeasibleSet:
-        """The allocations for `rows`, under the guardrails as they stand or under other `bounds`."""
+        """The allocations for `rows`, under the guardrails as they stand or other `bounds`."""
         return self._set(self.set_aside, self.bounds if bounds is None else bounds)
-
-    def on_rows(self, rows: People) -> "Limits":
-        """The same for `rows` that differ in their design alone, in a simulation."""
-        return replace(self, people=rows, budgets=(), allowances=())
 
     def conflict(self) -> InfeasibleLimits:
         """The error for limits that cannot be met."""
