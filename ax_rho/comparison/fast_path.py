@@ -193,7 +193,9 @@ class SideBySide:
         for run in runs:
             rows = replace(terms.rows, design=draws[run].rows.design[: len(terms.rows)])
             order = draws[run].order(PLANNING_ORDER)
-            own = replace(planning, snapshot=views[run], order=order, ways=[replace(terms, people=rows)])
+            own = replace(
+                planning, snapshot=views[run], order=order, ways=[replace(terms, people=rows)]
+            )
             samples[run] = own.sample(beliefs[run], None, self._enrolled(run))
         return samples
 
