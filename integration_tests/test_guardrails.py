@@ -80,15 +80,14 @@ def test_a_safe_better_arm_is_taken_up_by_steps():
     assert client.get_best_parameterization()[0] == {"arm": "B"}
 
 
-@pytest.mark.parametrize("third", [10.0, 9.35])
-def test_two_batches_that_agree_leave_room_for_a_bad_third(third):
+@pytest.mark.parametrize("swing", [0.0, 0.25])
+def test_an_absolute_bound_leaves_room_for_the_drift_that_has_shown_and_no_more(swing):
     def true_mean(rows):
-        return np.array([10, 10, third, 10, 10])[rows["trial_index"]] - 2.0 * (rows["arm"] == "B")
+        return 10 + swing * (-1.0) ** rows["trial_index"] - 2.0 * (rows["arm"] == "B")
 
-    client, rows = guarded(uniform_strategy(), true_mean, batches=5, constraints=["z >= 9"])
-    assert true_mean(rows).groupby(rows["trial_index"]).mean().min() >= 9
-    protected = (client.get_plans()["unprotected_share"] == 0).tolist()
-    assert protected[2::2] == [False, third == 10]
+    client, rows = guarded(uniform_strategy(), true_mean, batches=6, constraints=["z >= 9"])
+    means = protected_means(client, rows, true_mean)
+    assert means[2:].min() >= 9 if swing else len(means) == 5 and 9 <= means.iloc[-1] < 9.12
 
 
 def test_a_safe_arm_is_taken_up_while_the_level_is_in_doubt():

@@ -153,8 +153,7 @@ def test_a_guardrail_that_nothing_can_prove_does_not_starve_learning(strategy):
 def test_the_objective_itself_can_have_a_floor(strategy):
     client = new_client(strategy(constraints=["y >= 0.8"]))
     rows = run(client, 3, 1500, y=by_arm(A=1, B=0.6, C=0.9))
-    # So few batches cannot yet rule out a fall of 0.2 in every arm's level.
-    assert client.get_plans()["unprotected_share"].tolist()[:2] == [1, 1]
+    assert client.get_plans()["unprotected_share"].tolist() == [1, 0, 0]
     expected = rows["arm"].map({"A": 1, "B": 0.6, "C": 0.9}).groupby(rows["trial_index"]).mean()
     assert (expected[1:] > 0.8).all()
 

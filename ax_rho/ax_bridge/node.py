@@ -160,7 +160,7 @@ class BatchNode(GenerationNode):
             shares, report = assignment.planned.shares, assignment.planned.report
             metadata[ASSIGNED] = assignment.token
         elif n == 1:
-            call.plan = call.plan or plan_weights(fixed, batches_left)
+            call.plan = call.plan or plan_weights(fixed, batches_left, one_arm=True)
             shares, report = draw_one_arm(fixed, call.plan, call.arms_drawn)
         else:
             planned = plan_weights(fixed, batches_left, most_arms=n)

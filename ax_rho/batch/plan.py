@@ -152,9 +152,7 @@ class Planning:
             snapshot, people, n_units, alike + (float(coming.size.sum()) if coming else 0)
         )
         protection = protection_of(snapshot, snapshot.next_index)
-        if (
-            one_arm and protection is not None
-        ):  # Such a trial has no share to keep on the status quo.
+        if one_arm and protection is not None:  # No part of such a trial can stay behind.
             protection = replace(protection, pilot_share=1.0)
         ways = batch_ways(snapshot, people, budgets, floor, protection, rounded=rounded)
         given = snapshot, order, n_units, batches_left, floor, alike, coming

@@ -34,7 +34,11 @@ def _with_rows(snapshot: Snapshot) -> set[int]:
 
 
 def plan_weights(
-    snapshot: Snapshot, batches_left: int | None, most_arms: int | None = None
+    snapshot: Snapshot,
+    batches_left: int | None,
+    most_arms: int | None = None,
+    *,
+    one_arm: bool = False,
 ) -> Planned:
     settings = snapshot.settings
     by_unit = {
@@ -57,7 +61,7 @@ def plan_weights(
         batches_left,
         most_arms=most_arms,
         rounded=False,
-        one_arm=most_arms is None,
+        one_arm=one_arm,
     )
 
 

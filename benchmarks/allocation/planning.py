@@ -168,14 +168,11 @@ def plan_times(seed, n_units):
     posterior, design = study(seed, n_units, *SETTINGS[seed % 4], learned=True)
     given = posterior, design, design[:, 0] * BATCHES_LEFT, FinalChoice(design[:256])
     cost = torch.arange(10).double()
+    slopes = posterior.mean[0] - posterior.mean
     guard = Guardrail(
-        "floor",
-        LinearBelief(posterior),
-        design.mean(0),
-        sign=-1,
-        bound=0.03,
-        sigmas=2.326,
-        ratio=1.0,
+        *("floor", 0 * cost - 0.03, 0 * cost + 0.02, 0 * cost[:, None], 2.326, cost < 0),
+        belief=LinearBelief(posterior),
+        slopes=slopes,
     )
     limited = [
         lambda: None,

@@ -1,13 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.optimize import linprog, minimize
 
+from ax_rho.data.goals import Constraint
 from ax_rho.limits.conflicts import explain
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit
 from ax_rho.limits.stacked import StackedLimits
-from ax_rho.models.belief import LinearBelief
 from ax_rho.models.tests.reference import (
     F64,
     dense_covariance,
@@ -108,19 +110,13 @@ def test_conflicting_limits_are_named_with_the_nearest_bound(runs):
 
 
 def test_a_binding_guard_holds_with_its_stated_probability():
-    posterior, design = random_posterior(6, 3), random_design(seeded(7), 200, 2)
-    guardrail = Guardrail(
-        "floor",
-        LinearBelief(posterior),
-        design.mean(0),
-        sign=-1,
-        bound=0.05,
-        sigmas=2.326,
-        baseline=1,
-        ratio=1.0,
-    )
+    means, design = random_posterior(6, 3, 1), random_design(seeded(7), 200, 2)
+    means = replace(means, mean=torch.tensor([[-1.0], [1.0], [0.5]], dtype=F64))
+    floor = Constraint("floor", (), -1.0, -0.05, 0.0, known=False)
+    guardrail = Guardrail.unproven(floor, 2.326, 1, means.mean[:, 0])
+    guardrail = guardrail.given(means, torch.ones(3), torch.zeros(3, dtype=torch.bool))
     found = feasible_set(design, guardrails=[guardrail]).project(torch.zeros(200, 3, dtype=F64))
-    root = torch.linalg.cholesky(dense_covariance(posterior))
-    truths = posterior.mean + (normal(seeded(8), 100_000, 9) @ root.T).view(-1, 3, 3)
-    lift = (truths * (found.T @ design)).sum((1, 2)) / 200 - truths[:, 1] @ design.mean(0)
-    assert 0.007 < (lift < -0.05).double().mean() < 0.011
+    root = torch.linalg.cholesky(dense_covariance(means))
+    truths = means.mean[:, 0] + normal(seeded(8), 100_000, 3) @ root.T
+    # A cut may be 2% stricter than exact, which is 0.88%. The Monte Carlo error is 0.03%.
+    assert 0.0078 < (truths @ found.mean(0) - truths[:, 1] < -0.05).double().mean() < 0.011

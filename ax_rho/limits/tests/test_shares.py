@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from ax_rho import Share, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.data.people import PeopleReader
+from ax_rho.decision.bounds import limits_on
 from ax_rho.limits.projection import MeanLimit
-from ax_rho.limits.shares import Floor, feasible_set, floored, priced_rule, share_limits
+from ax_rho.limits.shares import Floor, feasible_set, share_limits
 from ax_rho.models.tests.reference import F64, normal, seeded
 from integration_tests.helpers import new_client, people
 
@@ -25,7 +28,8 @@ def test_the_floor_goes_only_to_allowed_arms_and_the_control_share_is_exact():
 
 def test_a_share_makes_a_limit_for_each_arm_group_and_end():
     snapshot, rows = batch(shares=[Share(most=0.5), Share("B", 0.1, 0.2, within="x")])
-    assert [limit.name for limit in share_limits(snapshot, rows)] == [
+    limits = share_limits(snapshot.arms, snapshot.settings.shares, rows)
+    assert [limit.name for limit in limits] == [
         *(f"share of arm={arm} <= 0.5" for arm in "ABC"),
         *(f"share of B where x={x} {end}" for x in (0, 1) for end in (">= 0.1", "<= 0.2")),
     ]
@@ -33,9 +37,9 @@ def test_a_share_makes_a_limit_for_each_arm_group_and_end():
 
 def test_the_floor_follows_the_most_even_shares_that_the_limits_afford():
     snapshot, rows = batch(shares=[Share("B", most=0.02)])
-    floor, even = floored(rows, Floor.none(3), share_limits(snapshot, rows), (), 0.5)
-    assert even.tolist() == pytest.approx([0.49, 0.02, 0.49], abs=1e-6)
-    assert floor.floor.tolist() == pytest.approx([0.245, 0.01, 0.245], abs=1e-6)
+    limits = replace(limits_on(snapshot, rows, []), shares=snapshot.settings.shares, floor=0.5)
+    assert limits.even.tolist() == pytest.approx([0.49, 0.02, 0.49], abs=1e-6)
+    assert limits.set_aside.floor.tolist() == pytest.approx([0.245, 0.01, 0.245], abs=1e-6)
 
 
 def test_a_limit_that_yields_is_come_near_to():
@@ -49,7 +53,6 @@ def test_prices_give_the_projection_back_one_person_at_a_time():
     shares = [Share("B", most=0.1, within="region"), Share("C", least=0.6)]
     snapshot, rows = batch(features=["age"], shares=shares)
     slopes, floor = normal(seeded(0), 2, 3), Floor(torch.full((3,), 0.01, dtype=F64))
-    feasible = feasible_set(rows, floor, share_limits(snapshot, rows))
-    found = feasible.project(rows.design @ slopes)
-    rule = priced_rule(feasible, rows, floor, [], lambda others: others.design @ slopes)
-    torch.testing.assert_close(rule(rows.take(torch.tensor([7]))), found[7:8])
+    limits = replace(limits_on(snapshot, rows, []), shares=shares, reserve=floor)
+    found = limits.solved(score := lambda others, _: others.design @ slopes)
+    torch.testing.assert_close(found.rule(score)(rows.take(slice(7, 8))), found.probabilities[7:8])
