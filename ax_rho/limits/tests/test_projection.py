@@ -110,7 +110,8 @@ def test_conflicting_limits_are_named_with_the_nearest_bound(runs):
 
 
 def test_a_binding_guard_holds_with_its_stated_probability():
-    means, design = random_posterior(6, 3, 1), random_design(seeded(7), 200, 2)
+    design = random_design(seeded(7), 200, 2)
+    means = random_posterior(6, 3).at(design.mean(0))
     means = replace(means, mean=torch.tensor([[-1.0], [1.0], [0.5]], dtype=F64))
     floor = Constraint("floor", (), -1.0, -0.05, 0.0, known=False)
     guardrail = Guardrail.unproven(floor, 2.326, 1, means.mean[:, 0])
