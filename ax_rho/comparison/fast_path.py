@@ -194,7 +194,7 @@ class SideBySide:
             rows = replace(terms.rows, design=draws[run].rows.design[: len(terms.rows)])
             order = draws[run].order(PLANNING_ORDER)
             own = replace(
-                planning, snapshot=views[run], order=order, terms=replace(terms, rows=rows)
+                planning, snapshot=views[run], order=order, ways=[replace(terms, people=rows)]
             )
             samples[run] = own.sample(beliefs[run], None, self._enrolled(run))
         return samples
