@@ -6,21 +6,25 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor
 
 from ax_rho.analysis.health import by_batch_and_arm
 from ax_rho.analysis.wording import labelled
 from ax_rho.batch.assign import stored_policy
 from ax_rho.data.bands import Bands
-from ax_rho.data.blocks import read_blocks
+from ax_rho.data.batches import Batch
+from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.evidence import evidence_of
+from ax_rho.data.goals import Target
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.log import once
 from ax_rho.data.people import People, PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.bounds import guardrails_of
 from ax_rho.decision.decision import decide
+from ax_rho.inference.exposure import exposure_of
 from ax_rho.inference.tally import tally
+from ax_rho.inference.two_way import ratio
 
 SHOWN_FEATURES, SHOWN_GROUPS = 3, 4
 # A feature is shown if knowing it changes the likely arm of at least this share of the units.
@@ -39,12 +43,16 @@ def shares_table(snapshot: Snapshot) -> pd.DataFrame:
 
 @once
 def limits_table(snapshot: Snapshot) -> pd.DataFrame:
-    """Each budget, capacity and guardrail in each batch. `margin` is half a 95% interval."""
+    """Each budget, capacity and guardrail in each batch.
+
+    A guardrail is not `within` its bound if it is past it by more than the `margin` of error, at
+    the strategy's confidence.
+    """
     return pd.DataFrame([*_hard_limits(snapshot), *_guardrails(snapshot)], columns=LIMIT_COLUMNS)
 
 
 def _hard_limits(snapshot: Snapshot) -> Iterator[tuple]:
-    for batch in snapshot.batches:
+    for batch in (batch for batch in snapshot.batches if batch.stored["policy"]):  # Logs have none.
         for budget in stored_policy(snapshot, batch).budgets:
             used, most = batch.used(budget.name), budget.total
             if budget.paced:
@@ -58,32 +66,43 @@ def _hard_limits(snapshot: Snapshot) -> Iterator[tuple]:
 
 
 def _guardrails(snapshot: Snapshot) -> Iterator[tuple]:
+    """Each batch is judged by its own outcomes, and a relative bound by its own status quo's."""
     learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
     for constraint, guardrail in zip(learned, guardrails_of(snapshot), strict=True):
-        if guardrail.belief is None:
+        exposure = exposure_of(evidence_of(snapshot, constraint.target))
+        if exposure is None or guardrail.noise is None:
             continue
-        for batch in snapshot.batches:
-            sums = torch.zeros(4, dtype=torch.float64)
-            for block in read_blocks(snapshot, [constraint.target], [batch]):
-                outcome = block.logged(constraint.target, block.probabilities).outcome
-                known = ~outcome.isnan()
-                baseline = guardrail.belief.predict(block.design[known])[
-                    :, guardrail.baseline or 0
-                ].cpu()
-                columns = [torch.ones_like(baseline), outcome[known], outcome[known] ** 2, baseline]
-                sums += torch.stack(columns).sum(1)
-            if (count := float(sums[0])) > 1:
-                _, mean, square, baseline_mean = (sums / count).tolist()
-                margin = stats.norm.isf(0.025) * math.sqrt(max(square - mean**2, 0) / (count - 1))
-                limit = constraint.value + guardrail.ratio * baseline_mean
-                yield (
-                    constraint.name,
-                    batch.index,
-                    mean,
-                    margin,
-                    limit,
-                    constraint.sign * (mean - limit) <= margin,
-                )
+        cells, control = exposure.cells, guardrail.baseline or 0
+        is_control = torch.arange(len(snapshot.arms)) == control
+        for batch in (batch for batch in snapshot.batches if batch.index in cells.labels):
+            at = cells.labels.index(batch.index)
+            mean, baseline = _delivered(snapshot, batch, constraint.target, control)
+            limit = constraint.value + (guardrail.ratio * baseline if guardrail.ratio else 0)
+            # mean - limit is `weight @` the arms' means, each of which has variance noise / units.
+            weight = cells.count[at] / cells.count[at].sum() - guardrail.ratio * is_control
+            error = float(weight.square() @ ratio(guardrail.noise, cells.units[at])) ** 0.5
+            if math.isfinite(excess := constraint.sign * (mean - limit)):
+                margin = guardrail.sigmas * error
+                yield constraint.name, batch.index, mean, margin, limit, excess <= margin
+
+
+def _delivered(snapshot: Snapshot, batch: Batch, target: Target, arm: int) -> tuple[float, float]:
+    """A batch's mean outcome, and what it would have been on one arm: NaN if nobody had that."""
+
+    def sums(blocks: Iterator[LoggedUnits]) -> Tensor:
+        total = torch.zeros(2, 2, dtype=torch.float64)
+        for block in blocks:
+            outcome, chance = block.logged(target, block.probabilities).outcome, block.propensity
+            chance = block.probabilities[:, arm] if chance is None else chance
+            weights = torch.stack(
+                [torch.ones_like(chance), ratio((block.arm == arm).double(), chance)]
+            )
+            total += weights @ torch.stack([outcome.nan_to_num(), outcome.isfinite().double()], 1)
+        return total
+
+    total = torch.stack(map_blocks(snapshot, [target], sums, [batch])).sum(0)
+    mean, on_arm = (total[:, 0] / total[:, 1]).tolist()
+    return mean, on_arm
 
 
 @once

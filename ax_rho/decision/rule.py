@@ -15,7 +15,7 @@ from ax_rho.limits.projection import InfeasibleLimits
 # Prices are raised by the first of these factors that keeps the limits with no draw at random.
 _MARKUPS = (1.0, *(1 + 1e-5 * 2**power for power in range(16)))
 _NOTABLE_SHARE = 0.001
-_LAST_RESORT = 1e150
+_LAST_RESORT = 1e30  # The ONNX exporter holds a plain number as float32.
 
 
 @dataclass(frozen=True)

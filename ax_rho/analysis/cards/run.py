@@ -1,6 +1,7 @@
 """The cards on how the experiment ran: its shares, its limits and its health."""
 
 import html
+import re
 
 from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_analysis_card
 from ax.core.analysis_card import AnalysisCard, AnalysisCardBase
@@ -44,6 +45,11 @@ def has_limits(snapshot: Snapshot) -> bool:
     return bool(snapshot.goals.constraints or settings.total_budget or settings.capacity)
 
 
+def limit_in_words(snapshot: Snapshot, limit: str) -> str:
+    """A constraint as it was written, with the reader's names for its metrics."""
+    return re.sub(r"\w+", lambda word: snapshot.shown(word[0]), limit)
+
+
 def broken_limit(snapshot: Snapshot) -> str:
     """The first bound that a batch is seen to break, in words; empty if there is none."""
     table = limits_table(snapshot)
@@ -51,7 +57,8 @@ def broken_limit(snapshot: Snapshot) -> str:
         return ""
     broken = table[~table["within"]]
     first = broken.iloc[0]
-    words = f"Trial {first.trial_index} broke {first.limit}, at {plain(first.value, 4)}."
+    limit = limit_in_words(snapshot, first.limit)
+    words = f"Trial {first.trial_index} broke {limit}, at {plain(first.value, 4)}."
     if share := snapshot.batch(first.trial_index).stored["unprotected_share"]:
         words += f" {share:.0%} of it was exploring without protection."
     return f"{words} In all, {len(broken)} of {len(table)} checks of a bound failed."
@@ -66,6 +73,7 @@ class LimitsCard(ExperimentAnalysis):
         title, table = "Budgets and guardrails", limits_table(snapshot)
         if table.empty:
             return self._card(title, "No batch has anything to hold against a bound yet.", table)
+        table = table.assign(limit=[limit_in_words(snapshot, limit) for limit in table["limit"]])
         finding = broken_limit(snapshot) or "No batch is seen to break a bound."
         return self._card(title, finding, table, figures.limits_figure(table))
 

@@ -6,7 +6,9 @@ cannot hold, are written here: from categories to their positions, and from an a
 
 import itertools
 import json
+import logging
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -96,7 +98,10 @@ class _Graph:
 def _traced(chooser: _Chooser, example: tuple[Tensor, Tensor]) -> Any:
     any_size = {1: torch.export.Dim.DYNAMIC}
     # The exporter warns of much that does not matter. `_require_same_arms` finds any that does.
-    with warnings.catch_warnings(action="ignore"):
+    logger = logging.getLogger("torch.onnx")
+    with warnings.catch_warnings(action="ignore"), ExitStack() as afterwards:
+        afterwards.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         program = torch.onnx.export(
             chooser.eval(),
             example,

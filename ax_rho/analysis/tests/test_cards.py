@@ -248,3 +248,19 @@ def test_the_page_shows_no_mean_of_a_few_people(tmp_path):
     client = new_client(uniform_strategy(shares=[Share("C", most=0.01)]))
     run(client, 2, 100, y=lambda rows, rng: np.where(rows["arm"] == "C", 777.0, rng.random(100)))
     assert "777" not in words_of(client, tmp_path / "report.html", analyses=[EffectsCard()])
+
+
+def test_a_relative_bound_follows_each_batchs_own_status_quo_also_in_a_log():
+    client = new_client(
+        uniform_strategy(), "AB", constraints=["z >= 0.9 * baseline"], status_quo="A"
+    )
+    rng, batch, arm = np.random.default_rng(0), np.arange(6000) // 2000, np.resize(["A", "B"], 6000)
+    z = rng.normal(np.array([10, 20, 40])[batch] - 12 * ((arm == "B") & (batch == 2)))
+    log = pd.DataFrame({"batch": batch, "arm": arm, "propensity": 0.5, "y": z, "z": z})
+    client.attach_log(log)
+    (card,) = cards_of(client, [LimitsCard()]).values()
+    np.testing.assert_allclose(card.df["value"], log.groupby("batch")["z"].mean())
+    np.testing.assert_allclose(card.df["bound"], 0.9 * log[arm == "A"].groupby("batch")["z"].mean())
+    assert card.df["within"].tolist() == [True, True, False]
+    # The noise is learned from 6,000 outcomes, to about 1%, and widened a little for their skew.
+    np.testing.assert_allclose(card.df["margin"], 2.326 * np.hypot(0.5, 0.4) / 1000**0.5, rtol=0.05)
