@@ -1,7 +1,7 @@
 """The experiment's arms in the order that every tensor uses."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,17 +14,22 @@ from ax.core.parameter import ChoiceParameter, DerivedParameter, FixedParameter
 from ax.core.search_space import SearchSpace
 from torch import Tensor
 
+from ax_rho.data.batches import counts
+from ax_rho.data.cube import Cube
 from ax_rho.data.search_space import (
     MAX_ARMS,
     Parameters,
     check_supported,
     enumerate_arms,
+    is_searched,
     membership,
     parameters_in,
 )
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.tables.frames import as_text, numbers
 from ax_rho.errors import InputError
+
+FIRST_POINTS = 64  # from which the centre of a searched space is found
 
 Key = tuple[tuple[str, object], ...]
 
@@ -48,6 +53,7 @@ class Arms:
     attributes: pd.DataFrame  # a row for each arm: the other columns of the arms table
     status_quo: int | None
     names: tuple[str, ...]  # Ax's; a description for an arm that is in no trial yet
+    is_searched: bool = False  # whether more are proposed for each batch, from a larger space
 
     def __len__(self) -> int:
         return len(self.parameters)
@@ -76,10 +82,23 @@ class Arms:
     @cached_property
     def labels(self) -> list[str]:
         """Each arm in words, by the parameters that vary."""
-        return [describe({n: arm.get(n) for n in self.varying}) for arm in self.parameters]
+        return [describe({n: arm[n] for n in self.varying if n in arm}) for arm in self.parameters]
 
     def index(self, parameters: Parameters) -> int:
         return self.positions[key_of(parameters)]
+
+    def with_new(self, arms: Sequence[Parameters]) -> "Arms":
+        """These and, in use, those of `arms` that are new."""
+        new = {key_of(arm): arm for arm in arms if key_of(arm) not in self.positions}.values()
+        are_new = torch.ones(len(new), dtype=torch.bool)
+        return replace(
+            self,
+            parameters=(*self.parameters, *new),
+            live=torch.cat([self.live, are_new]),
+            retired=torch.cat([self.retired, ~are_new]),
+            attributes=self.attributes.reindex(range(len(self) + len(new))),
+            names=(*self.names, *map(describe, new)),
+        )
 
     def ax_arm(self, position: int, experiment: Experiment) -> Arm:
         known = experiment.arms_by_name.get(self.names[position])
@@ -105,9 +124,14 @@ class Arms:
         for mask in masks:
             if mask.any():
                 return torch.from_numpy(mask)
+        if self.is_searched and all(self._is_a_choice(*pair) for pair in pairs):
+            return torch.zeros_like(self.live)  # Such arms may yet be proposed.
         raise InputError(
             f"No arm matches {selector!r}. Write it like {describe(self.parameters[0])!r}."
         )
+
+    def _is_a_choice(self, name: str, value: str = "") -> bool:
+        return value in map(as_text, getattr(self.space.parameters.get(name), "values", ()))
 
     def known_values(self, metric: str) -> Tensor:
         """A column of the arms table, (n_arms,). Arms out of use may lack a value."""
@@ -119,12 +143,17 @@ class Arms:
 
 
 def listed_arms(
-    space: SearchSpace, tables: Sequence[pd.DataFrame], n_sampled: int
-) -> tuple[list[Parameters], pd.DataFrame]:
-    """The arms on offer with their attributes: the rows of the last table, or the whole space."""
-    check_supported(space)
+    space: SearchSpace, tables: Sequence[pd.DataFrame]
+) -> tuple[list[Parameters] | None, pd.DataFrame]:
+    """The arms on offer with their attributes: the rows of the last table, or the whole space.
+
+    There is no list for a space that is searched.
+    """
+    check_supported(space, searched := not tables and is_searched(space))
+    if searched:
+        return None, pd.DataFrame()
     if not tables:
-        arms = enumerate_arms(space, n_sampled)
+        arms = enumerate_arms(space)
         return arms, pd.DataFrame(index=range(len(arms)))
     attributes = None
     for table in tables:
@@ -143,37 +172,47 @@ def listed_arms(
 
 def assemble(
     experiment: Experiment,
-    listed: Sequence[Parameters],
+    listed: Sequence[Parameters] | None,
     attributes: pd.DataFrame,
     earlier: Iterable[Parameters],
-    others: Iterable[Parameters],
+    others: Sequence[Parameters],
     retired: set[Key],
 ) -> Arms:
-    """Arms in `earlier` order, then the listed ones, the status quo, and `others` with data."""
-    space = experiment.search_space
+    """Arms in `earlier` order, then the listed ones, the status quo, the trials' and `others`.
+
+    Where none are `listed`, the space is searched, and all of these that it holds are in use.
+    """
+    space, trials = experiment.search_space, sorted(experiment.trials.items())
     is_member = membership(space)
-    offered = {key_of(arm): row for row, arm in enumerate(listed)}
     control = [experiment.status_quo.parameters] if experiment.status_quo else []
     names = {key_of(arm.parameters): name for name, arm in experiment.arms_by_name.items()}
-    arms = {key_of(arm): arm for arm in (*earlier, *listed, *control, *others)}
-    for arm in listed:
+    tried = [arm.parameters for _, trial in trials for arm in trial.arms]
+    arms = {key_of(arm): arm for arm in (*earlier, *(listed or ()), *control, *tried, *others)}
+    for arm in listed or ():
         if key_of(arm) not in names and not is_member(arm):
             raise InputError(f"The arm {describe(arm)} is not in the search space.")
-    control_key = key_of(control[0]) if control else None
-    live = [
-        key not in retired and (key == control_key or (key in offered and is_member(arm)))
-        for key, arm in arms.items()
-    ]
-    if not any(live):
+    rows = {key_of(arm): row for row, arm in enumerate(listed or ())}
+    offered = set(rows)
+    if listed is None:
+        sound = (trial for _, trial in trials if counts(trial) and not trial.status.is_early_stopped)
+        offered = {*map(key_of, others), *(key_of(a.parameters) for t in sound for a in t.arms)}
+    live = {key for key in offered if is_member(arms[key])} | {*map(key_of, control)}
+    if listed is None and live <= retired:  # The search starts from the centre.
+        cube = Cube(space)
+        starts = (cube.arm(values) for values in cube.spread(FIRST_POINTS, seed=0).values)
+        start = next(arm for arm in starts if key_of(arm) not in retired)
+        arms[key_of(start)], live = start, {key_of(start)}
+    if live <= retired:
         raise InputError("Every arm has been retired or abandoned.")
     return Arms(
         space=space,
         parameters=tuple(arms.values()),
-        live=torch.tensor(live),
+        live=torch.tensor([key in live and key not in retired for key in arms]),
         retired=torch.tensor([key in retired for key in arms]),
-        attributes=attributes.reindex([offered.get(key, -1) for key in arms]).set_axis(
+        attributes=attributes.reindex([rows.get(key, -1) for key in arms]).set_axis(
             range(len(arms))
         ),
-        status_quo=list(arms).index(control_key) if control_key else None,
+        status_quo=list(arms).index(key_of(control[0])) if control else None,
         names=tuple(names.get(key) or describe(arm) for key, arm in arms.items()),
+        is_searched=listed is None,
     )

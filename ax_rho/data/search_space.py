@@ -1,12 +1,12 @@
-"""From an Ax search space to a finite list of parameterizations."""
+"""The parameterizations of an Ax search space: all of a small one, or those in a table."""
 
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from ax.core.observation import ObservationFeatures
 from ax.core.parameter import (
     ChoiceParameter,
     DerivedParameter,
@@ -14,30 +14,28 @@ from ax.core.parameter import (
     Parameter,
     ParameterType,
     RangeParameter,
+    get_dummy_value_for_parameter,
 )
 from ax.core.search_space import SearchSpace
 from ax.exceptions.core import UnsupportedError
-from scipy.stats import qmc
 
 from ax_rho.data.tables.frames import as_text, flags, numbers
 from ax_rho.errors import InputError
 
 MAX_ARMS = 20_000
-# Parameter constraints may cut a grid down, so a larger one is tried before it is refused.
-MAX_GRID = 200_000
-LONGEST_INTEGER_RANGE = 256  # Longer ones are sampled like continuous ranges.
+# A space with a longer range, or with a range and more arms, is searched like a continuous one.
+LONGEST_INTEGER_RANGE, MAX_RANGE_GRID = 256, 1000
 
 Parameters = dict[str, Any]
 
 
-def check_supported(space: SearchSpace) -> None:
+def check_supported(space: SearchSpace, searched: bool) -> None:
     for name, parameter in space.parameters.items():
         kinds = {
-            "has dependent parameters": parameter.is_hierarchical,
             "is a fidelity parameter": parameter.is_fidelity,
             "is a task parameter": getattr(parameter, "is_task", False),
-            "is disabled": parameter.is_disabled,
-            "was added in mid-run": parameter.backfill_value is not None,
+            "is disabled": parameter.is_disabled and not searched,
+            "was added in mid-run": parameter.backfill_value is not None and not searched,
         }
         for kind, applies in kinds.items():
             if applies:
@@ -48,13 +46,14 @@ def membership(space: SearchSpace) -> Callable[[Parameters], bool]:
     """Ax's `check_membership`, which would search a catalogue's list once for each arm."""
     first, *others = space.parameters.values()
     if others or space.parameter_constraints or not isinstance(first, ChoiceParameter):
-        return space.check_membership
+        names = space.parameters.keys()
+        return lambda arm: arm.keys() <= names and space.check_membership(arm)
     values = set(first.values)
     return lambda arm: arm.keys() == {first.name} and arm[first.name] in values
 
 
-def _values(parameter: Parameter) -> list[Any] | None:
-    """Every value of a parameter, or None if it must be sampled."""
+def values_of(parameter: Parameter) -> list[Any] | None:
+    """Every value of a parameter, or None if there are too many."""
     if isinstance(parameter, FixedParameter):
         return [parameter.value]
     if isinstance(parameter, ChoiceParameter):
@@ -67,52 +66,45 @@ def _values(parameter: Parameter) -> list[Any] | None:
     return None
 
 
-def _at(parameter: Parameter, position: float) -> Any:
-    """The value a share `position` of the way through a parameter."""
-    if (values := _values(parameter)) is not None:
-        return values[int(position * len(values))]
-    assert isinstance(parameter, RangeParameter)
-    ends = np.array([parameter.lower, parameter.upper], float)
-    if parameter.log_scale:
-        value = math.exp(np.interp(position, [0, 1], np.log(ends)))
-    else:
-        value = float(np.interp(position, [0, 1], ends))
-    return parameter.cast(round(value) if parameter.parameter_type == ParameterType.INT else value)
-
-
-def _with_derived(space: SearchSpace, point: Parameters) -> Parameters:
-    return {
-        name: parameter.compute(point) if isinstance(parameter, DerivedParameter) else point[name]
+def completed(space: SearchSpace, given: Parameters) -> Parameters:
+    """An arm with its fixed and derived parameters, and without those that do not apply to it."""
+    point = {
+        name: parameter.value if isinstance(parameter, FixedParameter) else given.get(name)
         for name, parameter in space.parameters.items()
-    }
+    } | given
+    for name, parameter in space.parameters.items():
+        if isinstance(parameter, DerivedParameter):
+            point[name] = parameter.compute(point)
+    return applicable(space, point)
 
 
-def enumerate_arms(space: SearchSpace, n_sampled: int) -> list[Parameters]:
-    """The full grid; or, with a continuous range, `n_sampled` space-filling points."""
-    free = {n: p for n, p in space.parameters.items() if not isinstance(p, DerivedParameter)}
-    grids = [values for parameter in free.values() if (values := _values(parameter)) is not None]
-    is_grid = len(grids) == len(free)
-    size = math.prod(map(len, grids)) if is_grid else n_sampled
-    too_many = InputError(
-        f"The search space has {size:,} arms, and the limit is {MAX_ARMS:,}. List the ones to "
-        "try in `arms=`."
-    )
-    if size > (MAX_GRID if space.parameter_constraints and is_grid else MAX_ARMS):
-        raise too_many
-    rows: Any = itertools.product(*grids)
-    if not is_grid:
-        # The same points every time; the half step keeps them off the bounds.
-        net = qmc.Sobol(len(free), scramble=False).random_base2(16) + 2.0**-17
-        rows = (tuple(map(_at, free.values(), row)) for row in net)
+def applicable(space: SearchSpace, point: Parameters) -> Parameters:
+    """Without the parameters that depend on a value which the point does not have."""
+    if not space.is_hierarchical:
+        return point
+    return space.cast_observation_features(ObservationFeatures(point)).parameters
+
+
+def _grids(space: SearchSpace) -> dict[str, list[Any] | None]:
+    given = space.parameters.items()
+    return {name: values_of(p) for name, p in given if not isinstance(p, DerivedParameter)}
+
+
+def is_searched(space: SearchSpace) -> bool:
+    """Whether a space has too many arms to list, so that some are proposed for each batch."""
+    size = math.prod(math.inf if grid is None else len(grid) for grid in _grids(space).values())
+    return size > (MAX_RANGE_GRID if space.range_parameters else MAX_ARMS)
+
+
+def enumerate_arms(space: SearchSpace) -> list[Parameters]:
+    """The full grid of a space that is not searched."""
+    grids: dict[str, Any] = _grids(space)
     arms: dict[tuple, Parameters] = {}
-    for row in rows:
-        point = dict(zip(free, row, strict=True))
+    for row in itertools.product(*grids.values()):
+        point = dict(zip(grids, row, strict=True))
         if all(constraint.check(point) for constraint in space.parameter_constraints):
-            arms[row] = _with_derived(space, point)
-        if len(arms) > MAX_ARMS:
-            raise too_many
-        if len(arms) == size:
-            break
+            arm = completed(space, point)
+            arms[tuple(arm.items())] = arm
     if not arms:
         raise InputError(f"No arm meets the parameter constraints {space.parameter_constraints}.")
     return list(arms.values())
@@ -120,6 +112,10 @@ def enumerate_arms(space: SearchSpace, n_sampled: int) -> list[Parameters]:
 
 def parameters_in(space: SearchSpace, table: pd.DataFrame, what: str) -> list[Parameters]:
     """The parameterization of each row of a table, in the search space's types."""
+    if space.is_hierarchical:  # A parameter that does not apply to an arm may be left empty.
+        dependent = space.parameters.keys() - space.top_level_parameters.keys()
+        stand_ins = {n: get_dummy_value_for_parameter(space[n]) for n in dependent & {*table}}
+        table = table.astype(dict.fromkeys(stand_ins, object)).fillna(stand_ins)
     columns: dict[str, list[Any]] = {}
     for name, parameter in space.parameters.items():
         if isinstance(parameter, DerivedParameter):
@@ -139,7 +135,7 @@ def parameters_in(space: SearchSpace, table: pd.DataFrame, what: str) -> list[Pa
                 "'NA' as missing unless given keep_default_na=False."
             )
         else:
-            spelled = {as_text(value): value for value in _values(parameter) or ()}
+            spelled = {as_text(value): value for value in values_of(parameter) or ()}
             columns[name] = [spelled.get(text, text) for text in map(as_text, table[name])]
     rows = zip(*columns.values(), strict=True)
-    return [_with_derived(space, dict(zip(columns, row, strict=True))) for row in rows]
+    return [completed(space, dict(zip(columns, row, strict=True))) for row in rows]

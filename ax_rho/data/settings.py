@@ -116,7 +116,7 @@ class Settings:
         None, "A table of the arms to try, with any known metrics, such as a cost, and attributes."
     )
     continuous_arms: int = option(
-        64, "How many arms to spread over a continuous search space.", _COUNT
+        64, "The most arms that a batch is given in a continuous search space.", _COUNT
     )
     unit_costs: dict[str, Any] = option(
         {},

@@ -257,14 +257,13 @@ def _arms(
     earlier, retired = latest.stored["arms"] if latest else "[]", properties.get("retired", "[]")
     batches = (trial for trial in trials.values() if isinstance(trial, BatchTrial))
     abandoned = {key_of(arm.parameters) for trial in batches for arm in trial.abandoned_arms}
+    ended = discarded_trials(experiment) | {t.index for t in trials.values() if t.status.is_early_stopped}
 
     def build() -> Arms:
         if clash := set(space.parameters) & set(OUTPUT_COLUMNS):
             raise InputError(f"Rename the parameter {min(clash)!r}: ax-rho uses that column.")
-        listed, attributes = cache.get(
-            "listed", listed_key, lambda: listed_arms(space, tables, settings.continuous_arms)
-        )
-        others = [arm.parameters for index in sorted(trials) for arm in trials[index].arms]
+        listed, attributes = cache.get("listed", listed_key, lambda: listed_arms(space, tables))
+        others = []
         if (history := settings.history) is not None:
             columns = [name for name in space.parameters if name in history]
             others += parameters_in(space, history[columns].drop_duplicates(), "history")
@@ -272,7 +271,7 @@ def _arms(
         known = json.loads(earlier)
         return assemble(experiment, listed, attributes, known, [*others, *extra], out_of_use)
 
-    key = listed_key, earlier, abandoned, retired, list(experiment.arms_by_name)
+    key = listed_key, earlier, abandoned, retired, list(experiment.arms_by_name), ended
     control = experiment.status_quo and experiment.status_quo.parameters
     return cache.get("arms", (key, control, list(extra)), build)
 

@@ -16,6 +16,7 @@ from ax_rho.data.prior import Prior
 from ax_rho.linalg import identity_like
 from ax_rho.models.posterior import Posterior, Scales, Update, condition
 from ax_rho.models.statistics import Statistics, in_periods
+from ax_rho.models.surface import ArmPoints, learn_surface
 
 # Log-normal hyperpriors on each group's standard deviation, in units of the outcome's own.
 TYPICAL_ARM_EFFECT = 0.15
@@ -46,6 +47,7 @@ class SharedTerms:
     loading: Tensor  # (n_arms, n_loadings)
     columns: tuple[int, ...] = (0,)
     is_interaction: bool = False  # among arm descriptors; those are expected to be smaller
+    size: float | None = None  # the scale, if it is given, in units of the outcome's own
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Structure:
     arm_columns: tuple[int, ...] | None = None
     arm_effects: bool = True
     curves: tuple[CurveTerms, ...] = ()  # on the last columns, in order
+    points: ArmPoints | None = None  # of a searched space, whose kernel is learned first
+    arm_sizes: Tensor | None = None  # (n_arms,): like `SharedTerms.size`, for arms' own effects
 
 
 DEFAULT_STRUCTURE = Structure()
@@ -95,13 +99,17 @@ def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Gr
         _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False),
         _Group((), TYPICAL_BATCH_EFFECT, is_widened=False),
         _Group(shared, TYPICAL_SHARED_SLOPE, every_arm),
-        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT),
+        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT)
+        if structure.arm_sizes is None
+        else _Group((0,), 1.0, by_arm=structure.arm_sizes.to(every_arm), is_learned=False),
         _Group(own, TYPICAL_INTERACTION, is_widened=False),
     ]
     for terms in structure.terms:
         is_main = 0 in terms.columns and not terms.is_interaction
         typical = TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION
         groups.append(_Group(terms.columns, typical, terms.loading.to(every_arm), is_main=is_main))
+        if terms.size is not None:
+            groups[-1] = groups[-1]._replace(typical=terms.size, is_learned=False)
     for curves in structure.curves:
         columns, start = tuple(range(start, start + curves.width)), start + curves.width
         if curves.shared_size is not None:
@@ -204,6 +212,9 @@ def fit(
     """
     shifts = prior is None or prior.batch_effects > 0
     data = in_periods(data, past_batches, shifts=shifts)[0]
+    if structure.points is not None and data.weight.any():
+        structure, of_surface = _with_surface(structure, structure.points, data)
+        noise_variance = noise_variance or of_surface
     layout = _Layout(structure, data)
     reference = data.batch_design[..., 0, :].sum(-2)
     if past_batches < reference.shape[-1]:
@@ -228,6 +239,17 @@ def fit(
     # Factors that the prior leaves out would only slow the planner.
     used = posterior.shared.flatten(0, -2).any(0)
     return replace(posterior, shared=posterior.shared[..., used])
+
+
+def _with_surface(
+    structure: Structure, arms: ArmPoints, data: Statistics
+) -> tuple[Structure, float | None]:
+    """The learned kernel as terms; and the noise, where only the surface can tell it."""
+    surface, sd = learn_surface(arms.cells(data)[0]), float(outcome_variance(data)) ** 0.5
+    shared, own = surface.loadings(arms.points, data.weight.cpu() > 0)
+    terms = SharedTerms(shared / surface.size**0.5, size=surface.size**0.5 / sd)
+    learned = replace(structure, terms=(*structure.terms, terms), arm_sizes=own.sqrt() / sd)
+    return learned, surface.noise if surface.cells.known_noise is None else None
 
 
 def _standardised(data: Statistics) -> tuple[Statistics, Tensor, Tensor, Tensor]:

@@ -9,12 +9,14 @@ from ax.core.parameter import ChoiceParameter
 from torch import Tensor
 
 from ax_rho.data.arms import Arms
+from ax_rho.data.cube import Cube
 from ax_rho.data.tables.encoding import MAX_COLUMNS, Encoding
 from ax_rho.data.tables.formula import ARM, Term
 from ax_rho.data.tables.frames import holds_numbers, levels, numbers
 from ax_rho.errors import InputError
 from ax_rho.models.hierarchical import SharedTerms, Structure
 from ax_rho.models.kernel import arm_terms
+from ax_rho.models.surface import ArmPoints
 
 
 def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:
@@ -32,8 +34,15 @@ def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:
     return torch.tensor(values.fillna(values.mean()).fillna(0).to_numpy())
 
 
+def points_of(arms: Arms) -> ArmPoints:
+    cube = Cube(arms.space)
+    return ArmPoints(*map(torch.from_numpy, (cube.positions(arms.parameters), cube.is_level)))
+
+
 def kernel_structure(arms: Arms, known_metrics: Collection[str]) -> Structure:
     """The default model, with shared terms wherever arms have something in common."""
+    if arms.is_searched:
+        return Structure(points=points_of(arms))
     names = [*arms.varying, *(name for name in arms.attributes if name not in known_metrics)]
     descriptors = [_descriptor(arms, name) for name in names] if len(arms) > 2 else []
     ordered = [values for values in descriptors if values.is_floating_point()]
