@@ -1,11 +1,15 @@
 """Ax's per-arm data as rows for a model, for trials that show no units."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
+from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
+from ax.core.data import MAP_KEY
+from ax.core.trial import Trial
 from torch import Tensor
 
 from ax_rho.data.batches import counts
@@ -19,12 +23,32 @@ NOMINAL_UNITS = 100.0
 _NO_DATA = pd.DataFrame(columns=["trial_index", "label", "arm", "mean", "sem", "n"])
 
 
+def _final(frame: pd.DataFrame, trials: Mapping[int, BaseTrial]) -> pd.DataFrame:
+    """The trials' latest readings, but for those from part of the way along a learning curve.
+
+    A one-arm trial that is running or was stopped counts once it is as far along as a completed
+    one. The arms of a batch are all at one step, and are compared only with each other.
+    """
+    frame = frame[frame["trial_index"].isin(trials)]
+    unfinished = [i for i, t in trials.items() if isinstance(t, Trial) and not t.status.is_completed]
+    if MAP_KEY not in frame or not unfinished:
+        return frame
+    is_unfinished = frame["trial_index"].isin(unfinished)
+    reached = frame[MAP_KEY].mask(is_unfinished).groupby(frame["metric_name"]).transform("min")
+    return frame[~is_unfinished | frame[MAP_KEY].isna() | (frame[MAP_KEY] >= reached)]
+
+
+def exact_arms(table: pd.DataFrame) -> list[int]:
+    """The arms that `per_arm_table` shows without noise, of which a repeat would tell nothing."""
+    return table["arm"][(table["sem"] == 0) & table["n"].isna()].tolist()
+
+
 def per_arm_table(snapshot: Snapshot, target: Target, skip: set[int]) -> pd.DataFrame:
     """Ax's data for a weighted sum: `label`, `arm`, `mean`, `sem` and `n` by trial and arm."""
     trials = {t.index: t for t in snapshot.trials if t.index not in skip and counts(t)}
     if not (wanted := trials.keys() & snapshot.data.trial_indices if trials else ()):
         return _NO_DATA.copy(deep=False)
-    frame = snapshot.data.filter(trial_indices=wanted).df
+    frame = _final(snapshot.data.df, {index: trials[index] for index in wanted})
     frame = frame.assign(weight=frame["metric_name"].map(dict(target)))
     frame = frame.reindex(columns=["trial_index", "arm_name", "weight", "mean", "sem", "n"])
     frame = frame.dropna(subset=["weight", "mean"]).astype({"sem": float, "n": float})

@@ -173,7 +173,7 @@ class Cube:
         values = np.array(columns, object).T[keeps.all(1)]
         if self.space.is_hierarchical:
             return Points(values, self.positions([self.arm(row) for row in values]))
-        return Points(values, np.array([*map(_position, self.axes, values.T)]).T)
+        return Points(values, np.stack([*map(_position, self.axes, values.T)], 1))
 
     def arm(self, values: np.ndarray) -> Parameters:
         """The parameterization for a row of `Points.values`."""
@@ -191,9 +191,9 @@ class Cube:
             points = self._walk(n_points, seed)
         points = np.r_[points.mean(0, keepdims=True).round(2), points]
         for finer in (1, 1e-2, 1e-4):  # A narrow polytope may hold no round point.
-            if len((found := self.rounded(points, resolution * finer)).values) > n_points / 8:
+            if len(found := self.rounded(points, resolution * finer)) > n_points / 8:
                 break
-        if len(found.values) == 0:
+        if len(found) == 0:
             raise self._none_left()
         return found
 
@@ -225,3 +225,17 @@ class Points:
 
     values: np.ndarray
     positions: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: np.ndarray) -> "Points":
+        return Points(self.values[rows], self.positions[rows])
+
+    def __add__(self, other: "Points") -> "Points":
+        return Points(np.r_[self.values, other.values], np.r_[self.positions, other.positions])
+
+    def besides(self, known: np.ndarray) -> "Points":
+        """Each of these once, but for those at `known` positions."""
+        first = np.unique(np.r_[known, self.positions].round(12), axis=0, return_index=True)[1]
+        return self[np.sort(first[first >= len(known)]) - len(known)]

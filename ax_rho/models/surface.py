@@ -44,6 +44,20 @@ def _matern(distance: Tensor) -> tuple[Tensor, Tensor]:
     return slope + scaled.square() / 3 * decay, 5 / 3 * slope
 
 
+def correlation(first: Tensor, second: Tensor, lengths: Tensor, is_level: Tensor) -> Tensor:
+    """Between points (n, n_axes) and (m, n_axes). Unequal values with no order are 1 apart."""
+    ordered = ((points / lengths)[:, ~is_level] for points in (first, second))
+    distance = torch.cdist(*ordered, compute_mode="donot_use_mm_for_euclid_dist")
+    if is_level.any():
+        differ = (first[:, None, is_level] != second[:, is_level]).to(distance)
+        distance = (distance.square() + differ @ lengths[is_level] ** -2).clamp_min(1e-300).sqrt()
+    return _matern(distance)[0]
+
+
+def typical_lengths(n_axes: int) -> Tensor:
+    return torch.full((n_axes,), TYPICAL_LENGTH * n_axes**0.5, dtype=torch.float64)
+
+
 def _bowl(points: Tensor, is_level: Tensor) -> Tensor:
     apart = (points[:, ~is_level] - 0.5).square()
     return apart.sum(-1) * (BOWL_VARIANCE / max(apart.shape[1], 1)) ** 0.5
@@ -103,13 +117,14 @@ class ArmPoints:
         design, total = data.batch_design[arm, :, batch], data.batch_outcome[arm, batch]
         units, average = design[:, 0], design / design[:, :1]
         # Slopes from within the cells, so that whom an arm was given to is not taken for its effect.
-        gram = (data.gram.sum(0) - design.T @ average)[1:, 1:]
-        moment = (data.moment.sum(0) - average.T @ total)[1:]
-        ridge = 1e-6 * data.gram.sum(0).diagonal()[1:] + 1
+        sums = data.gram, data.moment, data.square, data.count
+        whole, moment, square, count = (part[arm.unique()].sum(0) for part in sums)
+        gram, moment = (whole - design.T @ average)[1:, 1:], (moment - average.T @ total)[1:]
+        ridge = 1e-6 * whole.diagonal()[1:] + 1
         slopes = torch.linalg.solve(gram + ridge.diag(), moment)
         mean = data.centre + total / units - (average - design.sum(0) / units.sum())[:, 1:] @ slopes
-        squares = data.square.sum() - total @ (total / units) - moment @ slopes
-        within = torch.stack([squares, data.count.sum() - len(arm) - len(slopes)]).clamp_min(0)
+        squares = square - total @ (total / units) - moment @ slopes
+        within = torch.stack([squares, count - len(arm) - len(slopes)]).clamp_min(0)
         kept = units.flip(0).argsort(descending=True, stable=True)[:MOST_CELLS]
         kept = (len(units) - 1 - kept).sort().values
         arm, mean, units, batch = (part[kept].cpu() for part in (arm, mean, units, batch))
@@ -132,20 +147,17 @@ class Surface:
         """The variance of a typical cell's mean."""
         return self.noise / float(self.cells.units.median())
 
-    def _distance(self, first: Tensor, second: Tensor) -> Tensor:
-        levels, scaled = self.cells.is_level, (first / self.lengths, second / self.lengths)
-        ordered = (points[:, ~levels] for points in scaled)
-        distance = torch.cdist(*ordered, compute_mode="donot_use_mm_for_euclid_dist")
-        if not levels.any():
-            return distance
-        differ = (first[:, None, levels] != second[:, levels]).to(distance)
-        return (distance.square() + differ @ self.lengths[levels] ** -2).clamp_min(1e-300).sqrt()
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of the means within batches."""
+        return self.cells.spreads()[0]
 
     def covariance(self, first: Tensor, second: Tensor, *, own: bool = True) -> Tensor:
         """Of the levels at two sets of points (n, n_axes) and (m, n_axes), before any data."""
-        distance, levels = self._distance(first, second), self.cells.is_level
-        smooth = _matern(distance)[0].addr(_bowl(first, levels), _bowl(second, levels))
-        return self.size * smooth + self.own * own * (distance < 1e-12).to(smooth)
+        levels = self.cells.is_level
+        smooth = correlation(first, second, self.lengths, levels)
+        bowl = _bowl(first, levels).outer(_bowl(second, levels))
+        return self.size * (smooth + bowl) + self.own * own * (smooth >= 1).to(smooth)
 
     def _variance(self, points: Tensor) -> Tensor:
         return self.size * (1 + _bowl(points, self.cells.is_level).square()) + self.own
@@ -164,7 +176,7 @@ class Surface:
 
     @cached_property
     def _level(self) -> float:
-        return LEVEL_VARIANCE * self.cells.spreads()[0] ** 2
+        return LEVEL_VARIANCE * self.spread**2
 
     @cached_property
     def root(self) -> Tensor:
@@ -175,20 +187,27 @@ class Surface:
         factor = torch.linalg.cholesky(full + (self.noise / cells.units).diag())
         return torch.linalg.solve_triangular(factor, torch.eye(len(full)).to(full), upper=False)
 
-    def _whitened(self, points: Tensor) -> Tensor:
-        return (self.covariance(points, self.cells.points) + self._level) @ self.root.T
+    def _cross(self, points: Tensor) -> Tensor:
+        return self.covariance(points, self.cells.points) + self._level
 
     def smoothed(self, points: Tensor, values: Tensor) -> Tensor:
-        """The means (n_points, any) that cells with `values` (n_cells, any) would have led to."""
-        return self._whitened(points) @ (self.root @ values)
+        """The means (n_points, ...) that cells with `values` (n_cells, ...) would have led to."""
+        centre = values.mean(0)
+        return centre + self._cross(points) @ (self.root.T @ (self.root @ (values - centre)))
 
-    def given_cells(self, points: Tensor, *, joint: bool = False) -> tuple[Tensor, Tensor]:
-        """The means at points, with their variances; or with `joint`, their covariance."""
-        whitened, centre = self._whitened(points), self.cells.mean.mean()
-        mean = centre + whitened @ (self.root @ (self.cells.mean - centre))
-        if joint:
-            return mean, self.covariance(points, points) + self._level - whitened @ whitened.T
-        return mean, (self._variance(points) + self._level - whitened.square().sum(1)).clamp_min(0)
+    def means(self, points: Tensor) -> Tensor:
+        return self.smoothed(points, self.cells.mean)
+
+    def sds(self, points: Tensor) -> Tensor:
+        explained = (self._cross(points) @ self.root.T).square().sum(1)
+        return (self._variance(points) + self._level - explained).clamp_min(0).sqrt()
+
+    def factor(self, points: Tensor) -> Tensor:
+        """F (n_points, rank), where F F' is the covariance of the levels there, given the cells."""
+        explained = self._cross(points) @ self.root.T
+        covariance = self.covariance(points, points) + self._level - explained @ explained.T
+        lower, order, rank, _ = dpstrf(covariance.numpy(), RANK_TOLERANCE * self.own, lower=1)
+        return torch.from_numpy(np.tril(lower)[order.argsort(), :rank])
 
 
 @lru_cache(maxsize=16)
@@ -206,7 +225,7 @@ def learn_surface(cells: Cells) -> Surface:
     squares, freedom = cells.within.tolist()
     squares, freedom = squares / spread**2 / typical_units, freedom * (cells.known_noise is None)
 
-    centre = np.log([*[TYPICAL_LENGTH * n_axes**0.5] * n_axes, *TYPICAL_SIZES])
+    centre = np.log([*typical_lengths(n_axes).tolist(), *TYPICAL_SIZES])
     centre[-2] = max(centre[-2], math.log(between / spread or 1e-300))
     covariance = np.diag(np.square([*[LENGTH_SPREADS[0]] * n_axes, *SIZE_SPREADS]))
     covariance[:n_axes, :n_axes] += LENGTH_SPREADS[1] ** 2
