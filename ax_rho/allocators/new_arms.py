@@ -102,7 +102,8 @@ class Search:
         )
 
     def _drawn(self, aim: Aim, points: Tensor) -> Tensor:
-        half = self._normal(DRAWS // 2, len(points)) @ aim.surface.factor(points).T
+        factor = aim.surface.factor(points)
+        half = self._normal(DRAWS // 2, len(points))[:, : factor.shape[1]] @ factor.T
         return aim.scale * torch.cat([half, -half])
 
     @property

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-import torch
 from ax.adapter.base import Adapter
 from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
@@ -23,7 +24,7 @@ from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_R
 from ax.utils.common.random import with_rng_seed
 from torch import Tensor
 
-from ax_rho.ax_bridge.adapter import BatchAdapter
+from ax_rho.ax_bridge.adapter import adapter_for
 from ax_rho.ax_bridge.carried import SETTINGS, generator_key, settings_entry
 from ax_rho.ax_bridge.private import (
     experiment_of,
@@ -32,7 +33,7 @@ from ax_rho.ax_bridge.private import (
     snapshot_of,
     stored_properties,
 )
-from ax_rho.ax_bridge.runner import UnitRunner, hand_over
+from ax_rho.ax_bridge.runner import HandOver, UnitRunner, hand_over
 from ax_rho.batch.assign import (
     NO_SHARE,
     Assignment,
@@ -41,18 +42,24 @@ from ax_rho.batch.assign import (
     assign_batch,
     assign_from_weights,
 )
-from ax_rho.batch.without_units import draw_one_arm, plan_weights
+from ax_rho.batch.plan import Planned
+from ax_rho.batch.proposals import arm_count, propose
+from ax_rho.batch.without_units import (
+    draw_one_arm,
+    plan_weights,
+    require_no_units,
+    without_exact_arms,
+)
 from ax_rho.cache import Cache
 from ax_rho.data.arms import Arms, key_of
 from ax_rho.data.batches import ASSIGNED, BATCH_LABEL, SEED, Batch, counts
-from ax_rho.data.evidence import evidence_of
+from ax_rho.data.search_space import Parameters
 from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
-from ax_rho.decision.decision import decide, predictions
 from ax_rho.errors import InputError
-from ax_rho.limits.projection import InfeasibleLimits
-from ax_rho.models.fitting import is_gaussian, model_of
+
+ALL_ARMS = -1  # What Ax's bandits pass as `n`.
 
 
 class BatchNode(GenerationNode):
@@ -106,13 +113,13 @@ class BatchNode(GenerationNode):
         versions = [batch.version for batch in snapshot.batches]
         objects = _Same(snapshot.experiment), _Same(snapshot.data)
         key = objects, statuses, versions, snapshot.arms, snapshot.goals
-        return self._cache.get("adapter", key, lambda: BatchAdapter(snapshot))
+        return self._cache.get("adapter", key, lambda: adapter_for(snapshot))
 
     def _fit(self, experiment: Experiment, data: Data | None = None, **kwargs: Any) -> None:
         own_properties(experiment)["strategy"] = self.strategy
         # Ax skips this for the later trials of one call, which is how they are told apart.
         call = hand_over(experiment)
-        call.arms_drawn, call.plan = [], None
+        call.drawn, call.plan = [], None
 
     def _batches_left(self, snapshot: Snapshot) -> int | None:
         batches = snapshot.settings.batches
@@ -144,34 +151,31 @@ class BatchNode(GenerationNode):
         snapshot, runner = snapshot_of(experiment, self.strategy, data=data), experiment.runner
         _require_seed(snapshot, self.name)
         metadata: dict[str, Any] = {}
+        n = None if n == ALL_ARMS else n
         if n == 1:
-            metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(call.arms_drawn))
+            metadata[BATCH_LABEL], batches_left = self._place_single(snapshot, len(call.drawn))
         elif (batches_left := self._batches_left(snapshot)) is not None:
-            batches_left -= len(call.arms_drawn)
+            batches_left -= len(call.drawn)
         _require_batches_left(snapshot, batches_left)
         if n != 1 and not snapshot.settings.overlap:
             _wait_for_outcomes(snapshot)
-        units = runner.next_units(snapshot) if isinstance(runner, UnitRunner) and n != 1 else None
-        if units is not None:
-            snapshot = snapshot.enrolling(units.to_encode)
-        fixed = _with_fixed(snapshot, fixed_features)
-        if units is not None:
-            call.assignment = assignment = assign_batch(fixed, units, batches_left, most_arms=n)
-            shares, report = assignment.planned.shares, assignment.planned.report
-            metadata[ASSIGNED] = assignment.token
-        elif n == 1:
-            call.plan = call.plan or plan_weights(fixed, batches_left)
-            shares, report = draw_one_arm(fixed, call.plan, call.arms_drawn)
+        fixed, pending = _fixed_values(snapshot, fixed_features), [*chain(*call.drawn)]
+        if n == 1:
+            view, shares, report = _one_arm(snapshot, call, batches_left, fixed, pending)
+        elif isinstance(runner, UnitRunner):
+            units = runner.next_units(snapshot)
+            view, call.assignment = _assigned(snapshot, units, batches_left, n, fixed)
+            shares, report = call.assignment.planned.shares, call.assignment.planned.report
+            metadata[ASSIGNED] = call.assignment.token
         else:
-            planned = plan_weights(fixed, batches_left, most_arms=n)
+            view, planned = _weighted(snapshot, batches_left, n, fixed, pending)
             shares, report = planned.shares, planned.report
-        if units is None:  # A batch of units carries them in its run_metadata.
-            metadata[SETTINGS] = settings_entry(experiment, copy=not call.arms_drawn)
-        call.arms_drawn.append(int(shares.argmax()))
-        # A slow model is not refitted for every batch of units just to note the best arm.
-        best = _best_arm(snapshot) if units is None or is_gaussian(model_of(snapshot)) else None
+        if ASSIGNED not in metadata:  # A batch of units carries them in its run_metadata.
+            metadata[SETTINGS] = settings_entry(experiment, copy=not call.drawn)
         report = report | metadata | {"batches_left": batches_left}
-        return self._run(snapshot, shares, report, started, best, whole_batch=n != 1)
+        run = self._run(view, shares, report, started, whole_batch=n != 1)
+        call.drawn.append([arm.parameters for arm in run.arms])
+        return run
 
     def assign(self, snapshot: Snapshot, units: UnitTable) -> tuple[GeneratorRun, Assignment]:
         """Plan and draw a batch for units that are at hand, which Ax's `gen` has no place for."""
@@ -180,10 +184,10 @@ class BatchNode(GenerationNode):
             own_properties(snapshot.experiment)["strategy"] = self.strategy
             snapshot = snapshot_of(snapshot.experiment)
         _require_batches_left(snapshot, batches_left := self._batches_left(snapshot))
-        assignment = assign_batch(snapshot.enrolling(units.to_encode), units, batches_left)
+        view, assignment = _assigned(snapshot, units, batches_left, None, {})
         planned = assignment.planned
         report = planned.report | {ASSIGNED: assignment.token, "batches_left": batches_left}
-        return self._run(snapshot, planned.shares, report, started), assignment
+        return self._run(view, planned.shares, report, started), assignment
 
     def _run(
         self,
@@ -191,7 +195,6 @@ class BatchNode(GenerationNode):
         shares: Tensor,
         report: dict[str, Any],
         started: float,
-        best: Any = None,
         *,
         whole_batch: bool = True,
     ) -> GeneratorRun:
@@ -206,7 +209,6 @@ class BatchNode(GenerationNode):
         return GeneratorRun(
             arms=arms,
             weights=shares[positions].tolist(),
-            best_arm_predictions=best,
             gen_time=time.monotonic() - started,
             generator_key=generator_key(self.name, report),
             gen_metadata=report,
@@ -221,6 +223,10 @@ class BatchNode(GenerationNode):
         if settings.batch_size is not None:
             number = label = (len(earlier) + n_in_call) // settings.batch_size
         left = self._batches_left(snapshot)
+        if settings.batch_size is None and snapshot.experiment.runner is not None:
+            # Ax's `Orchestrator` asks for one trial at a time, and is itself told when to stop.
+            joins = bool(labels) and not snapshot.trials[-1].status.is_terminal
+            return label - joins, None if left is None else max(1, left + joins)
         return label, None if left is None else left + len(labels) - number
 
     @classmethod
@@ -266,7 +272,8 @@ def start_batch(strategy: GenerationStrategy, snapshot: Snapshot, units: UnitTab
         trial = experiment.new_batch_trial(generator_runs=[run])
     else:
         with with_rng_seed(snapshot.salt("Ax", snapshot.next_index) % 2**32):
-            runs = generate_weights(strategy, experiment, int(snapshot.arms.live.sum()))
+            count = arm_count(snapshot, units.expected_units or len(units.frame))
+            runs = generate_weights(strategy, experiment, count)
         trial = experiment.new_batch_trial(generator_runs=runs)
         snapshot = snapshot_of(experiment)
         assignment = assign_from_weights(snapshot, trial, units)
@@ -339,31 +346,67 @@ def _wait_for_outcomes(snapshot: Snapshot) -> None:
             )
 
 
-def _with_fixed(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Snapshot:
-    """A view in which only arms with the fixed parameter values are live."""
-    if fixed is None or not fixed.parameters:
-        return snapshot
-    wanted, arms = fixed.parameters, snapshot.arms
-    if strangers := wanted.keys() - arms.space.parameters.keys():
+def _fixed_values(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Parameters:
+    wanted, space = {} if fixed is None else fixed.parameters, snapshot.arms.space
+    if strangers := wanted.keys() - space.parameters.keys():
         raise UnsupportedError(
             f"The fixed feature {min(strangers)!r} is not a parameter. People's features belong in "
             "the units table."
         )
-    matching: Tensor = torch.tensor([wanted.items() <= arm.items() for arm in arms.parameters])
-    if not (matching & arms.live).any():
-        raise UnsupportedError(f"No arm in use has the fixed features {wanted}.")
-    return snapshot.offering(matching & arms.live)
+    if snapshot.arms.is_searched and not all(space[n].validate(v) for n, v in wanted.items()):
+        raise UnsupportedError(f"The fixed features {wanted} are outside the search space.")
+    return wanted
 
 
-def _best_arm(snapshot: Snapshot) -> Any:
-    """The best arm on the data before this batch, which is where Ax's own loops look for it."""
-    if not evidence_of(snapshot, snapshot.goals.objective).exists:
-        return None
-    try:
-        best = decide(snapshot).best_arm
-    except InfeasibleLimits:
-        return None
-    found = predictions(snapshot, [name for name, _ in snapshot.goals.objective])
-    means = {name: float(mean[best]) for name, (mean, _) in found.items()}
-    covariance = {a: {b: float(found[a][1][best]) * (a == b) for b in found} for a in found}
-    return snapshot.arms.ax_arm(best, snapshot.experiment), (means, covariance)
+def _with_fixed(snapshot: Snapshot, fixed: Parameters) -> Snapshot:
+    """A view in which only the listed arms with the fixed parameter values are in use."""
+    if not fixed:
+        return snapshot
+    if not (matching := snapshot.arms.matching(fixed)).any():
+        raise UnsupportedError(f"No arm in use has the fixed features {fixed}.")
+    return snapshot.offering(matching)
+
+
+def _assigned(
+    snapshot: Snapshot, units: UnitTable, batches_left: int | None, n: int | None, fixed: Parameters
+) -> tuple[Snapshot, Assignment]:
+    """A batch of units, and the view of the experiment that has its arms."""
+    snapshot = snapshot.enrolling(units.to_encode)
+    if not snapshot.arms.is_searched:
+        view = _with_fixed(snapshot, fixed)
+        return view, assign_batch(view, units, batches_left, most_arms=n)
+    offer = propose(snapshot, n, n_units=units.expected_units or len(units.frame), fixed=fixed)
+    assign = partial(assign_batch, units=units, batches_left=batches_left)
+    return offer.planned(assign, lambda assignment: assignment.planned.shares)
+
+
+def _weighted(
+    snapshot: Snapshot,
+    batches_left: int | None,
+    n: int | None,
+    fixed: Parameters,
+    pending: Sequence[Parameters],
+) -> tuple[Snapshot, Planned]:
+    """A batch of arm weights, and the view of the experiment that has its arms."""
+    if not snapshot.arms.is_searched:
+        view = without_exact_arms(_with_fixed(snapshot, fixed))
+        return view, plan_weights(view, batches_left, most_arms=n)
+    offer = propose(snapshot, n, fixed=fixed, pending=pending)
+    return offer.planned(partial(plan_weights, batches_left=batches_left), lambda p: p.shares)
+
+
+def _one_arm(
+    snapshot: Snapshot,
+    call: HandOver,
+    batches_left: int | None,
+    fixed: Parameters,
+    pending: Sequence[Parameters],
+) -> tuple[Snapshot, Tensor, dict[str, Any]]:
+    """The view that has a one-arm trial's arm, weight 1 on that arm, and what to report."""
+    if snapshot.arms.is_searched:
+        require_no_units(snapshot)
+        view = propose(snapshot, 1, fixed=fixed, pending=pending).view
+        return view, view.arms.live.double(), {"propensity": 1.0}
+    view = _with_fixed(snapshot, fixed)
+    call.plan = call.plan or plan_weights(view, batches_left)
+    return view, *draw_one_arm(view, call.plan, [*map(view.arms.index, pending)])

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from ax.api.client import Client
+from ax.core.arm import Arm
 from ax.core.data import Data
 from ax.core.experiment import Experiment
 from ax.core.generator_run import GeneratorRun
 from ax.core.objective import Objective
 from ax.core.outcome_constraint import OutcomeConstraint
 from ax.core.parameter import MAX_VALUES_CHOICE_PARAM, ChoiceParameter
-from ax.core.types import ComparisonOp
+from ax.core.types import ComparisonOp, TModelPredictArm
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.ax_bridge.carried import recover, report_of
@@ -121,6 +122,10 @@ def strategy_of(client: Client) -> GenerationStrategy | None:
 def runs_of(strategy: GenerationStrategy) -> list[GeneratorRun]:
     """The strategy's own list of the runs that it has generated."""
     return strategy._generator_runs
+
+
+def note_best_arm(run: GeneratorRun, best: tuple[Arm, TModelPredictArm] | None) -> None:
+    run._best_arm_predictions = best
 
 
 def give(client: Client, experiment: Experiment, strategy: GenerationStrategy | None) -> None:

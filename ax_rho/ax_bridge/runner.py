@@ -30,6 +30,7 @@ from ax_rho.batch.plan import Planned
 from ax_rho.batch.read_back import assignments
 from ax_rho.cache import PerExperiment
 from ax_rho.data.batches import ASSIGNED, KEY, Batch
+from ax_rho.data.search_space import Parameters
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.waiting import waiting_note
@@ -50,12 +51,12 @@ class HandOver:
 
     Attributes:
         assignment: Drawn when the node generated, and due on the trial that the runner gets.
-        arms_drawn: By the earlier trials of one `gen` call, which are not on the experiment yet.
+        drawn: The arms of each earlier trial of one `gen` call, which is not on the experiment yet.
         plan: What that call's one-arm trials are drawn from.
     """
 
     assignment: Assignment | None = None
-    arms_drawn: list[int] = field(default_factory=list)
+    drawn: list[list[Parameters]] = field(default_factory=list)
     plan: Planned | None = None
 
 

@@ -1,9 +1,9 @@
 """The arms of the next batch in a searched space: some of the experiment's, and some new ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import Self
+from itertools import chain, compress, islice
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ SPREADS, FLOORS = (1.4, 0.7), (0.5, 0.1)
 LEAST_SHARE = 0.05  # of an even one. An arm that limits leave less is taken out of the batch.
 MOST_PEOPLE = 32  # for whom arms are sought, where each person gets their own
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -57,12 +59,16 @@ class Offer:
             settings = replace(settings, floor=_by_earn(self.snapshot, FLOORS))
         return replace(self.snapshot, arms=replace(arms, live=live), settings=settings)
 
-    def measurable(self, arms: Arms, shares: Tensor) -> "Offer":
-        """Without the chosen arms whose `shares` are too small to tell anything."""
-        own = shares[[arms.index(arm) for arm in self.chosen]].cpu()
-        enough = (own > LEAST_SHARE * own.mean()).tolist()
-        kept = [arm for arm, stays in zip(self.chosen, enough, strict=True) if stays]
-        return self if all(enough) else replace(self, chosen=kept)
+    def planned(
+        self, plan: Callable[[Snapshot], Result], shares_of: Callable[[Result], Tensor]
+    ) -> tuple[Snapshot, Result]:
+        """A view and its plan, without the chosen arms whose shares are too small to measure."""
+        result = plan(view := self.view)
+        shares = shares_of(result)[[view.arms.index(arm) for arm in self.chosen]]
+        if (enough := shares > LEAST_SHARE * shares.mean()).all():
+            return view, result
+        fewer = replace(self, chosen=[*compress(self.chosen, enough.tolist())])
+        return fewer.planned(plan, shares_of)
 
 
 def _by_earn(snapshot: Snapshot, ends: tuple[float, float]) -> float:
@@ -71,6 +77,8 @@ def _by_earn(snapshot: Snapshot, ends: tuple[float, float]) -> float:
 
 def arm_count(snapshot: Snapshot, n_units: float | None = None) -> int:
     """How many arms a batch should have. More of them, with fewer units each, show more shape."""
+    if not snapshot.arms.is_searched:
+        return int(snapshot.arms.live.sum())
     count = ARMS_PER_PARAMETER * len(snapshot.arms.varying)
     if n_units is not None:
         count = min(count, max(FEW_ARMS, int(n_units // LEAST_UNITS)))
@@ -78,13 +86,15 @@ def arm_count(snapshot: Snapshot, n_units: float | None = None) -> int:
 
 
 def _statistics(evidence: Evidence) -> Statistics:
-    return evidence.kept("sums", lambda: DefaultModel().prepare(observations_of(evidence)).statistics)
+    return evidence.kept(
+        "surface sums", lambda: DefaultModel().prepare(observations_of(evidence)).statistics
+    )
 
 
 def surface_of(evidence: Evidence) -> tuple[Surface, Tensor]:
     """The kernel that the model learns from some evidence, and the arm of each of its cells."""
     cells, arms = evidence.kept(
-        "cells", lambda: points_of(evidence.log.arms).cells(_statistics(evidence))
+        "surface cells", lambda: points_of(evidence.log.arms).cells(_statistics(evidence))
     )
     return learn_surface(cells), arms
 
@@ -107,11 +117,9 @@ def _search(snapshot: Snapshot, cube: Cube, points: Tensor, seed: int) -> Search
             surface, sign = surface_of(evidence)[0], -constraint.sign
             ratio = constraint.ratio(evidence.scale * float(surface.cells.mean.mean()))
             bounds.append(Aim(surface, sign * evidence.scale, sign * constraint.value, ratio))
-    least = {c.target[0][0]: -c.sign * c.value for c in goals.thresholds if c.change is None}
-    targets = [(term,) for term in goals.several] or [goals.objective]
     return Search(
         cube=cube,
-        objectives=[_objective(snapshot, t, least.get(t[0][0])) for t in targets],
+        objectives=[_objective(snapshot, goals.objective, None)],
         bounds=bounds,
         baseline=baseline,
         sigmas=float(norm.ppf(snapshot.settings.confidence)),
@@ -142,7 +150,7 @@ class _Standing:
         for trial in snapshot.trials:
             is_over = isinstance(trial, BatchTrial) and trial.status.is_terminal
             (tried if is_over else awaited)[[arms.index(a.parameters) for a in trial.arms]] = True
-        is_open = arms.live & torch.tensor([fixed.items() <= a.items() for a in arms.parameters])
+        is_open = arms.matching(fixed)
         untried = is_open & ~(measured | awaited | tried)
         return cls(arms, is_open, measured, exact, awaited & ~measured, untried)
 
@@ -237,7 +245,8 @@ def propose(
     chosen, rest = _ranked(snapshot, cube, known, required, most, seed)
     first = known.listed(required)
     chosen += islice(rest, max(0, (count or min(most, 2)) - len(first) - len(chosen)))
-    first += _for_limits(snapshot, chain(first, chosen, rest, in_use))
+    if most > 1:
+        first += _for_limits(snapshot, chain(first, chosen, rest, in_use))
     first = list({key_of(arm): arm for arm in first}.values())
     chosen = [arm for arm in chosen if arm not in first][: max(0, most - len(first))]
     if snapshot.settings.sticky:  # People who return keep their arms.

@@ -1,5 +1,6 @@
 """Plans for loops that show no units: arm weights, or one arm drawn from them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from ax.exceptions.core import UnsupportedError
 from torch import Tensor
 
 from ax_rho.batch.plan import Planned, plan_batch
+from ax_rho.data.arm_readings import exact_arms
 from ax_rho.data.batches import counts
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.observations import PAST
@@ -33,9 +35,8 @@ def _with_rows(snapshot: Snapshot) -> set[int]:
     return {batch.index for batch in snapshot.batches}
 
 
-def plan_weights(
-    snapshot: Snapshot, batches_left: int | None, most_arms: int | None = None
-) -> Planned:
+def require_no_units(snapshot: Snapshot) -> None:
+    """Refuse the options that a loop without units cannot honour."""
     settings = snapshot.settings
     by_unit = {
         "eligible": settings.eligible,
@@ -49,6 +50,31 @@ def plan_weights(
     }
     if given := [name for name, value in by_unit.items() if value]:
         raise UnsupportedError(f"{given[0]} needs the units: use BatchClient or a UnitRunner.")
+
+
+def _spent(snapshot: Snapshot, drawn: Sequence[int] = ()) -> Tensor:
+    """(n_arms,) those measured without noise; and if there are any, those being measured."""
+    spent = torch.zeros_like(snapshot.arms.live)
+    if exact := exact_arms(evidence_of(snapshot, snapshot.goals.objective).readings):
+        running = (arm for t in snapshot.trials if not t.status.is_terminal for arm in t.arms)
+        spent[[*exact, *drawn, *(snapshot.arms.index(arm.parameters) for arm in running)]] = True
+    return spent
+
+
+def without_exact_arms(snapshot: Snapshot) -> Snapshot:
+    """A view without the arms of which a repeat would tell nothing, unless that is all of them."""
+    arms, spent = snapshot.arms, _spent(snapshot)
+    if not (spent.any() and (arms.live & ~spent).any()):
+        return snapshot
+    if arms.status_quo is not None:
+        spent[arms.status_quo] = False  # Ax puts it in every batch.
+    return snapshot.offering(arms.live & ~spent)
+
+
+def plan_weights(
+    snapshot: Snapshot, batches_left: int | None, most_arms: int | None = None
+) -> Planned:
+    require_no_units(snapshot)
     people = average_unit(snapshot, _batch_size(snapshot))
     return plan_batch(
         snapshot, people, torch.arange(1), batches_left, most_arms=most_arms, rounded=False
@@ -72,6 +98,8 @@ def draw_one_arm(
             raise InfeasibleLimits(
                 f"No arm keeps to {'; '.join(budget.name for budget in budgets)}."
             )
+    if (fresh := shares * ~_spent(snapshot, drawn_in_call)).any():
+        shares = fresh
     shares = shares / shares.sum()
     generator = snapshot.generator("one arm", snapshot.next_index + len(drawn_in_call))
     arm = torch.multinomial(shares, 1, generator=generator)

@@ -30,7 +30,9 @@ def _final(frame: pd.DataFrame, trials: Mapping[int, BaseTrial]) -> pd.DataFrame
     one. The arms of a batch are all at one step, and are compared only with each other.
     """
     frame = frame[frame["trial_index"].isin(trials)]
-    unfinished = [i for i, t in trials.items() if isinstance(t, Trial) and not t.status.is_completed]
+    unfinished = [
+        i for i, t in trials.items() if isinstance(t, Trial) and not t.status.is_completed
+    ]
     if MAP_KEY not in frame or not unfinished:
         return frame
     is_unfinished = frame["trial_index"].isin(unfinished)

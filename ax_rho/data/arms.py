@@ -87,6 +87,10 @@ class Arms:
     def index(self, parameters: Parameters) -> int:
         return self.positions[key_of(parameters)]
 
+    def matching(self, fixed: Parameters) -> Tensor:
+        """Mask (n_arms,) of the arms in use that have some values."""
+        return self.live & torch.tensor([fixed.items() <= arm.items() for arm in self.parameters])
+
     def with_new(self, arms: Sequence[Parameters]) -> "Arms":
         """These and, in use, those of `arms` that are new."""
         new = {key_of(arm): arm for arm in arms if key_of(arm) not in self.positions}.values()
@@ -194,7 +198,9 @@ def assemble(
     rows = {key_of(arm): row for row, arm in enumerate(listed or ())}
     offered = set(rows)
     if listed is None:
-        sound = (trial for _, trial in trials if counts(trial) and not trial.status.is_early_stopped)
+        sound = (
+            trial for _, trial in trials if counts(trial) and not trial.status.is_early_stopped
+        )
         offered = {*map(key_of, others), *(key_of(a.parameters) for t in sound for a in t.arms)}
     live = {key for key in offered if is_member(arms[key])} | {*map(key_of, control)}
     if listed is None and live <= retired:  # The search starts from the centre.

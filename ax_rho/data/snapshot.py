@@ -257,7 +257,9 @@ def _arms(
     earlier, retired = latest.stored["arms"] if latest else "[]", properties.get("retired", "[]")
     batches = (trial for trial in trials.values() if isinstance(trial, BatchTrial))
     abandoned = {key_of(arm.parameters) for trial in batches for arm in trial.abandoned_arms}
-    ended = discarded_trials(experiment) | {t.index for t in trials.values() if t.status.is_early_stopped}
+    ended = discarded_trials(experiment) | {
+        t.index for t in trials.values() if t.status.is_early_stopped
+    }
 
     def build() -> Arms:
         if clash := set(space.parameters) & set(OUTPUT_COLUMNS):

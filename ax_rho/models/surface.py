@@ -116,7 +116,7 @@ class ArmPoints:
         arm, batch = (data.batch_design[:, 0] > 0).nonzero().T
         design, total = data.batch_design[arm, :, batch], data.batch_outcome[arm, batch]
         units, average = design[:, 0], design / design[:, :1]
-        # Slopes from within the cells, so that whom an arm was given to is not taken for its effect.
+        # Slopes from within the cells, so that who got an arm is not taken for its effect.
         sums = data.gram, data.moment, data.square, data.count
         whole, moment, square, count = (part[arm.unique()].sum(0) for part in sums)
         gram, moment = (whole - design.T @ average)[1:, 1:], (moment - average.T @ total)[1:]
@@ -202,6 +202,17 @@ class Surface:
         explained = (self._cross(points) @ self.root.T).square().sum(1)
         return (self._variance(points) + self._level - explained).clamp_min(0).sqrt()
 
+    def held_out(self, points: Tensor, batch: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        """Means and variances at points, each in a `batch`, as if the cells `out` were unknown."""
+        cells, centre = self.cells, self.cells.mean[~out].mean().nan_to_num()
+        cross = self._cross(points) + self.batch * (batch[:, None] == cells.batch).double()
+        # To leave cells out is to project the whitened data off their columns of the root.
+        basis = torch.linalg.qr(self.root[:, out]).Q
+        whitened = cross @ self.root.T
+        whitened = whitened - whitened @ basis @ basis.T
+        variance = self._variance(points) + self._level + self.batch - whitened.square().sum(1)
+        return centre + whitened @ (self.root @ (cells.mean - centre)), variance.clamp_min(0)
+
     def factor(self, points: Tensor) -> Tensor:
         """F (n_points, rank), where F F' is the covariance of the levels there, given the cells."""
         explained = self._cross(points) @ self.root.T
@@ -247,7 +258,9 @@ def learn_surface(cells: Cells) -> Surface:
         weights = inverse @ outcome
         twice = inverse.addr_(weights, weights, alpha=-1).reshape(-1)
         by_length = size / 2 * (twice * slope) @ gaps / lengths
-        gradient = torch.cat([2 * by_length, size * (smooth @ twice)[None], sizes * (parts @ twice)])
+        gradient = torch.cat(
+            [2 * by_length, size * (smooth @ twice)[None], sizes * (parts @ twice)]
+        )
         value = float(outcome @ weights / 2 + factor.diagonal().log().sum())
         pull, repeats = stiffness @ (logs - centre), bool(freedom) * squares / float(sizes[-1])
         value += pull @ (logs - centre) / 2 + freedom * logs[-1] + repeats / 2
