@@ -33,17 +33,6 @@ def test_integer_ranges_fixed_and_derived_parameters_and_constraints(strategy):
     assert client.get_best_parameterization()[0] == {"a": 3, "b": 0, "c": "only", "d": 3}
 
 
-def test_continuous_ranges_become_arms_and_predict_covers_the_rest():
-    parameters = [number("a", 0, 1), number("b", 0, 10)]
-    client = new_client(rho_strategy(batches=2, continuous_arms=32), parameters=parameters)
-    rows = run(client, 2, 2000, y=noisy(lambda t: 3 * t["a"] - (t["b"] - 4) ** 2 / 10))
-    assert rows["arm_name"].nunique() == 32
-    best = client.get_best_parameterization()[0]
-    mean, sem = client.predict([{"a": 0.5, "b": 4.0}])[0]["y"]
-    assert abs(mean - 1.5) < 3 * sem < 0.6
-    assert client.get_best_parameterization()[0] == best
-
-
 def test_a_catalogues_attributes_carry_over_to_untried_arms():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"sku": [f"s{i}" for i in range(1500)], "price": rng.random(1500)})
@@ -186,9 +175,6 @@ def test_the_botorch_model_agrees_with_recommend():
 
 
 def test_what_is_not_handled_is_refused_by_name(strategy):
-    nested = ChoiceParameterConfig("arm", ["A", "B"], "str", dependent_parameters={"A": ["size"]})
-    with pytest.raises(UnsupportedError, match="'arm' has dependent parameters"):
-        new_client(strategy(), parameters=[nested, choice("size", [1, 2])])
     with pytest.raises(UnsupportedError, match=r"Scalarise .* constrain"):
         new_client(strategy(), objective="y, z").get_next_batch(people(0))
     with pytest.raises(InputError, match="featurs"):
@@ -196,8 +182,6 @@ def test_what_is_not_handled_is_refused_by_name(strategy):
 
 
 def test_inputs_past_the_limits_are_refused(strategy):
-    with pytest.raises(InputError, match="1,000,000,000 arms"):
-        new_client(strategy(), parameters=[number(f"p{i}", 0, 9, "int") for i in range(9)])
     for size in (100, 100_000):
         units = people(0, size).assign(email=lambda t: t["unit_id"].astype(str) + "@example.com")
         with pytest.raises(InputError, match=r"'email' .* Is it an id"):

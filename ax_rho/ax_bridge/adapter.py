@@ -136,7 +136,7 @@ class BatchAdapter(Adapter):
         return means[arms], variances[arms]
 
     def _positions(self, data: pd.DataFrame) -> list[int]:
-        positions = {name: row for row, name in enumerate(self.snapshot.arms.names)}
+        positions = self.snapshot.arms.positions_by_name
         return [positions[name] for name in data.index.get_level_values("arm_name")]
 
     def _cross_validate(

@@ -149,7 +149,9 @@ class _Standing:
         awaited[[*map(arms.index, pending)]] = True
         for trial in snapshot.trials:
             is_over = isinstance(trial, BatchTrial) and trial.status.is_terminal
-            (tried if is_over else awaited)[[arms.index(a.parameters) for a in trial.arms]] = True
+            (tried if is_over else awaited)[
+                [arms.positions_by_name[n] for n in trial.arms_by_name]
+            ] = True
         is_open = arms.matching(fixed)
         untried = is_open & ~(measured | awaited | tried)
         return cls(arms, is_open, measured, exact, awaited & ~measured, untried)

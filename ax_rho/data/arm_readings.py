@@ -22,27 +22,43 @@ from ax_rho.errors import InputError
 NOMINAL_UNITS = 100.0
 _NO_DATA = pd.DataFrame(columns=["trial_index", "label", "arm", "mean", "sem", "n"])
 
+Readings = dict[tuple[int, str], np.ndarray]  # by trial and arm name: the mean, sem and n
 
-def _final(frame: pd.DataFrame, trials: Mapping[int, BaseTrial]) -> pd.DataFrame:
-    """The trials' latest readings, but for those from part of the way along a learning curve.
+
+def _final_rows(snapshot: Snapshot, metric: str, trials: Mapping[int, BaseTrial]) -> Readings:
+    """A metric's latest readings, but for those from part of the way along a learning curve.
 
     A one-arm trial that is running or was stopped counts once it is as far along as a completed
     one. The arms of a batch are all at one step, and are compared only with each other.
     """
-    frame = frame[frame["trial_index"].isin(trials)]
+    frame = snapshot.data.df
+    wanted = (frame["metric_name"] == metric).to_numpy() & np.isin(frame["trial_index"], [*trials])
+    numbers = [
+        frame[name].to_numpy(float, na_value=np.nan)
+        if name in frame
+        else np.full(len(frame), np.nan)
+        for name in ("mean", "sem", "n", MAP_KEY)
+    ]
+    index, arm, values = (
+        frame["trial_index"].to_numpy(),
+        frame["arm_name"].to_numpy(),
+        np.stack(numbers, 1),
+    )
     unfinished = [
         i for i, t in trials.items() if isinstance(t, Trial) and not t.status.is_completed
     ]
-    if MAP_KEY not in frame or not unfinished:
-        return frame
-    is_unfinished = frame["trial_index"].isin(unfinished)
-    reached = frame[MAP_KEY].mask(is_unfinished).groupby(frame["metric_name"]).transform("min")
-    return frame[~is_unfinished | frame[MAP_KEY].isna() | (frame[MAP_KEY] >= reached)]
+    is_unfinished, step = np.isin(index, unfinished), values[:, -1]
+    reached = np.nanmin(step[wanted & ~is_unfinished], initial=np.inf)
+    wanted = wanted & ~np.isnan(values[:, 0]) & ~(is_unfinished & (step < reached))
+    return dict(
+        zip(zip(index[wanted].tolist(), arm[wanted], strict=True), values[wanted, :-1], strict=True)
+    )
 
 
 def exact_arms(table: pd.DataFrame) -> list[int]:
     """The arms that `per_arm_table` shows without noise, of which a repeat would tell nothing."""
-    return table["arm"][(table["sem"] == 0) & table["n"].isna()].tolist()
+    arm, sem, n = (table[name].to_numpy(float) for name in ("arm", "sem", "n"))
+    return arm[(sem == 0) & np.isnan(n)].astype(int).tolist()
 
 
 def per_arm_table(snapshot: Snapshot, target: Target, skip: set[int]) -> pd.DataFrame:
@@ -50,26 +66,29 @@ def per_arm_table(snapshot: Snapshot, target: Target, skip: set[int]) -> pd.Data
     trials = {t.index: t for t in snapshot.trials if t.index not in skip and counts(t)}
     if not (wanted := trials.keys() & snapshot.data.trial_indices if trials else ()):
         return _NO_DATA.copy(deep=False)
-    frame = _final(snapshot.data.df, {index: trials[index] for index in wanted})
-    frame = frame.assign(weight=frame["metric_name"].map(dict(target)))
-    frame = frame.reindex(columns=["trial_index", "arm_name", "weight", "mean", "sem", "n"])
-    frame = frame.dropna(subset=["weight", "mean"]).astype({"sem": float, "n": float})
-    if np.isinf(frame[["mean", "sem"]]).any(axis=None):
-        row = frame[np.isinf(frame[["mean", "sem"]]).any(axis=1)].iloc[0]
-        raise InputError(f"Arm {row.arm_name} has infinite data in trial {row.trial_index}.")
-    frame["mean"] *= frame["weight"]
-    frame["sem"] = (frame["sem"] * frame["weight"]) ** 2
-    grouped = frame.groupby(["trial_index", "arm_name"])
-    table = grouped[["mean", "sem"]].sum(min_count=len(target)).assign(n=grouped["n"].min())
-    table = table[table["mean"].notna() & (table["n"] != 0)].reset_index()
+    trials = {index: trials[index] for index in wanted}
+    by_metric = [_final_rows(snapshot, name, trials) for name, _ in target]
     batches = {i: trial for i, trial in trials.items() if isinstance(trial, BatchTrial)}
-    abandoned = [(i, name) for i, trial in batches.items() for name in trial.abandoned_arm_names]
-    table = table[~pd.MultiIndex.from_frame(table[["trial_index", "arm_name"]]).isin(abandoned)]
-    return table.assign(
-        label=table["trial_index"].where(table["trial_index"].isin(batches), ONE_ARM_TRIALS),
-        arm=table["arm_name"].map({name: i for i, name in enumerate(snapshot.arms.names)}),
-        sem=np.sqrt(table["sem"]),
+    abandoned = {(i, name) for i, trial in batches.items() for name in trial.abandoned_arm_names}
+    keys = sorted(set(by_metric[0]).intersection(*by_metric[1:]) - abandoned)
+    if not keys:
+        return _NO_DATA.copy(deep=False)
+    mean, sem, n = np.array([[rows[key] for rows in by_metric] for key in keys]).transpose(2, 0, 1)
+    if (is_infinite := (np.isinf(mean) | np.isinf(sem)).any(1)).any():
+        index, name = keys[is_infinite.argmax()]
+        raise InputError(f"Arm {name} has infinite data in trial {index}.")
+    weights, positions = np.array([w for _, w in target]), snapshot.arms.positions_by_name
+    table = pd.DataFrame(
+        {
+            "trial_index": [index for index, _ in keys],
+            "label": [index if index in batches else ONE_ARM_TRIALS for index, _ in keys],
+            "arm": [positions[name] for _, name in keys],
+            "mean": (mean * weights).sum(1),
+            "sem": np.linalg.norm(sem * weights, axis=1),
+            "n": np.fmin.reduce(n, 1),
+        }
     )
+    return table[table["n"] != 0] if (n == 0).any() else table
 
 
 def summary_rows(
@@ -79,6 +98,10 @@ def summary_rows(
     if len(table) == 0:
         return []
     mean, sem, n = (table[name].to_numpy(float) for name in ("mean", "sem", "n"))
+    if (
+        np.isnan(sem).any() and not (sem > 0).any()
+    ):  # An absent sem is to be learned, not taken for 0.
+        sem = np.full_like(sem, np.nan)
     # Only a mean with a count can have a sem of zero by chance; without one it claims no noise.
     exact = 1e-4 * (mean.std() or abs(mean[0]) or 1.0)
     sem = np.where(np.isnan(n), np.maximum(sem, exact), sem)
@@ -87,8 +110,9 @@ def summary_rows(
     implied = np.where(sem > 0, (unit_variance or exact**2) / np.where(sem > 0, sem, 1) ** 2, 1)
     n = np.where(np.isnan(n), implied, n)
     within = np.where(np.isnan(sem), unit_variance or np.nan, sem**2 * n)
-    batch_rows = []
-    for label, rows in table.reset_index().groupby("label").indices.items():
+    batch_rows, labels = [], table["label"].to_numpy("int64")
+    for label in np.unique(labels).tolist():
+        rows = np.flatnonzero(labels == label)
         columns = table["arm"].to_numpy("int64"), mean, n * discount, within
         tensors = arm, outcome, weight, spread = [torch.from_numpy(c[rows]) for c in columns]
         observations = UnitRows(context.expand(len(rows), -1), arm, outcome, weight, spread)

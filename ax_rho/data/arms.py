@@ -63,6 +63,10 @@ class Arms:
         return {key_of(parameters): i for i, parameters in enumerate(self.parameters)}
 
     @cached_property
+    def positions_by_name(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    @cached_property
     def table(self) -> pd.DataFrame:
         """`arm_name` and each parameter, a row for each arm."""
         table = pd.DataFrame(list(self.parameters), columns=list(self.space.parameters))
@@ -190,7 +194,7 @@ def assemble(
     is_member = membership(space)
     control = [experiment.status_quo.parameters] if experiment.status_quo else []
     names = {key_of(arm.parameters): name for name, arm in experiment.arms_by_name.items()}
-    tried = [arm.parameters for _, trial in trials for arm in trial.arms]
+    tried = [arm.parameters for _, trial in trials for arm in trial.arms_by_name.values()]
     arms = {key_of(arm): arm for arm in (*earlier, *(listed or ()), *control, *tried, *others)}
     for arm in listed or ():
         if key_of(arm) not in names and not is_member(arm):
@@ -201,7 +205,8 @@ def assemble(
         sound = (
             trial for _, trial in trials if counts(trial) and not trial.status.is_early_stopped
         )
-        offered = {*map(key_of, others), *(key_of(a.parameters) for t in sound for a in t.arms)}
+        given = (arm.parameters for trial in sound for arm in trial.arms_by_name.values())
+        offered = {*map(key_of, others), *map(key_of, given)}
     live = {key for key in offered if is_member(arms[key])} | {*map(key_of, control)}
     if listed is None and live <= retired:  # The search starts from the centre.
         cube = Cube(space)
