@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from ax.api.configs import ChoiceParameterConfig, DerivedParameterConfig, RangeParameterConfig
+from ax.api.configs import DerivedParameterConfig, RangeParameterConfig
 from ax.exceptions.core import UnsupportedError
 from botorch.acquisition import UpperConfidenceBound
 

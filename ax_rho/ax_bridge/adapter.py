@@ -27,6 +27,7 @@ from ax_rho.ax_bridge.private import note_best_arm
 from ax_rho.batch.proposals import surface_of
 from ax_rho.cache import Cache
 from ax_rho.data.arm_readings import per_arm_table, summary_rows
+from ax_rho.data.arms import key_of
 from ax_rho.data.cube import Cube
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
@@ -83,8 +84,18 @@ class BatchAdapter(Adapter):
         return replace(snapshot, arms=arms).offering(pad_to(snapshot.arms.live, len(arms)))
 
     def _arms_at(self, points: list[ObservationFeatures]) -> list[Parameters]:
-        """Ax has filled in the parameters that do not apply to a point."""
-        return [applicable(self.snapshot.arms.space, point.parameters) for point in points]
+        """Ax has filled in parameters that do not apply to a point, or came after its trial."""
+        arms, found = self.snapshot.arms, []
+        backfill = arms.space.backfill_values().items()
+        for point in points:
+            arm = applicable(arms.space, point.parameters)
+            older = dict(arm.items() - backfill)
+            found.append(
+                older
+                if key_of(arm) not in arms.positions and key_of(older) in arms.positions
+                else arm
+            )
+        return found
 
     def _observations(self, found: Predictions, rows: Iterable[int]) -> list[ObservationData]:
         signatures = [self.snapshot.experiment.metrics[name].signature for name in found]

@@ -21,8 +21,10 @@ from ax_rho.data.goals import Target
 from ax_rho.data.population import target_population
 from ax_rho.data.search_space import Parameters
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.models.default import DefaultModel
+from ax_rho.models.checkpoints import amounts_of
+from ax_rho.models.default import basis_of
 from ax_rho.models.fitting import belief, observations_of
+from ax_rho.models.linear import statistics_of
 from ax_rho.models.statistics import Statistics
 from ax_rho.models.structure import points_of
 from ax_rho.models.surface import Surface, learn_surface
@@ -86,9 +88,11 @@ def arm_count(snapshot: Snapshot, n_units: float | None = None) -> int:
 
 
 def _statistics(evidence: Evidence) -> Statistics:
-    return evidence.kept(
-        "surface sums", lambda: DefaultModel().prepare(observations_of(evidence)).statistics
-    )
+    """The default model's sums, which it keeps."""
+    seen = observations_of(evidence)
+    if seen.prior is not None:
+        return statistics_of(seen)
+    return statistics_of(seen, basis_of(seen), amounts_of(seen))
 
 
 def surface_of(evidence: Evidence) -> tuple[Surface, Tensor]:
@@ -238,7 +242,7 @@ def propose(
         pending: Arms just given to trials that are not on the experiment yet.
     """
     cube, most = Cube(snapshot.arms.space, fixed or {}), count or arm_count(snapshot, n_units)
-    known = _Standing.of(snapshot, cube.fixed, pending)
+    known = _Standing.of(snapshot, cube.held, pending)
     in_use = known.listed(known.is_open)
     if isinstance(snapshot.allocator, Uniform) and count is None and snapshot.batches_run():
         return Offer(snapshot, in_use, [])  # An even split keeps to its first arms.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from ax_rho.errors import InputError
 # Floats are rounded to steps of about this share of their range, or of a finer one.
 RESOLUTION = 0.01
 PROJECTION_SWEEPS = 20
-# Of the walk through a polytope: steps before the first point, and between two points.
-BURN_IN, THINNING = 200, 4
+# Of the walk through a polytope: its points, and the steps before the first and between two.
+WALKED_POINTS, BURN_IN, THINNING = 512, 200, 4
 
 Axis = RangeParameter | ChoiceParameter
 
@@ -63,6 +63,20 @@ def _value(parameter: Axis, position: np.ndarray, resolution: float) -> np.ndarr
     return rounded.clip(parameter.lower, parameter.upper)
 
 
+@lru_cache(maxsize=8)
+def _walk(normals: tuple, offsets: tuple, is_equality: tuple) -> np.ndarray:
+    """Points from all over the part of the cube where `normals @ point <= offsets`."""
+    left, right = (torch.tensor(side, dtype=torch.float64) for side in (normals, offsets))
+    equal, binds = torch.tensor(np.array(is_equality)), left.any(1)
+    sides = [
+        (left[rows], right[rows, None]) if rows.any() else None
+        for rows in (binds & ~equal, binds & equal)
+    ]
+    bounds = left.new_tensor([[0.0], [1.0]]).repeat(1, left.shape[1])
+    walk = HitAndRunPolytopeSampler(*sides, bounds, n_burnin=BURN_IN, n_thinning=THINNING, seed=0)
+    return walk.draw(WALKED_POINTS).numpy()
+
+
 @dataclass(frozen=True, eq=False)
 class Cube:
     """A point has a position from 0 to 1 for each parameter that varies, (..., n_axes).
@@ -85,7 +99,8 @@ class Cube:
         return np.array([isinstance(p, ChoiceParameter) and not p.is_ordered for p in self.axes])
 
     @cached_property
-    def _held(self) -> Parameters:
+    def held(self) -> Parameters:
+        """The `fixed` values, and those of the parameters that are disabled."""
         return {p.name: p.default_value for p in self.axes if p.is_disabled} | self.fixed
 
     def positions(self, arms: Sequence[Parameters]) -> np.ndarray:
@@ -100,8 +115,8 @@ class Cube:
     @cached_property
     def _box(self) -> np.ndarray:
         """The least and the greatest position of a new point, (2, n_axes)."""
-        is_held = [axis.name in self._held for axis in self.axes]
-        return np.where(is_held, self.positions([self._held]), [[0.0], [1.0]])
+        is_held = [axis.name in self.held for axis in self.axes]
+        return np.where(is_held, self.positions([self.held]), [[0.0], [1.0]])
 
     @cached_property
     def _constraints(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -121,7 +136,7 @@ class Cube:
         low, high = np.zeros((2, len(self.axes)))
         for number in np.flatnonzero(weights.any(0)):
             axis = self.axes[number]
-            ends = [self._held[axis.name]] * 2 if axis.name in self._held else None
+            ends = [self.held[axis.name]] * 2 if axis.name in self.held else None
             low[number], high[number] = ends or _value(axis, np.array([0.0, 1.0]), 1e-9)
         return weights * (high - low), bounds - weights @ low
 
@@ -139,7 +154,7 @@ class Cube:
         """Mend the equalities that rounding broke, by solving for one float in each."""
         weights, bounds, is_equality = self._constraints
         is_float = [
-            isinstance(p, RangeParameter) and p.python_type is float and p.name not in self._held
+            isinstance(p, RangeParameter) and p.python_type is float and p.name not in self.held
             for p in self.axes
         ]
         free = weights[is_equality] * is_float
@@ -159,7 +174,7 @@ class Cube:
 
     def rounded(self, points: np.ndarray, resolution: float) -> "Points":
         """Arms of the space near `points`. Those that would break a constraint are left out."""
-        held, (_, bounds, is_equality) = self._held, self._constraints
+        held, (_, bounds, is_equality) = self.held, self._constraints
         columns = [
             np.full(len(points), held[axis.name], object)
             if axis.name in held
@@ -188,7 +203,11 @@ class Cube:
         inside = (points @ normals.T <= offsets).all(1)
         # Where few points of the cube keep the constraints, BoTorch walks among those that do.
         if is_equality.any() or inside.mean() < 1 / 2:
-            points = self._walk(n_points, seed)
+            try:
+                walked = _walk(tuple(map(tuple, normals)), tuple(offsets), tuple(is_equality))
+            except (BotorchError, ValueError):
+                raise self._none_left() from None
+            points = np.random.default_rng(seed).permutation(walked)[:n_points]
         points = np.r_[points.mean(0, keepdims=True).round(2), points]
         for finer in (1, 1e-2, 1e-4):  # A narrow polytope may hold no round point.
             if len(found := self.rounded(points, resolution * finer)) > n_points / 8:
@@ -197,24 +216,8 @@ class Cube:
             raise self._none_left()
         return found
 
-    def _walk(self, n_points: int, seed: int) -> np.ndarray:
-        normals, offsets = (torch.from_numpy(part) for part in self._planes)
-        is_equality, binds = torch.from_numpy(self._constraints[2]), normals.any(1)
-        sides = [
-            (normals[rows], offsets[rows, None]) if rows.any() else None
-            for rows in (binds & ~is_equality, binds & is_equality)
-        ]
-        bounds = torch.tensor([[0.0], [1.0]], dtype=torch.float64).repeat(1, len(self.axes))
-        try:
-            walk = HitAndRunPolytopeSampler(
-                *sides, bounds, n_burnin=BURN_IN, n_thinning=THINNING, seed=seed
-            )
-        except (BotorchError, ValueError):
-            raise self._none_left() from None
-        return walk.draw(n_points).numpy()
-
     def _none_left(self) -> InputError:
-        held = f" with {self._held}" if self._held else ""
+        held = f" with {self.held}" if self.held else ""
         constraints = self.space.parameter_constraints
         return InputError(f"No arm{held} meets the parameter constraints {constraints}.")
 

@@ -73,6 +73,8 @@ class Structure:
     curves: tuple[CurveTerms, ...] = ()  # on the last columns, in order
     points: ArmPoints | None = None  # of a searched space, whose kernel is learned first
     arm_sizes: Tensor | None = None  # (n_arms,): like `SharedTerms.size`, for arms' own effects
+    # Multiplies the learned variances of the arms' effects, and of the terms that like arms share.
+    widening: float = 1.0
 
 
 DEFAULT_STRUCTURE = Structure()
@@ -144,6 +146,7 @@ class _Layout:
         self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
+        self.widening = structure.widening
         is_dear = structure.curves or n_arms * n_columns**3 > DEAR
         self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
 
@@ -215,6 +218,7 @@ def fit(
     if structure.points is not None and data.weight.any():
         structure, of_surface = _with_surface(structure, structure.points, data)
         noise_variance = noise_variance or of_surface
+        structure = structure if prior is None else replace(structure, arm_sizes=None)
     layout = _Layout(structure, data)
     reference = data.batch_design[..., 0, :].sum(-2)
     if past_batches < reference.shape[-1]:
@@ -377,5 +381,8 @@ def _learn(
         return replace(
             posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
         )
+    if layout.widening != 1:
+        widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
+        update = update_at(log_variance + widened * math.log(layout.widening), noise)
     assert update is not None
     return update.posterior

@@ -64,7 +64,7 @@ def _bowl(points: Tensor, is_level: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Cells:
+class PlacedMeans:
     """The mean outcome of each arm in each batch. Equal cells hash alike, so a fit is shared."""
 
     points: Tensor  # (n_cells, n_axes)
@@ -82,7 +82,7 @@ class Cells:
         return hash(self._bytes)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Cells) and self._bytes == other._bytes
+        return isinstance(other, PlacedMeans) and self._bytes == other._bytes
 
     @property
     def known_noise(self) -> float | None:
@@ -111,7 +111,7 @@ class ArmPoints:
     points: Tensor  # (n_arms, n_axes)
     is_level: Tensor  # (n_axes,): whose values have no order
 
-    def cells(self, data: Statistics) -> tuple[Cells, Tensor]:
+    def cells(self, data: Statistics) -> tuple[PlacedMeans, Tensor]:
         """The means for the average unit, the most precise if there are many; and their arms."""
         arm, batch = (data.batch_design[:, 0] > 0).nonzero().T
         design, total = data.batch_design[arm, :, batch], data.batch_outcome[arm, batch]
@@ -128,14 +128,14 @@ class ArmPoints:
         kept = units.flip(0).argsort(descending=True, stable=True)[:MOST_CELLS]
         kept = (len(units) - 1 - kept).sort().values
         arm, mean, units, batch = (part[kept].cpu() for part in (arm, mean, units, batch))
-        return Cells(self.points[arm], self.is_level, mean, units, batch, within.cpu()), arm
+        return PlacedMeans(self.points[arm], self.is_level, mean, units, batch, within.cpu()), arm
 
 
 @dataclass(frozen=True, eq=False)
 class Surface:
     """A kernel with its sizes, as variances, and the cells that they were learned from."""
 
-    cells: Cells
+    cells: PlacedMeans
     lengths: Tensor  # (n_axes,)
     size: float
     own: float
@@ -223,7 +223,7 @@ class Surface:
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)  # The result outlives its caller, and Ax differentiates it.
-def learn_surface(cells: Cells) -> Surface:
+def learn_surface(cells: PlacedMeans) -> Surface:
     """The likeliest lengths and sizes. The search is on their logarithms, in standard units."""
     (n_cells, n_axes), (spread, between) = cells.points.shape, cells.spreads()
     outcome, typical_units = (cells.mean - cells.mean.mean()) / spread, float(cells.units.median())
