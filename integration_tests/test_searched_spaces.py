@@ -9,6 +9,7 @@ from ax.api.client import Client
 from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig, StorageConfig
 from ax.core import Data, ParameterConstraint, ParameterType, RangeParameter
 from ax.exceptions.core import UnsupportedError
+from ax.service.utils.best_point_mixin import BestPointMixin
 
 from ax_rho import BatchClient, InputError, Share, rho_strategy, top_two_strategy, uniform_strategy
 from integration_tests.helpers import choice, new_client, people, run
@@ -98,9 +99,12 @@ def test_means_alone_lead_to_the_top_whatever_the_level_does(strategy):
     for level in (0, -3, 2):
         shares = run_means(client, hill, 12, rng, level)
         assert len(shares) == 12 and min(shares.values()) > 0.1 / 13
-    best, said, _, _ = client.get_best_parameterization()
+    # Where Ax's `Orchestrator` and benchmarks get the best arm of batch trials from.
+    _, best, (said, _) = BestPointMixin._get_best_trial(
+        client._experiment, client._generation_strategy
+    )
     assert hill(best) > -0.1
-    assert said["y"][0] == pytest.approx(client.predict([best])[0]["y"][0])
+    assert said["y"] == pytest.approx(client.predict([best])[0]["y"][0])
     assert len(run_means(client, hill, -1, rng)) <= 32
 
 
@@ -254,7 +258,7 @@ def test_a_float_can_be_fixed_and_an_empty_polytope_is_refused():
     assert (tried["a"] == 0.123456).all() and abs(tried["b"] - 3).min() < 0.1
     with pytest.raises(UnsupportedError, match="outside the search space"):
         client.get_next_trials(1, {"a": 2.0})
-    with pytest.raises(InputError, match="No arm with .* meets the parameter constraints"):
+    with pytest.raises(InputError, match=r"No arm with .* meets the parameter constraints"):
         client.get_next_trials(1, {"a": 0.9})
     with pytest.raises(InputError, match="No arm meets the parameter constraints"):
         stock(PLANE, parameter_constraints=["a + b <= -1"]).get_next_trials(1)

@@ -21,6 +21,7 @@ SPREAD_POINTS = 160
 # In lengths: the steps of the climbers, and the distances of the points near the leaders.
 CLIMBING_STEPS, NEAR_STEPS = (0.3, 0.15, 0.08, 0.03, 0.01), (0.1, 0.25, 0.5)
 MOST_OPTIMISM = 2.0  # of a climber, in standard deviations
+PRECISE = 0.01  # Means with a smaller error, as a share of their spread, call for finer steps.
 # The error variance that the first points are laid out for, as a share of the surface's.
 DESIGN_ERROR = 0.25
 
@@ -110,7 +111,7 @@ class Search:
     def resolution(self) -> float:
         """Finer where means are precise. Near a peak, a loss grows as the square of the step."""
         surface = self.objectives[0].surface
-        return RESOLUTION * min(1.0, 3 * (surface.error**0.5 / surface.spread) ** 0.5)
+        return RESOLUTION * min(1.0, (surface.error**0.5 / surface.spread / PRECISE) ** 0.5)
 
     def _near(self, anchors: Tensor, steps: Sequence[float], n_points: int) -> Points:
         def some(values: Tensor) -> Tensor:
