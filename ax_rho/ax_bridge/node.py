@@ -408,5 +408,5 @@ def _one_arm(
         view = propose(snapshot, 1, fixed=fixed, pending=pending).view
         return view, view.arms.live.double(), {"propensity": 1.0}
     view = _with_fixed(snapshot, fixed)
-    call.plan = call.plan or plan_weights(view, batches_left)
+    call.plan = call.plan or plan_weights(view, batches_left, one_arm=True)
     return view, *draw_one_arm(view, call.plan, [*map(view.arms.index, pending)])

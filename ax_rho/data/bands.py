@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ax_rho.data.tables.frames import holds_numbers, kind_of, levels, numbers
+from ax_rho.data.tables.samples import FEWEST_PEOPLE
 
-FEWEST_PEOPLE = 10
 MINUTES_IN_A_DAY = 24 * 60
 _DIGITS = 15  # that a float holds
 
@@ -40,10 +40,10 @@ def cut_between(low: float, high: float, values: np.ndarray) -> float:
 
 
 def written(cut: float, *, is_date: bool = False) -> str:
-    """A cut with all its digits. A date's is in days since 1970, and is written to the minute."""
+    """A cut with all its digits. A date's is in days since 1970, and is written to the second."""
     if is_date:
-        moment = str(np.datetime64(round(cut * MINUTES_IN_A_DAY), "m"))
-        return moment.removesuffix("T00:00").replace("T", " ")
+        moment = str(np.datetime64(round(cut * MINUTES_IN_A_DAY * 60), "s"))
+        return moment.removesuffix(":00").removesuffix("T00:00").replace("T", " ")
     return f"{cut:,.{_DIGITS}g}" if abs(cut) >= 1e4 else f"{cut:.{_DIGITS}g}"
 
 
@@ -68,7 +68,7 @@ class Bands:
         """Up to `count` groups, and one of those with no value. `column` has a row a person."""
         name, kind = str(column.name), kind_of(column)
         if kind == "category" or column.nunique() <= count:
-            codes, found = levels(column, len(column), fold=not holds_numbers(column))
+            codes, found = levels(column, fold=not holds_numbers(column))
             size = np.bincount(codes)
             commonest = np.sort(np.argsort(-size, kind="stable")[: count + ("" in found)])
             return cls(name, tuple(found[i] for i in commonest if size[i] >= FEWEST_PEOPLE))
@@ -88,7 +88,7 @@ class Bands:
         """
         if self.cuts is not None:
             return self._stretches(column)
-        codes, found = levels(column, len(column), fold=not holds_numbers(column))
+        codes, found = levels(column, fold=not holds_numbers(column))
         place = {label: position for position, label in enumerate(self.labels)}
         positions = np.array([place.get(label, len(place)) for label in found], int)
         return positions[codes], [*self.labels, "(other)"]

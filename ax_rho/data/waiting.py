@@ -5,11 +5,15 @@ batch's outcomes of a metric count once all of them are in, or once that metric 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ax_rho.cache import Cache
 from ax_rho.data.batches import Batch, BatchPart
+from ax_rho.data.goals import Target
+from ax_rho.data.log import Log
 from ax_rho.data.observations import usable
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.derived import attached_inputs
 
 MOST_LISTED = 5
 LEFT_UNKNOWN = "left_unknown"  # a column of the log: `left_unknown` for each row's batch, as JSON
@@ -25,11 +29,14 @@ class Waiting:
     accepting_units: bool
 
     @property
-    def message(self) -> str:
+    def state(self) -> str:
         counts = " and ".join(f"{name!r} for {count:,}" for name, count in self.missing.items())
+        return f"Trial {self.trial_index} is waiting for {counts} of its {self.n_units:,} units."
+
+    @property
+    def message(self) -> str:
         return (
-            f"Trial {self.trial_index} is waiting for {counts} of its {self.n_units:,} units. "
-            f"Call attach_outcomes with the rest, or close_batch({self.trial_index}, "
+            f"{self.state} Call attach_outcomes with the rest, or close_batch({self.trial_index}, "
             "missing='zero') if they had none, or missing='unknown' if that cannot be told."
         )
 
@@ -82,6 +89,24 @@ def recounted(snapshot: Snapshot, batch: Batch) -> Batch:
     return batch if parts == batch.stored["pieces"] else batch.updated(pieces=parts)
 
 
+def as_arrived(log: Log, target: Target) -> Log | None:
+    """The batches since the last whose outcomes of `target` count, as if all that has come did.
+
+    None if nothing has. What is worked out from them is kept apart from the evidence that counts.
+    """
+    names, waiting = set(attached_inputs(log.derived, dict(target))), []
+    cache = log.cache.get("arrived", None, Cache)
+    for batch in reversed(log.batches):
+        come = [part for part in batch.parts if names <= set(part.attached_metrics)]
+        if come and all(names <= set(part.metrics) for part in come):
+            break
+        if come:
+            pieces = [part.stored | {"counted": part.attached_metrics} for part in batch.parts]
+            waiting.append(replace(batch, stored=batch.stored | {"pieces": pieces}, cache=cache))
+    batches = waiting[::-1]
+    return replace(log, batches=batches, all_batches=batches, cache=cache) if waiting else None
+
+
 def waiting_batches(snapshot: Snapshot, metrics: Collection[str] | None = None) -> list[Waiting]:
     """The batches that are waiting for any of `metrics`, by default for any metric at all."""
     found = []
@@ -96,8 +121,10 @@ def waiting_batches(snapshot: Snapshot, metrics: Collection[str] | None = None) 
     return found
 
 
-def waiting_note(snapshot: Snapshot, metrics: Collection[str] | None = None) -> str:
-    """`waiting_batches` in words; empty if there are none."""
+def waiting_note(
+    snapshot: Snapshot, metrics: Collection[str] | None = None, *, advice: bool = True
+) -> str:
+    """`waiting_batches` in words; empty if there are none. A report's reader needs no `advice`."""
     if not (waiting := waiting_batches(snapshot, metrics)):
         return ""
     first, *others = waiting
@@ -106,4 +133,6 @@ def waiting_note(snapshot: Snapshot, metrics: Collection[str] | None = None) -> 
         for batch in others[:MOST_LISTED]
     ]
     listed += [f"{len(others) - MOST_LISTED} more"] * (len(others) > MOST_LISTED)
-    return first.message + (f" Also waiting: {', '.join(listed)}." if listed else "")
+    shown = replace(first, missing={snapshot.shown(m): n for m, n in first.missing.items()})
+    words = first.message if advice else shown.state
+    return words + (f" Also waiting: {', '.join(listed)}." if listed else "")
