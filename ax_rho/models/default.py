@@ -20,6 +20,7 @@ from ax_rho.models.curves.basis import CurvedBasis, Curves
 from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
+from ax_rho.models.passing_arms import pooled_timeline
 from ax_rho.models.statistics import Statistics, in_periods
 
 codec.registered("Curves")(Curves)
@@ -56,7 +57,8 @@ def fit_in_time(
     if len(span) < 2:
         return LinearBelief(steady)
     cells = Cells.of(data, span, steady.mean, steady.noise_variance)
-    return LinearBelief.in_time(steady, timeline(cells, steady.batch_variance))
+    account = timeline if structure.points is None else pooled_timeline
+    return LinearBelief.in_time(steady, account(cells, steady.batch_variance))
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class PlacedMeans:
         return within, between
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ArmPoints:
     """Where the arms lie in the search space's cube."""
 
