@@ -97,7 +97,9 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
         (carries_over(snapshot, learned_part(snapshot, target)), CARRIES_OVER),
         *((True, words) for words in _caps(snapshot, dict(target))),
         (
-            waiting := waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target))),
+            waiting := waiting_note(
+                snapshot, attached_inputs(snapshot.derived, dict(target)), advice=False
+            ),
             waiting,
         ),
     ]
