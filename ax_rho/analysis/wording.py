@@ -71,7 +71,7 @@ def statuses(
 
     never_open = ~(sums.expected_square.isfinite() & (sums.units > 0)).any(0)
     reasons = [
-        (trusted & any_member(estimates.unseen), "closed to people whom the log does not name"),
+        (trusted & whole & any_member(estimates.unseen), "closed to people the log does not name"),
         (trusted & whole, OK),
         (trusted, UNEVEN),
         (~any_member(given), "never given"),
