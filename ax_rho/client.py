@@ -22,7 +22,7 @@ from ax_rho.analysis.effects import effects_table
 from ax_rho.analysis.export.write import export_recommendation
 from ax_rho.analysis.flat_log import log_parts, trial_summary, write_log
 from ax_rho.analysis.gain_curve import GainCurve, gain_curve
-from ax_rho.analysis.person_effects import person_effects
+from ax_rho.analysis.person_effects import arm_model, person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report.page import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
@@ -70,7 +70,7 @@ from ax_rho.decision.recommend import best_arms_table, best_parameterization, re
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 from ax_rho.inference.layouts import PoolsOption
-from ax_rho.models.as_botorch import ArmModel, arm_model
+from ax_rho.models.as_botorch import ArmModel
 
 
 def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:

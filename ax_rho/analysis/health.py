@@ -12,8 +12,8 @@ from ax_rho.analysis.winner import objective_estimates, winner_of
 from ax_rho.analysis.wording import arm_labels, format_number, labelled
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.arm_means import model_check
 from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS
+from ax_rho.inference.model_check import model_check
 from ax_rho.inference.tally import tally
 from ax_rho.inference.two_way import ratio
 from ax_rho.models.fitting import linear_belief, target_context
@@ -195,7 +195,7 @@ def tiny_propensities(snapshot: Snapshot) -> Finding:
 def model_against_design(snapshot: Snapshot) -> Finding:
     """The model's mean for each arm, against what the logged probabilities make of it."""
     objective, sign = snapshot.goals.objective, snapshot.goals.reporting_sign
-    if (found := model_check(snapshot, objective)) is None or np.isnan(found.p_value):
+    if (found := model_check(evidence_of(snapshot, objective))) is None:
         return Finding(
             pd.DataFrame(), HealthcheckStatus.INFO, "Needs outcomes, and from 2 to 1,024 arms."
         )

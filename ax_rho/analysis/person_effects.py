@@ -1,4 +1,4 @@
-"""Each person's predicted effect of each arm against a reference arm, with its error."""
+"""What the model expects of each person: each arm's effect, or the whole belief for BoTorch."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,10 +20,12 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.workers import is_dask
 from ax_rho.decision.decision import require_evidence
+from ax_rho.decision.person_means import InRatios, person_means
 from ax_rho.errors import InputError
 from ax_rho.inference.layouts import by_arm
+from ax_rho.models.as_botorch import ArmModel
 from ax_rho.models.belief import Belief, LinearBelief
-from ax_rho.models.fitting import belief
+from ax_rho.models.fitting import linear_belief
 
 # Another model's errors come from this many draws, which leaves them about 2% uncertain.
 N_DRAWS = 1024
@@ -40,15 +42,12 @@ def person_effects(
     reading = snapshot.features, "The people table", [UNIT_ID]
     table = Table.of(people, *reading) if is_dask(people) else None
     outline = select(people, *reading) if table is None else survey(snapshot, table).outline
-    fitted, encoding, seed = (
-        belief(evidence_of(snapshot, target)),
-        snapshot.encoding,
-        snapshot.salt("effects"),
-    )
+    fitted, encoding = person_means(snapshot, target), snapshot.encoding
+    seed = snapshot.salt("effects")
     # Labels that the experiment never saw move no prediction, as in `recommend`, but add doubt.
     view, device = snapshot.covering(outline), snapshot.settings.device
     wider = view.encoding if view.encoding.width > encoding.width else None
-    wider_fit = fitted if wider is None else belief(evidence_of(view, target))
+    wider_fit = fitted if wider is None else person_means(view, target)
     shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
     arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
 
@@ -72,21 +71,37 @@ def person_effects(
     return effects(outline) if table is None else table.mapped(effects).to_dask()
 
 
+def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
+    """See `BatchClient.get_model`."""
+    target = snapshot.goals.objective if metric is None else _observed(snapshot, metric)
+    beliefs = person_means(snapshot, target), linear_belief(evidence_of(snapshot, target))
+    return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)
+
+
+def _observed(snapshot: Snapshot, metric: str) -> Target:
+    observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
+    if metric not in observed:
+        raise InputError(f"metric {metric!r} is not one of those that are observed, {observed}.")
+    return target_of(metric)
+
+
 def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:
     """What to fit, and the factor that turns it into the metric as the user named it."""
     if metric is None or metric == objective_as_stated(snapshot)[0]:
         require_evidence(snapshot)
         return snapshot.goals.objective, snapshot.goals.reporting_sign
-    observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
-    if metric not in observed:
-        raise InputError(f"metric is {metric!r}; the metrics that are observed are {observed}.")
-    if not evidence_of(snapshot, target_of(metric)).exists:
+    if not evidence_of(snapshot, _observed(snapshot, metric)).exists:
         raise DataRequiredError(f"No outcome of {metric!r} counts yet.")
     return target_of(metric), 1.0
 
 
 def _variance(fitted: Belief, design: Tensor, base: int, seed: int) -> Tensor:
     """(n_people, n_arms) of each arm's difference from `base`. What the two share cancels."""
+    if isinstance(fitted, InRatios):
+        # var(s z - t w) = s t var(z - w) + (s - t) (s var(z) - t var(w))
+        s, apart = fitted.stretch(design), _variance(fitted.linear, design, base, seed)
+        t, own = s[:, base, None], s * fitted.linear.variance(design)
+        return (s * t * apart + (s - t) * (own - own[:, base, None])).clamp(min=0)
     if isinstance(fitted, LinearBelief):
         own, shared = fitted.posterior.own, fitted.posterior.shared
         apart = torch.cat([shared - shared[base], own[base].expand_as(own)], -1)

@@ -215,8 +215,7 @@ class SideBySide:
                 arms = self.best_arm(run, belief).expand(len(design))
             else:
                 people = self._people(design, len(design))
-                decision = Decision(view, view.goals.objective)
-                arms = decision.choose_by(belief.predict(people.design), people)
+                arms = Decision(view).choose_by(belief.predict(people.design), people)
             found.append(arms.cpu().numpy())
         return found
 

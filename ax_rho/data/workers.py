@@ -1,6 +1,5 @@
 """Runs our own functions on Dask workers. Dask is imported only when it is needed."""
 
-import io
 import pickle
 import secrets
 from collections.abc import Callable, Hashable, Sequence
@@ -10,15 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from ax_rho.cache import Cache
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Delayed = Any
 
-# Cache slots that hold summaries, not rows. With them, a worker can refit without reading.
-_SUMMARIES = {"model", "belief", "summary", "layout", "statistics", "pooled"}
-_SUMMARIES |= {"observed", "profile", "enrolled", "repeats", "correction"}
 _BUCKET, _INDEX = "ax_rho bucket", "ax_rho index"
 _in_task = ContextVar("in_task", default=False)
 
@@ -27,26 +21,15 @@ def is_dask(table: object) -> bool:
     return hasattr(table, "__dask_graph__")
 
 
-def shipped(function: Callable[..., Any], *, summaries: bool = False) -> Callable[..., Delayed]:
-    """`function` as a maker of tasks. It is sent once, with all it refers to but the cache's rows.
+def shipped(function: Callable[..., Any]) -> Callable[..., Delayed]:
+    """`function` as a maker of tasks. It is sent once, with all it refers to but the caches.
 
     Each task unpickles a copy of its own, so tasks share nothing and leave nothing behind.
     """
     import cloudpickle
     import dask
 
-    def is_kept(slot: Hashable) -> bool:
-        return summaries and (slot[0] if isinstance(slot, tuple) else slot) in _SUMMARIES
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if not isinstance(value, Cache):
-                return super().reducer_override(value)
-            return Cache, (), {"_slots": {s: v for s, v in value._slots.items() if is_kept(s)}}
-
-    buffer = io.BytesIO()
-    Pickler(buffer).dump(function)
-    parcel = dask.delayed(buffer.getvalue(), name=f"ax-rho-{secrets.token_hex(8)}")
+    parcel = dask.delayed(cloudpickle.dumps(function), name=f"ax-rho-{secrets.token_hex(8)}")
     return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
 
 

@@ -21,11 +21,14 @@ from ax_rho.data.people import People
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.waiting import waiting_note
-from ax_rho.decision.arm_means import ArmMeans, arm_means
+from ax_rho.decision.arm_means import ArmMeans, arm_means, linear_means
 from ax_rho.decision.best_within import Within, best_within, greedy
+from ax_rho.decision.bounds import guardrails_of
+from ax_rho.decision.person_means import person_means
+from ax_rho.decision.ratios import ValueOf, steepest_values, terms_of
 from ax_rho.decision.regret import chance_best
 from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
-from ax_rho.decision.within import Standing, affordable_arms, fit_for, search, standings
+from ax_rho.decision.within import Standing, affordable_arms, fit_for, standings
 from ax_rho.limits.draw import draw
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import InfeasibleLimits
@@ -34,24 +37,22 @@ from ax_rho.models.belief import Belief
 from ax_rho.models.fitting import belief
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
-ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value under each arm
 
 
-def require_evidence(snapshot: Snapshot, objective: Target | None = None) -> None:
+def require_evidence(snapshot: Snapshot) -> None:
     """Refuse to decide before any outcome of the objective counts."""
-    objective = objective or snapshot.goals.objective
-    if not evidence_of(snapshot, objective).exists:
-        why = waiting_note(snapshot, [name for name, _ in objective])
+    if not evidence_of(snapshot, snapshot.goals.objective).exists:
+        why = waiting_note(snapshot, [name for name, _ in snapshot.goals.objective])
         raise DataRequiredError(
             f"There is no evidence yet. {why or 'No outcome of the objective is attached.'}"
         )
 
 
 @once
-def decide(snapshot: Snapshot, objective: Target | None = None) -> "Decision":
-    """The decision for a weighted sum of metrics; by default, for the experiment's objective."""
-    require_evidence(snapshot, objective)
-    return Decision(snapshot, objective or snapshot.goals.objective)
+def decide(snapshot: Snapshot) -> "Decision":
+    """The experiment's decision, which all the parts of one verb share."""
+    require_evidence(snapshot)
+    return Decision(snapshot)
 
 
 @dataclass(frozen=True)
@@ -78,35 +79,38 @@ class Rollout:
 class Decision:
     """What to roll out, given all that is known. Each part is worked out when it is first read.
 
-    Arms are positions in the snapshot's, and larger values of the `objective` are better.
+    Arms are positions in the snapshot's, and larger values of the objective are better.
 
     Attributes:
         snapshot: The experiment.
-        objective: What is to be made large.
         uses_features: If not, everyone is valued at the arms' overall means.
-        logged: The log's bounds, for Dask workers, who cannot read it.
+        checked: For Dask's workers, who cannot read the log: the guardrails as it showed them for
+            the choice among a sample of the people. Empty if it confirmed no choice.
     """
 
     snapshot: Snapshot
-    objective: Target
     uses_features: bool = True
-    logged: Sequence[Guardrail] | None = None
+    checked: Sequence[Guardrail] | None = None
 
     # One arm for everyone
 
     @cached_property
     def means(self) -> ArmMeans:
         """The objective's, if the whole target population got each arm from now on."""
-        return arm_means(self.snapshot, self.objective)
+        return arm_means(self.snapshot, self.snapshot.goals.objective)
 
     def predictions(self, metrics: Iterable[str] | None = None) -> Predictions:
         """The same for each metric that is known or has data."""
         return predictions(self.snapshot, metrics)
 
     @cached_property
+    def guardrails(self) -> Sequence[Guardrail]:
+        return self.checked or guardrails_of(self.snapshot)
+
+    @cached_property
     def standings(self) -> list[Standing]:
         """How each arm stands with each guardrail."""
-        return standings(self.snapshot)
+        return standings(self.snapshot, self.guardrails)
 
     @cached_property
     def candidates(self) -> Tensor:
@@ -180,7 +184,7 @@ class Decision:
     @cached_property
     def belief(self) -> Belief:
         """The objective for any person under every arm."""
-        return belief(evidence_of(self.snapshot, self.objective))
+        return person_means(self.snapshot, self.snapshot.goals.objective)
 
     @cached_property
     def blind(self) -> "Decision":
@@ -196,7 +200,24 @@ class Decision:
     @cached_property
     def value_of(self) -> ValueOf:
         """What is maximised: from a design to (n_people, n_arms)."""
-        return self.belief.predict if self.is_personal else for_everyone(self.means.mean)
+        snapshot, objective = self.snapshot, self.snapshot.goals.objective
+        can_mix = snapshot.settings.goal == "policy" and snapshot.goals.constraints
+        if not (self.is_personal or can_mix):
+            return for_everyone(self.means.mean)
+
+        def modelled(target: Target) -> ValueOf:
+            if self.is_personal:
+                return belief(evidence_of(snapshot, target)).predict
+            return for_everyone(linear_means(snapshot, target).mean)
+
+        if not (terms := terms_of(snapshot, objective)):
+            return modelled(objective)
+        people, _ = target_population(snapshot, None)
+
+        def best_for(value_of: ValueOf) -> Tensor:
+            return self._rollout(people, value_of).probabilities
+
+        return steepest_values(terms, modelled(objective), modelled, people, best_for)
 
     def choose(
         self, people: People, order: Tensor | None = None, values: Tensor | None = None
@@ -230,7 +251,7 @@ class Decision:
         """As `choose`, for any `values`. By `value_of`, guardrails are checked on logged units."""
         if not self.snapshot.goals.constraints:
             return greedy(values, people)
-        if (best := search(self.snapshot, values, people, value_of, self.logged)) is None:
+        if (best := self._search(people, value_of, values)) is None:
             return self._last_resort(people).choose(people)
         if best.balanced is None:
             return best.probabilities.argmax(-1)
@@ -239,7 +260,7 @@ class Decision:
 
     def rule(self, people: People) -> FinalPolicy:
         """`choose` as a function of one person, with the limits priced on `people`."""
-        if isinstance(best := self._best_for(people), Within):
+        if isinstance(best := self._best_for(people, self.value_of), Within):
             return without_draws(self.value_of, best, people)
         if self.standings:
             self.warn_if_unshown(int(best.choose(people)[0]))
@@ -248,24 +269,34 @@ class Decision:
     def rollout(self, people: People | None = None) -> Rollout:
         """What `choose` does for `people`; by default, for the target population."""
         people = target_population(self.snapshot, None)[0] if people is None else people
-        if isinstance(best := self._best_for(people), Within):
+        return self._rollout(people, self.value_of)
+
+    def _rollout(self, people: People, value_of: ValueOf) -> Rollout:
+        if isinstance(best := self._best_for(people, value_of), Within):
             return Rollout(people, best.probabilities)
         arm = best.choose(people)
         given = torch.nn.functional.one_hot(arm, len(self.snapshot.arms)).to(people.design)
         return Rollout(people, given, self.unshown(int(arm[0])))
 
-    def _best_for(self, people: People) -> FinalPolicy | Within:
+    def _best_for(self, people: People, value_of: ValueOf) -> FinalPolicy | Within:
         if self.snapshot.settings.goal == "best_arm":
             return self._by_rank(people, self.ranking)
         if not self.snapshot.goals.constraints:
-            return FinalPolicy(self.value_of)
-        values = self.value_of(people.design)
-        found = search(self.snapshot, values, people, self.value_of, self.logged)
-        return found or self._last_resort(people)
+            return FinalPolicy(value_of)
+        return self._search(people, value_of) or self._last_resort(people)
+
+    def _search(
+        self, people: People, value_of: ValueOf | None, values: Tensor | None = None
+    ) -> Within | None:
+        if self.checked is not None and not self.checked:
+            return None
+        return best_within(self.snapshot, people, value_of, values, self.guardrails)
 
     def _last_resort(self, people: People) -> FinalPolicy:
         """Where no mix is shown to keep the guardrails, the best single arm that may be given."""
-        return self._by_rank(people, self.ranking[fit_for(self.snapshot, people)[self.ranking]])
+        return self._by_rank(
+            people, self.ranking[fit_for(self.snapshot, self.guardrails, people)[self.ranking]]
+        )
 
     def _by_rank(self, people: People, ranking: Tensor) -> FinalPolicy:
         """Each person gets the first arm of `ranking` that is open to them."""
@@ -279,18 +310,19 @@ class Decision:
 
     def for_workers(self, sample: Callable[[], People]) -> "Decision":
         """A copy that chooses without reading the log, for people like a `sample` of them."""
-        logged = None
+        checked = None
         if self.snapshot.settings.goal == "best_arm":
             self.warn_if_unshown(self.best_arm)
-        elif self.standings:
-            found = best_within(self.snapshot, people := sample(), self.value_of)
-            logged = [] if found is None else found.guardrails
-            if not logged:
+        elif self.guardrails:
+            found = self._search(people := sample(), self.value_of)
+            if found is None:
                 self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]))
-        ready = replace(self, logged=logged)
-        needs_ranking = self.standings or self.snapshot.settings.goal == "best_arm"
-        for part in ("belief", "value_of", *["ranking"] * bool(needs_ranking)):
-            getattr(ready, part)  # What has been read is kept, and so travels with the copy.
+            checked = found.guardrails if found else ()
+        parts = ["belief", "value_of", *["means"] * (not self.is_personal)]
+        parts += ["guardrails"] * (not checked)
+        parts += ["ranking"] * (checked is not None or self.snapshot.settings.goal == "best_arm")
+        ready = replace(self, checked=checked)
+        vars(ready).update({part: getattr(self, part) for part in parts})  # as if it had read them
         return ready
 
 

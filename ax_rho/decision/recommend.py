@@ -8,20 +8,16 @@ import torch
 from ax.api.types import TOutcome, TParameterization
 from torch import Tensor
 
-from ax_rho.data.evidence import evidence_of
 from ax_rho.data.people import People, PeopleReader, in_clusters
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import greedy
-from ax_rho.decision.decision import Decision, decide, require_evidence
-from ax_rho.decision.within import affordable_arms
+from ax_rho.decision.decision import Decision, decide
+from ax_rho.decision.person_means import person_means
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
-from ax_rho.models.fitting import belief
 from ax_rho.models.statistics import BLOCK_ROWS
-
-__all__ = ["affordable_arms", "require_evidence"]
 
 Wider = tuple[Encoding, Belief]
 
@@ -61,7 +57,7 @@ def with_new_labels(snapshot: Snapshot, frame: pd.DataFrame) -> Wider | None:
     view = snapshot.covering(frame)
     if view.encoding.width == snapshot.encoding.width:
         return None
-    return view.encoding, belief(evidence_of(view, view.goals.objective))
+    return view.encoding, person_means(view, view.goals.objective)
 
 
 def id_columns(snapshot: Snapshot) -> list[str]:

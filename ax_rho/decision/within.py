@@ -1,17 +1,15 @@
-"""How the arms stand with the constraints, and the search for the best choice within them."""
+"""How each arm stands with the constraints, if everyone gets it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ax_rho.data.goals import Constraint
-from ax_rho.data.log import once
 from ax_rho.data.people import People
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.best_within import Within, best_within
-from ax_rho.decision.bounds import budgets_of, guardrails_of
+from ax_rho.decision.bounds import budgets_of
 from ax_rho.limits.guardrails import Guardrail
 
 
@@ -40,13 +38,10 @@ def affordable_arms(snapshot: Snapshot, people: People) -> Tensor:
     return affordable
 
 
-@once
-def standings(snapshot: Snapshot) -> list[Standing]:
+def standings(snapshot: Snapshot, guardrails: Sequence[Guardrail]) -> list[Standing]:
     """One for each constraint on a learned metric."""
     learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
-    return [
-        _standing(snapshot, *pair) for pair in zip(learned, guardrails_of(snapshot), strict=True)
-    ]
+    return [_standing(snapshot, *pair) for pair in zip(learned, guardrails, strict=True)]
 
 
 def _standing(snapshot: Snapshot, constraint: Constraint, guardrail: Guardrail) -> Standing:
@@ -58,28 +53,11 @@ def _standing(snapshot: Snapshot, constraint: Constraint, guardrail: Guardrail) 
     return Standing(constraint, keeps, breaks)
 
 
-def search(
-    snapshot: Snapshot,
-    values: Tensor,
-    people: People,
-    value_of: Callable[[Tensor], Tensor] | None,
-    logged: Sequence[Guardrail] | None,
-) -> Within | None:
-    """The choice of highest `values` within the constraints; None if no guardrail is shown kept.
-
-    Raises:
-        InfeasibleLimits: If all constraints are on known metrics, and nothing meets them.
-    """
-    if logged is not None and not logged:  # No choice was confirmed for people like these.
-        return None
-    return best_within(snapshot, people, value_of, values, logged)
-
-
-def fit_for(snapshot: Snapshot, people: People) -> Tensor:
+def fit_for(snapshot: Snapshot, guardrails: Sequence[Guardrail], people: People) -> Tensor:
     """The arms (n_arms,) that suit these people too, who may be unlike the target population."""
     fit = affordable_arms(snapshot, people).cpu()
     is_control = torch.arange(len(fit)) == (snapshot.arms.status_quo or 0)
-    for guardrail in guardrails_of(snapshot):
+    for guardrail in guardrails:
         here = guardrail.for_all(
             guardrail.by_person(people.design), people.size / people.size.sum()
         )

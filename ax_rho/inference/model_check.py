@@ -1,12 +1,33 @@
-"""A model's belief of the arms' means, held to what the design says of them."""
+"""A model's belief of the arms' means, held to what the design says of them.
 
-from dataclasses import dataclass
+The fit is valid for whatever is no feature. But if the model is wrong about the features, and arms
+went to different kinds of people, its means are still biased. Its errors, weighted by one over
+their probabilities, show that bias whatever the model.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.evidence import Evidence
+from ax_rho.data.visits import related_keys
+from ax_rho.inference.estimator import estimate_in_parts, sum_batches
+from ax_rho.inference.exposure import arm_structure
+from ax_rho.inference.scores import Scores, score_arms
+from ax_rho.inference.sums import stack_sums
+from ax_rho.inference.two_way import ratio
 from ax_rho.linalg import identity_like
+from ax_rho.models.belief import LinearBelief
+from ax_rho.models.default import fit_in_time
+from ax_rho.models.fitting import linear_belief, target_context
+from ax_rho.models.posterior import Posterior
+from ax_rho.models.statistics import combine, summarise
 
+# The check costs the cube of the arms. With more than these, the model alone ranks them.
+MOST_CHECKED_ARMS = 1024
 # However sure a model is, its bias is weighed on a scale of at least this share of the design's
 # variance. A model that rules a difference out could otherwise never be contradicted about it.
 LEAST_DOUBT = 0.002
@@ -32,6 +53,87 @@ class Correction:
     shift: Tensor
     covariance: Tensor
     p_value: float
+
+
+def model_check(evidence: Evidence) -> Correction | None:
+    """What the design would change in the model's arm means; None if it has nothing to say."""
+    if not evidence.units or len(evidence.log.arms) > MOST_CHECKED_ARMS:
+        return None
+    own = replace(evidence, target=evidence.learned)
+    fitted = linear_belief(own).over_run()
+    context = target_context(evidence.log, fitted)
+    found = own.kept("check", lambda: _checked(own, fitted, context), given=context.tolist())
+    scale = evidence.scale
+    return found and Correction(scale * found.shift, scale**2 * found.covariance, found.p_value)
+
+
+def _checked(evidence: Evidence, fitted: LinearBelief, context: Tensor) -> Correction | None:
+    each_part, noise = _errors(evidence, fitted), fitted.posterior.noise_variance.cpu()
+    by_batch = sum_batches(each_part)[None]
+    sums = stack_sums([by_batch[label] for label in sorted(by_batch)])
+    # Units of low probability may not have been drawn, and yet an arm's mean lacks them.
+    drawn = ratio(sums.weight.square(), sums.weight_square)
+    units = drawn.minimum(ratio(sums.units.square(), sums.expected_square))
+    if len(related_keys(evidence.log)):
+        noise = noise * _design_effect(each_part, noise)
+    units = units * ((units > 0).sum(1, keepdim=True) > 1)  # An arm alone shows only the level.
+    if len(seen := units.any(0).nonzero()[:, 0]) < 2:
+        return None
+    mean, model = (
+        (fitted.posterior.mean @ context).cpu(),
+        fitted.posterior.covariance(context).cpu(),
+    )
+    design = _over_batches(
+        evidence, mean + ratio(sums.weighted_residual, sums.weight), units, noise
+    )
+    gap, among = design.mean[:, 0] - mean, (seen[:, None], seen)
+    covariance = design.covariance(mean.new_ones(1))
+    more_rows = bool(sums.units.sum() < sum(rows.n_rows for rows in evidence.batches))
+    found = correct_by_design(gap[seen], model[among], covariance[among], more_rows=more_rows)
+    # An arm that the design says nothing of keeps its place among the others.
+    shift = torch.full_like(mean, float(found.shift.mean())).index_put((seen,), found.shift)
+    doubt = torch.zeros_like(model).index_put(among, found.covariance)
+    return Correction(shift, doubt, found.p_value)
+
+
+def _over_batches(evidence: Evidence, means: Tensor, units: Tensor, noise: Tensor) -> Posterior:
+    """The default model of nothing but arms, given their `means` (n_batches, n_arms)."""
+    sums = []
+    for mean, size in zip(means, units, strict=True):
+        if len(arm := size.nonzero()[:, 0]):
+            ones = mean.new_ones(len(arm), 1)
+            sums.append(summarise(ones, arm, mean[arm], len(mean), size[arm], noise[arm]))
+    return fit_in_time(combine(sums), structure=arm_structure(evidence)).over_run().posterior
+
+
+def _design_effect(each_part: Callable, noise: Tensor) -> float:
+    """How many times clusters and returning people multiply the variance of an arm's mean."""
+    found = estimate_in_parts(each_part, noise.new_empty(0, len(noise)))[None]
+    factors = ratio(found.variance * found.cells.expected_units, noise)[found.trusted]
+    return max(1.0, float(factors.mean().nan_to_num(1.0)))
+
+
+def _errors(evidence: Evidence, fitted: LinearBelief) -> Callable[[Callable], list]:
+    """The outcomes less their predictions, scored by arm, as `estimate_in_parts` reads them."""
+    log, target, predict = evidence.log, evidence.target, replace(fitted, bounds=None).predict
+
+    def scored(blocks: Iterator[LoggedUnits]) -> Iterator[tuple[None, int, Scores]]:
+        for block in blocks:
+            logged = block.logged(target, torch.zeros_like(block.probabilities))
+            outcome = logged.outcome
+            if fitted.amounts is not None:  # One huge order must not swing the design either.
+                outcome = fitted.amounts(outcome.nan_to_num()) + 0 * outcome
+            error = outcome - predict(block.design).cpu().gather(1, block.arm[:, None])[:, 0]
+            # Arms are compared among those who could get them all, brought to everyone's level.
+            is_open = block.probabilities > 0
+            compared = error.where((is_open == is_open.any(0)).all(1), torch.nan)
+            compared = compared + (error.nanmean() - compared.nanmean())
+            yield None, block.trial_index, score_arms(replace(logged, outcome=compared))
+
+    labels = {rows.label for rows in evidence.units}
+    batches = [batch for batch in log.batches if batch.index in labels]
+
+    return lambda total: map_blocks(log, [target], lambda blocks: total(scored(blocks)), batches)
 
 
 def correct_by_design(

@@ -11,14 +11,9 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import to_linear_operator
 from torch import Tensor
 
-from ax_rho.data.evidence import evidence_of
-from ax_rho.data.goals import target_of
-from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.frames import select
-from ax_rho.errors import InputError
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
-from ax_rho.models.fitting import belief, linear_belief
 
 
 class ArmModel(Model):
@@ -73,13 +68,3 @@ class ArmModel(Model):
             covariance = covariance + torch.diag_embed(self.linear.posterior.noise_variance[arm])
         posterior = GPyTorchPosterior(MultivariateNormal(mean, to_linear_operator(covariance)))
         return posterior if posterior_transform is None else posterior_transform(posterior)
-
-
-def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
-    """See `BatchClient.get_model`."""
-    observed = [name for name in snapshot.experiment.metrics if name not in snapshot.known_metrics]
-    if metric is not None and metric not in observed:
-        raise InputError(f"{metric!r} is not one of {observed}.")
-    target = snapshot.goals.objective if metric is None else target_of(metric)
-    beliefs = belief(evidence_of(snapshot, target)), linear_belief(evidence_of(snapshot, target))
-    return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)

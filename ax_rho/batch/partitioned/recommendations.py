@@ -42,7 +42,6 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
         count_parts(found.n_rows, snapshot.encoding.width + len(snapshot.arms)),
         lambda _, frame: choose(frame),
         choose(table.empty),
-        summaries=True,
     ).to_dask()
 
 

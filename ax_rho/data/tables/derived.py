@@ -21,20 +21,23 @@ class Ratio:
 
     A ratio has no value for one unit, so models and limits are given `R + (numerator - R *
     denominator) / D`, with `R` the `point` and `D` the `scale`. Under any arm or mix of arms, the
-    mean of that is above `R` just when the ratio is.
+    mean of that is above `R` just when the ratio is. A batch's `season`, by which all its ratios
+    lie above the run's, is taken off first.
     """
 
     numerator: str
     denominator: str
     point: float = 0.0
     scale: float = 1.0
+    season: float = 0.0
 
     @property
     def inputs(self) -> tuple[str, ...]:
         return self.numerator, self.denominator
 
     def values(self, read: Read) -> np.ndarray:
-        return linearised(read(self.numerator), read(self.denominator), self.point, self.scale)
+        top, bottom = read(self.numerator), read(self.denominator)
+        return linearised(top, bottom, self.point + self.season, self.scale) - self.season
 
 
 def linearised(numerator: Array, denominator: Array, point: Any, scale: Any) -> Array:
