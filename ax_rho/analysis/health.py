@@ -118,8 +118,8 @@ def missing_outcomes(snapshot: Snapshot) -> Finding:
         return Finding(
             table,
             HealthcheckStatus.FAIL,
-            f"{worst.metric_name} is missing at a different rate for arm {worst.arm} than for the "
-            "others, which can bias every comparison.",
+            f"{snapshot.shown(worst.metric_name)} is missing at a different rate for arm "
+            f"{worst.arm} than for the others, which can bias every comparison.",
         )
     finished = [batch.index for batch in snapshot.batches if batch.trial.status.is_completed]
     closed = table[
@@ -155,9 +155,10 @@ def arms_alike(snapshot: Snapshot) -> Finding:
     return Finding(
         table,
         HealthcheckStatus.FAIL,
-        f"The people on arm {worst.arm} differ from the rest in {worst.feature}, by "
-        f"{worst.difference_in_sd:+.2f} standard deviations, more than the logged probabilities "
-        "explain. Check how arms were drawn, and who stayed, before trusting any result.",
+        f"The people on arm {worst.arm} differ from the rest in "
+        f"{snapshot.shown(worst.feature)}, by {worst.difference_in_sd:+.2f} standard deviations, "
+        "more than the logged probabilities explain. Check how arms were drawn, and who "
+        "stayed, before trusting any result.",
     )
 
 
@@ -191,8 +192,9 @@ def population_drift(snapshot: Snapshot) -> Finding:
     return Finding(
         table,
         HealthcheckStatus.WARNING,
-        f"In trial {worst.trial_index}, {worst.feature} moved by {worst.shift_in_sd:+.2f} standard "
-        "deviations. Results describe the units enrolled, and later ones may differ.",
+        f"In trial {worst.trial_index}, {snapshot.shown(worst.feature)} moved by "
+        f"{worst.shift_in_sd:+.2f} standard deviations. Results describe the units enrolled, and "
+        "later ones may differ.",
     )
 
 
@@ -257,7 +259,7 @@ def model_against_design(snapshot: Snapshot) -> Finding:
 
 
 def changing_effects(snapshot: Snapshot) -> Finding:
-    """Whether the arms' differences in the objective are the same in every batch."""
+    """Whether the model finds that the arms' effects have moved. A new mix of people is no move."""
     try:
         run = objective_estimates(snapshot)
     except NoOutcomes:
@@ -276,13 +278,14 @@ def changing_effects(snapshot: Snapshot) -> Finding:
         }
     )
     table = table[table["n_units"] > 0].reset_index(drop=True)
-    if not cells.changing:
+    if not linear_belief(evidence_of(snapshot, snapshot.goals.objective)).has_changed:
         return Finding(table, HealthcheckStatus.PASS, "The arms' effects show no sign of change.")
     winner, labels = winner_of(snapshot, run=run), arm_labels(snapshot)
+    metric = snapshot.shown(objective_as_stated(snapshot)[0])
     return Finding(
         table,
         HealthcheckStatus.WARNING,
-        f"The arms' effects on {objective_as_stated(snapshot)[0]} differ between batches. "
+        f"The arms' effects on {metric} differ between batches. "
         f"{labels[winner.run_leader]} led over the run, and {labels[winner.arm]} leads now. "
         "Effects are averages over the run, and what comes next may differ again.",
     )
@@ -299,7 +302,9 @@ def wild_values(snapshot: Snapshot) -> Finding:
     table["share"] = table["n_wild"] / sum(map(len, parts))
     if not total.any():
         return Finding(table, HealthcheckStatus.PASS, "No feature has a wild value.")
-    listed = ", ".join(f"{name} ({count:,})" for name, count in total[total > 0].head().items())
+    listed = ", ".join(
+        f"{snapshot.shown(name)} ({count:,})" for name, count in total[total > 0].head().items()
+    )
     return Finding(
         table,
         HealthcheckStatus.WARNING,

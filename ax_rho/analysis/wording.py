@@ -18,6 +18,7 @@ from ax_rho.data.tables.derived import Capped, attached_inputs
 from ax_rho.data.tables.frames import as_text
 from ax_rho.data.waiting import waiting_note
 from ax_rho.inference.estimator import Estimates
+from ax_rho.models.fitting import linear_belief
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
 CARRIES_OVER = "Last time's arm carries over, so these are the effects of keeping to an arm."
@@ -90,10 +91,11 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     logged, cells = {batch.index for batch in snapshot.batches}, estimates.cells
     unlogged = sum(s.n_rows for s in evidence_of(snapshot, target).batches if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
+    changed = cells.changing and linear_belief(evidence_of(snapshot, target)).has_changed
     sentences = [
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
-        (cells.changing, "Effects differ between batches; these are averages over all units."),
+        (changed, "Effects differ between batches; these are averages over all units."),
         (carries_over(snapshot, learned_part(snapshot, target)), CARRIES_OVER),
         *((True, words) for words in _caps(snapshot, dict(target))),
         (

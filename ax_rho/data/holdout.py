@@ -71,7 +71,8 @@ def steps_of(snapshot: Snapshot) -> list[Step]:
         for part in range(n_parts):
             # Their later rows are read only if there are enough to be worth a fit of their own.
             so_far = rows_before + observed[index] * part / n_parts
-            until = batches[-1].index if people_before > REFIT_GROWTH * so_far else index
+            is_worth_it = people_before > REFIT_GROWTH * so_far
+            until = batches[-1].index if is_worth_it else index - (part == 0)
             steps.append(Step(index, part, n_parts, size / n_parts, until, visits))
             people_before += size / n_parts
         rows_before += observed[index]
@@ -95,12 +96,11 @@ def split(block: LoggedUnits, steps: list[Step]) -> Iterator[tuple[int, LoggedUn
 def known_before(snapshot: Snapshot, step: Step) -> Snapshot:
     """A view with no outcome of anyone in `step` or later."""
     batches = [batch for batch in snapshot.batches if batch.index < step.trial_index]
-    if step.part or step.until > step.trial_index:
-        batches += [
-            _EarlierPeople(batch.trial, batch.stored, batch.cache, snapshot, step)
-            for batch in snapshot.batches
-            if step.trial_index <= batch.index <= step.until and batch.index in step.visits.n_alone
-        ]
+    batches += [
+        _EarlierPeople(batch.trial, batch.stored, batch.cache, snapshot, step)
+        for batch in snapshot.batches
+        if step.trial_index <= batch.index <= step.until and batch.index in step.visits.n_alone
+    ]
     trials = [trial for trial in snapshot.trials if trial.index < step.trial_index]
     return replace(snapshot, trials=trials, batches=batches)
 

@@ -8,7 +8,7 @@ import torch
 
 from ax_rho import InputError, real_strategy, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.data.blocks import Logged
-from ax_rho.inference.tests.logs import estimate_arms, tensor
+from ax_rho.inference.tests.logs import estimate_arms, level_for, tensor
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 
 FEATURES = ["x", "age", "region"]
@@ -94,7 +94,7 @@ def client():
 
 
 def test_effects_by_group_and_from_a_chosen_arm(client):
-    table = client.estimate_effects(metrics=["y"], by="x", reference="B", level=0.999)
+    table = client.estimate_effects(metrics=["y"], by="x", reference="B", level=level_for(10))
     table = table.sort_values(["x", "arm"])
     assert table["x"].tolist() == list("000111")
     assert holds(table, [-1, 0, 0, -1, 1, 0])
@@ -107,7 +107,7 @@ def test_the_always_valid_form_is_wider_and_a_minimised_winner_is_lowest(client)
     plain, always = client.estimate_effects(), client.estimate_effects(always_valid=True)
     ratio = (always["ci_high"] - always["ci_low"]) / (plain["ci_high"] - plain["ci_low"])
     assert ratio.between(1.4, 1.8).all()
-    winner = client.estimate_winner(level=0.999)
+    winner = client.estimate_winner(level=level_for(1))
     assert winner["arm"] == "A"
     assert winner["difference_low"] < -1 < winner["difference_high"] < 0
 

@@ -6,6 +6,7 @@ from ax_rho import InputError, rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.holdout import known_before, steps_of
+from ax_rho.inference.tests.logs import level_for
 from ax_rho.models.fitting import belief
 from integration_tests.helpers import by_arm, new_client, outcomes_for, people, run
 
@@ -26,7 +27,7 @@ def client():
 
 def test_personalising_is_found_to_help_and_a_tree_explains_it(client):
     before = client.recommend(people(9))
-    value = client.estimate_policy_value(tree_depth=1, level=0.999)
+    value = client.estimate_policy_value(tree_depth=1, level=level_for(3))
     assert value.helps
     assert value.verdict.startswith("Personalising helps.")
     table = value.table.set_index("policy")

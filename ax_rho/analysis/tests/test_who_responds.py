@@ -18,6 +18,7 @@ from ax_rho import (
     uniform_strategy,
 )
 from ax_rho.data.blocks import Logged
+from ax_rho.inference.tests.logs import level_for
 from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
 from integration_tests.helpers import new_client, outcomes_for, people, run
 
@@ -54,7 +55,7 @@ def test_effects_and_curve_find_the_truth_under_every_strategy(strategy):
     assert table["arm"].tolist() == ["B", "C"] * 50
     truth = effect(table.join(units["x"]))
     assert (abs(table["effect"] - truth) < 4 * table["sem"]).all() and table["sem"].max() < 0.3
-    curve = client.estimate_gain_curve(at=[0.25, 0.5], level=0.999)
+    curve = client.estimate_gain_curve(at=[0.25, 0.5], level=level_for(2 * 3))
     assert curve.helps
     assert curve.table["gain_low"].lt([0.75, 1.5]).all()
     assert curve.table["gain_high"].gt([0.75, 1.5]).all()

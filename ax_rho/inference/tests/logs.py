@@ -33,3 +33,8 @@ def estimate_arms(log):
 
 def coverage(ends, truth):
     return ((ends[0] <= truth) & (truth <= ends[1])).double().mean(0)
+
+
+def level_for(n_intervals):
+    """The level at which that many sound intervals all hold in 99 of 100 seeds."""
+    return 1 - 0.01 / n_intervals
