@@ -38,6 +38,7 @@ FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 # A refit waits until the units have grown by a share that rises with its cost, up to a cap.
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
+MORE_DOUBT = 3.0  # Tempering would hide the doubt that an unwatched arm has gathered.
 RECENT_BATCHES = 4  # On either side of the last fit, which waits only while nothing has moved.
 
 
@@ -95,7 +96,9 @@ def _sampling_state(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
     count = arms_to_open(rows, rows_per_arm, batch.n_units, batch.batches_left)
     live = batch.live.to(rows.arm.device)
     policy = vars(
-        sampling_policy(belief.posterior, belief.sampler["directions"], rows, count, live)
+        sampling_policy(
+            belief.for_exploring(MORE_DOUBT), belief.sampler["directions"], rows, count, live
+        )
     )
     return {
         **_fingerprint(batch, by_batch),
@@ -151,7 +154,7 @@ class Real:
     def plan_on_belief(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         """Tempered Thompson sampling from a model that is not low rank."""
         spread = tempered_spread(batch.batches_left)
-        exact = batch.belief.posterior
+        exact = batch.belief.for_exploring(MORE_DOUBT)
         exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
         return Plan(sampled_for(batch, exact, generator, coin=1.0), {"spread": spread})
 

@@ -158,7 +158,7 @@ class Rho:
     def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         if (plan := batch.foregone()) is not None:
             return plan
-        posterior, sample = batch.belief.posterior, batch.sample
+        posterior, sample = batch.belief.for_exploring(self.earn), batch.sample
         now, later = sample.units_now, sample.units_later
         sizes = [float(units.sum(-1).mean()) for units in (now, later)]
         noise = posterior.noise_variance / follow_up(*sizes, earn=self.earn)

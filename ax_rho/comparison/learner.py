@@ -50,10 +50,10 @@ def stacked(items: Sequence[Item]) -> Item:
 
 
 def stacked_beliefs(beliefs: Sequence[LinearBelief]) -> LinearBelief:
-    """One belief as it is, or the posteriors of several that have no basis."""
-    return (
-        beliefs[0] if len(beliefs) == 1 else LinearBelief(stacked([b.posterior for b in beliefs]))
-    )
+    """One belief as it is, or the posteriors and drifts of several that have no basis."""
+    if len(beliefs) == 1:
+        return beliefs[0]
+    return stacked([LinearBelief(b.posterior, drift=b.drift) for b in beliefs])
 
 
 def unstacked(item: Any, count: int) -> Sequence[Any]:

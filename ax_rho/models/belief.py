@@ -242,6 +242,16 @@ class LinearBelief:
             return self
         return replace(self, posterior=self.drift.ahead(self.posterior, batches), drift=None)
 
+    def for_exploring(self, more: float) -> Posterior:
+        """The posterior in which the doubt that time has added counts `more` times over again.
+
+        A plan that earns needs it: a rare large jump takes fewer units to find than a Gaussian of
+        the same variance would, and pays for longer.
+        """
+        if self.drift is None or more == 0:
+            return self.posterior
+        return self.posterior.widened(more * self.drift.effect_doubt)
+
     def of_amounts(self, amounts: Amounts | None) -> "LinearBelief":
         """For a fit to outcomes that `amounts` steadied: with the doubt that they hide."""
         if amounts is None:

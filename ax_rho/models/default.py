@@ -7,7 +7,7 @@ import torch
 
 from ax_rho.data.tables import codec
 from ax_rho.models.belief import LinearBelief, Observations, require_small
-from ax_rho.models.change import Cells, timeline
+from ax_rho.models.change import timeline
 from ax_rho.models.checkpoints import (
     amounts_of,
     bounds,
@@ -20,6 +20,7 @@ from ax_rho.models.curves.basis import CurvedBasis, Curves
 from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
+from ax_rho.models.moves import Cells
 from ax_rho.models.statistics import Statistics, in_periods
 
 codec.registered("Curves")(Curves)
@@ -35,21 +36,22 @@ def fit_in_time(
 ) -> LinearBelief:
     """The model of `hierarchical.fit`, with its `options`, in which the arms' levels may move.
 
-    Args:
-        data: Sums by arm and batch, oldest batch first, with any leading dimensions.
-        structure: The model's other terms.
-        past_batches: How many of the first batches come from another experiment.
+        Args:
+            data: Sums by arm and batch, oldest batch first, with any leading dimensions.
+            structure: The model's other terms.
+            past_batches: How many of the first batches come from another experiment.
 
-    Example:
-        >>> from ax_rho.models.statistics import combine, summarise
-        >>> arm, noise = torch.arange(400) % 2, torch.arange(400).double().sin()
-        >>> batches = [
-        ...     summarise(torch.ones(400, 1).double(), arm, noise + gain * arm, 2)
-        ...     for gain in (-1, -1, -1, -1, 1, 1)
-        ... ]
-        >>> fitted = fit_in_time(combine(batches))
-        >>> [round(float(b.posterior.mean.diff(dim=0)), 1) for b in (fitted.over_run(), fitted)]
-        [-0.3, 1.0]
+        Example:
+            >>> from ax_rho.models.moves import Cells
+    from ax_rho.models.statistics import combine, summarise
+            >>> arm, noise = torch.arange(400) % 2, torch.arange(400).double().sin()
+            >>> batches = [
+            ...     summarise(torch.ones(400, 1).double(), arm, noise + gain * arm, 2)
+            ...     for gain in (-1, -1, -1, -1, 1, 1)
+            ... ]
+            >>> fitted = fit_in_time(combine(batches))
+            >>> [round(float(b.posterior.mean.diff(dim=0)), 1) for b in (fitted.over_run(), fitted)]
+            [-0.3, 1.0]
     """
     data, span = in_periods(data, past_batches)
     steady = fit(data, structure=structure, past_batches=past_batches, **options)

@@ -7,6 +7,7 @@ Given the shared path the arms are independent, so the cost is linear in their n
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,14 +23,9 @@ class Law:
     wobbles: Tensor  # (..., n_periods)
 
     @cached_property
-    def lasting(self) -> Tensor:
-        """The covariance of the steps' sums, (..., n_periods, n_periods)."""
-        reached = self.steps.cumsum(-1)
-        return reached[..., None].minimum(reached[..., None, :])
-
-    @cached_property
     def covariance(self) -> Tensor:
-        return self.lasting + torch.diag_embed(self.wobbles)
+        reached = self.steps.cumsum(-1)
+        return reached[..., None].minimum(reached[..., None, :]) + torch.diag_embed(self.wobbles)
 
 
 @dataclass(frozen=True)
@@ -70,43 +66,45 @@ class Likelihood:
         return Likelihood(solved[..., :-1], solved[..., -1:], self.constant + (fit - log_det) / 2)
 
 
+class Levels(NamedTuple):
+    mean: Tensor  # (..., n_arms)
+    variance: Tensor  # (..., n_arms): apart from what is common
+    common_variance: Tensor  # (...,): that the shared path leaves in a mixture of the arms
+
+
 class Paths:
     """The posterior of the paths, from the arms' `cells` (..., n_arms) under the two laws."""
 
     def __init__(self, cells: Likelihood, own: Law, shared: Law) -> None:
-        self.own, self.shared = own, shared
+        self.own = own
         self.by_arm = cells.without(own.covariance)  # of the shared path
         self.together = self.by_arm.pooled()
         damping = shared.covariance @ self.together.precision + identity_like(shared.covariance)
         self.shared_covariance = torch.linalg.solve_ex(damping, shared.covariance).result
-        shared_mean = (self.shared_covariance @ self.together.score).unsqueeze(-3)
+        self.shared_mean = self.shared_covariance @ self.together.score
         # The log evidence's slope in each cell. Any variable's mean is its prior covariance with
         # the cells times this.
-        self.pull = self.by_arm.score - self.by_arm.precision @ shared_mean
+        self.pull = self.by_arm.score - self.by_arm.precision @ self.shared_mean.unsqueeze(-3)
 
-    def levels(self, own: Tensor, shared: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The posterior of `weights' path` for each arm, plus the shared path's counterpart.
+    def levels(self, own: Tensor, shared: Tensor, mixture: Tensor) -> Levels:
+        """The posterior of `own' path + shared' shared path` for each arm.
 
-        Args:
-            own: The covariance of the part of an arm's path that is meant.
-            shared: The weights (..., n_periods) on the shared path.
-            weights: The weights on each arm's path.
-
-        Returns:
-            The mean (..., n_arms); the variance given the shared path; the loadings on that path's
-            error, (..., n_arms, n_periods).
+        The weights `own` and `shared` are (..., n_periods), and `mixture` is (..., 1, n_arms).
         """
-        weights = weights[..., None, :, None]
-        with_cells = own @ weights
+        own, shared = own[..., None, :, None], shared[..., None, :]
+        with_cells = self.own.covariance @ own
         gain = self.by_arm.precision @ with_cells
-        variance = ((weights - gain) * with_cells).sum((-2, -1))
-        common = shared[..., None, :] @ self.shared_covariance @ self.together.score
-        mean = (with_cells * self.pull).sum((-2, -1)) + common[..., 0]
-        return mean, variance, shared[..., None, :] - gain[..., 0]
+        mean = (with_cells * self.pull).sum((-2, -1)) + (shared @ self.shared_mean)[..., 0]
+        loadings = shared - gain[..., 0]  # on the shared path's error
+        common = mixture @ loadings
+        apart, together = (
+            (x @ self.shared_covariance * x).sum(-1) for x in (loadings - common, common)
+        )
+        return Levels(mean, ((own - gain) * with_cells).sum((-2, -1)) + apart, together[..., 0])
 
-    def shared_variance(self, loadings: Tensor) -> Tensor:
-        """The variance (..., n) of `loadings` (..., n, n_periods) times the shared path."""
-        return (loadings @ self.shared_covariance * loadings).sum(-1)
+    def own_steps(self) -> Tensor:
+        """The posterior mean of each arm's steps: their variance times the later cells' pull."""
+        return self.own.steps * self.pull[..., 0].flip(-1).cumsum(-1).flip(-1)
 
     def step_terms(self) -> tuple[Tensor, Tensor, Tensor]:
         """What the data say of one more step into each period, in one arm.
@@ -122,4 +120,4 @@ class Paths:
         taken = left @ self.shared_covariance.unsqueeze(-3)
         precision = (left * (after.T - taken)).sum(-1)
         cross = (left - taken @ self.together.precision.unsqueeze(-3)) @ after
-        return (after.T @ self.pull)[..., 0], precision.clamp_min(0), cross
+        return (after.T @ self.pull)[..., 0], precision, cross

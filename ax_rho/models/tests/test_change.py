@@ -48,13 +48,11 @@ def test_the_paths_are_those_of_a_dense_gaussian():
     torch.testing.assert_close(evidence, with_signal.log_prob(values) - without.log_prob(values))
 
     last = torch.eye(4, dtype=F64)[-1]
-    mean, variance, loadings = paths.levels(own.covariance, last, last)
+    found = paths.levels(last, last, torch.zeros(1, 3, dtype=F64))
     gain = torch.linalg.solve(total, prior[seen][:, 3::4]).T
-    torch.testing.assert_close(mean, gain @ values)
-    torch.testing.assert_close(
-        variance.diag() + loadings @ paths.shared_covariance @ loadings.T,
-        prior[3::4, 3::4] - gain @ prior[seen][:, 3::4],
-    )
+    torch.testing.assert_close(found.mean, gain @ values)
+    covariance = prior[3::4, 3::4] - gain @ prior[seen][:, 3::4]
+    torch.testing.assert_close(found.variance, covariance.diagonal())
 
     score, information, cross = paths.step_terms()
     steps = torch.block_diag(*[torch.ones(4, 4, dtype=F64).tril()] * 3)[seen]
