@@ -72,7 +72,7 @@ class Observations:
         structure: The terms that the arms' parameters or the user's formula call for.
         prior: The prior that the user stated for this metric, if any.
         weight: What this metric is multiplied by in the objective; None if it is another one.
-        cautious: Whether the belief is for a guardrail, and should assume less of untried arms.
+        cautious: Always False; a guardrail takes its bound from the logged units.
         memory: What the allocator last kept, which may serve as a warm start.
         cache: For work that later fits of this metric can reuse. It may be emptied at any time.
     """

@@ -87,24 +87,25 @@ class Timeline:
     drift: Drift
 
 
-def timeline(cells: Cells, batch_variance: Tensor) -> Timeline:
-    """What the model makes of `cells`, from a fit whose batch effects have `batch_variance`.
+def timeline(cells: Cells) -> Timeline:
+    """What the model makes of a steady fit's `cells`.
 
-    The paths are estimated twice: under the learned laws, and under those of the steady fit. The
-    difference corrects that fit, so all that it knows of features and of like arms is kept.
+    The paths are estimated twice: as learned, and with the arms held still, as that fit holds them.
+    The difference corrects the fit, so all that it knows of features and of like arms is kept.
     """
     seen, own_gaps = Likelihood.of(cells.residual, cells.precision), cells.own_gaps
-    own_start, start = cells.start(cells.own_jump[..., None]), cells.start(cells.shared_jump)
-    batch_effects = Law(start, batch_variance[..., None].expand_as(start))
-    steady = Paths(seen, Law(own_start, 0 * own_start), batch_effects)
-    own, shared, effect_evidence, any_evidence = weigh_sizes(cells, steady.together)
+    own_start, start = cells.starts
+    still = Law(own_start, 0 * own_start)
+    sizes = weigh_sizes(cells, seen.without(still.covariance).pooled())
+    own, shared = sizes.own, sizes.shared
 
-    def with_jumps(own_jumps: Tensor, shared_jumps: Tensor) -> Paths:
-        by_arm = cells.law(own_gaps, *own[..., None, :].unbind(-1), own_jumps)
-        return Paths(seen, by_arm, cells.law(cells.gaps, *shared.unbind(-1), shared_jumps))
+    def moving(own_jumps: Tensor, shared_jumps: Tensor) -> Paths:
+        by_arm = cells.law(own_gaps, own[..., None, :], own_jumps)
+        return Paths(seen, by_arm, cells.law(cells.gaps, shared, shared_jumps))
 
-    own_jumps, shared_jumps, jump_evidence = weigh_jumps(cells, with_jumps(own_start, start))
-    paths = with_jumps(own_start + own_jumps, start + shared_jumps)
+    own_jumps, shared_jumps, jump_evidence = weigh_jumps(cells, moving(own_start, start))
+    paths = moving(own_start + own_jumps, start + shared_jumps)
+    steady = Paths(seen, still, cells.law(cells.gaps, sizes.shared_if_still, start + shared_jumps))
 
     run = cells.precision.sum(-2) / cells.precision.sum((-2, -1))[..., None]
     now, in_use = cells.span.isinf().to(run), cells.in_use
@@ -125,7 +126,7 @@ def timeline(cells: Cells, batch_variance: Tensor) -> Timeline:
         level_wobble=shared[..., 1],
         level_shift=(latest.mean - at_now.mean)[..., 0],
         level_doubt=(latest.common_variance - before.common_variance).clamp_min(0),
-        effect_evidence=effect_evidence.logaddexp(jump_evidence) - math.log(2),
-        any_evidence=any_evidence,
+        effect_evidence=sizes.effect_evidence.logaddexp(jump_evidence) - math.log(2),
+        any_evidence=sizes.any_evidence,
     )
     return Timeline(*corrections, drift)

@@ -21,6 +21,7 @@ from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
 from ax_rho.models.moves import Cells
+from ax_rho.models.passing_arms import pooled_timeline
 from ax_rho.models.statistics import Statistics, in_periods
 
 codec.registered("Curves")(Curves)
@@ -36,29 +37,29 @@ def fit_in_time(
 ) -> LinearBelief:
     """The model of `hierarchical.fit`, with its `options`, in which the arms' levels may move.
 
-        Args:
-            data: Sums by arm and batch, oldest batch first, with any leading dimensions.
-            structure: The model's other terms.
-            past_batches: How many of the first batches come from another experiment.
+    Args:
+        data: Sums by arm and batch, oldest batch first, with any leading dimensions.
+        structure: The model's other terms.
+        past_batches: How many of the first batches come from another experiment.
 
-        Example:
-            >>> from ax_rho.models.moves import Cells
-    from ax_rho.models.statistics import combine, summarise
-            >>> arm, noise = torch.arange(400) % 2, torch.arange(400).double().sin()
-            >>> batches = [
-            ...     summarise(torch.ones(400, 1).double(), arm, noise + gain * arm, 2)
-            ...     for gain in (-1, -1, -1, -1, 1, 1)
-            ... ]
-            >>> fitted = fit_in_time(combine(batches))
-            >>> [round(float(b.posterior.mean.diff(dim=0)), 1) for b in (fitted.over_run(), fitted)]
-            [-0.3, 1.0]
+    Example:
+        >>> from ax_rho.models.statistics import combine, summarise
+        >>> arm, noise = torch.arange(400) % 2, torch.arange(400).double().sin()
+        >>> batches = [
+        ...     summarise(torch.ones(400, 1).double(), arm, noise + gain * arm, 2)
+        ...     for gain in (-1, -1, -1, -1, 1, 1)
+        ... ]
+        >>> fitted = fit_in_time(combine(batches))
+        >>> [round(float(b.posterior.mean.diff(dim=0)), 1) for b in (fitted.over_run(), fitted)]
+        [-0.3, 1.0]
     """
     data, span = in_periods(data, past_batches)
     steady = fit(data, structure=structure, past_batches=past_batches, **options)
     if len(span) < 2:
         return LinearBelief(steady)
     cells = Cells.of(data, span, steady.mean, steady.noise_variance)
-    return LinearBelief.in_time(steady, timeline(cells, steady.batch_variance))
+    account = timeline if structure.points is None else pooled_timeline
+    return LinearBelief.in_time(steady, account(cells))
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,14 @@ class DefaultModel:
             return LinearModel().fit(observations, generator)
         require_small(observations.n_arms, observations.encoding.width)
         basis, structure = basis_of(observations), observations.structure
-        # A guardrail is a bound on the mean, large values and all.
-        amounts = None if observations.cautious else amounts_of(observations)
+        amounts = amounts_of(observations)
         if basis is not None:
             terms = (CurveTerms(c.width, c.shared_size, c.arm_size) for c in basis.curves)
             structure = replace(structure, curves=tuple(terms))
         statistics = statistics_of(observations, basis, amounts)
         sample_ahead(observations)
         fitted = fit_in_time(
-            statistics,
-            structure=structure,
-            past_batches=observations.n_past_batches,
-            cautious=observations.cautious,
+            statistics, structure=structure, past_batches=observations.n_past_batches
         )
         totals = statistics.gram[:, 0].sum(0) if basis else None
         seen = None if totals is None else totals / totals[0]

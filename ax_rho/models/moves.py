@@ -8,6 +8,7 @@ out, so doubt about a dropped arm grows.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,13 +80,27 @@ class Cells:
         """Each arm's share of the latest batch, (..., 1, n_arms)."""
         return _shares(self.precision[..., None, :, -2], -1)
 
-    def law(self, gaps: Tensor, step: Tensor, wobble: Tensor, jumps: Tensor) -> Law:
-        """A path's law for these variances (...,), and for `jumps` by period."""
-        return Law(step[..., None] * gaps + jumps, wobble[..., None] / self.span)
+    def law(self, gaps: Tensor, sizes: Tensor, jumps: Tensor) -> Law:
+        """A path's law, from the variances of a step and a wobble (..., 2), and of `jumps`."""
+        return Law(sizes[..., :1] * gaps + jumps, sizes[..., 1:] / self.span)
 
-    def start(self, size: Tensor) -> Tensor:
-        """`jumps` for a path that starts about `size` from the steady fit, and makes no other."""
-        return pad_to(size[..., None] ** 2, len(self.span))
+    @property
+    def repeated(self) -> Tensor:
+        """Each arm's precision outside the period in which it has most, (..., n_arms)."""
+        return self.precision.sum(-1) - self.precision.amax(-1)
+
+    @property
+    def starts(self) -> tuple[Tensor, Tensor]:
+        """`jumps` for the arms' paths and the shared one, if they make none after they start.
+
+        A path starts about a jump from the fit. An arm that was seen once is where the fit has it.
+        """
+        own = (
+            self.own_jump[..., None] ** 2 * self.repeated / self.precision.sum(-1).clamp_min(1e-300)
+        )
+        return pad_to(own[..., None], len(self.span)), pad_to(
+            self.shared_jump[..., None] ** 2, len(self.span)
+        )
 
 
 def _shares(weights: Tensor, axis: int | tuple[int, int]) -> Tensor:
@@ -118,15 +133,21 @@ def _grid(cells: Cells, largest: Tensor) -> Tensor:
     return pad(least[..., None] * ratio, (1, 0))
 
 
-def weigh_sizes(cells: Cells, still: Likelihood) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+class Sizes(NamedTuple):
+    """The squares of the posterior mean sizes of a step and of a wobble, (..., 2)."""
+
+    own: Tensor
+    shared: Tensor
+    shared_if_still: Tensor  # if the arms do not move
+    effect_evidence: Tensor  # (...,): the log Bayes factor for a move of the arms
+    any_evidence: Tensor  # (...,): and for any move
+
+
+def weigh_sizes(cells: Cells, still: Likelihood) -> Sizes:
     """Weigh every pair of a law for the arms' paths and a law for the shared one.
 
     The arms stay still, walk or wobble. The shared path may do both, and each is as likely as not.
     `still` is the likelihood of the shared path if the arms stay still.
-
-    Returns:
-        The squares of the posterior mean sizes (..., 2) of the arms' steps and wobbles; the same
-        for the shared path; and the log Bayes factors (...,) for a move of the arms, and for any.
     """
     like, sizes, none = cells.span, list(range(1, N_SIZES + 1)), [0] * N_SIZES
     own = _grid(cells, cells.own_jump)[
@@ -140,35 +161,33 @@ def weigh_sizes(cells: Cells, still: Likelihood) -> tuple[Tensor, Tensor, Tensor
     either = like.new_tensor([N_SIZES] + [1] * N_SIZES) / (2 * N_SIZES)
     prior = own_prior.outer(either.outer(either).flatten())
 
-    repeated = cells.precision.sum(-1) - cells.precision.amax(-1)
-    judged = repeated.argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS, None]
-    residual, precision, gaps = (
+    own_start, start = cells.starts
+    judged = cells.repeated.argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS, None]
+    residual, precision, gaps, own_start = (
         part.take_along_dim(judged, -2).unsqueeze(-3)
-        for part in (cells.residual, cells.precision, cells.own_gaps)
+        for part in (cells.residual, cells.precision, cells.own_gaps, own_start)
     )
-    start = cells.start(cells.own_jump[..., None, None])
-    laws = cells.law(gaps, *own.square().unsqueeze(-2).unbind(-1), start)
+    laws = cells.law(gaps, own.square().unsqueeze(-2), own_start)
     found = Likelihood.of(residual, precision).without(laws.covariance).pooled()
     # The arms that are not judged stay still under every law.
     pairs = zip(found.parts, still.parts, strict=True)
     by_law = Likelihood(
         *((part - part[..., :1, :, :] + rest.unsqueeze(-3)).unsqueeze(-3) for part, rest in pairs)
     )
-    laws = cells.law(
-        cells.gaps, *shared.square().unbind(-1), cells.start(cells.shared_jump[..., None])
-    )
+    laws = cells.law(cells.gaps, shared.square(), start.unsqueeze(-2))
     evidence = by_law.without(laws.covariance.unsqueeze(-4), constant_only=True).constant
     joint = evidence[..., 0, 0] + prior.log()
-    of_own, of_shared = joint.logsumexp(-1), joint.logsumexp(-2)
-    own, shared = (
-        (log_chance.softmax(-1)[..., None] * size).sum(-2).square()
-        for log_chance, size in ((of_own, own), (of_shared, shared))
-    )
-    return (
-        own,
-        shared,
-        _log_factor(of_own, own_prior),
-        _log_factor(joint.flatten(-2), prior.flatten()),
+    of_own = joint.logsumexp(-1)
+
+    def expected(log_chance: Tensor, sizes: Tensor) -> Tensor:
+        return (log_chance.softmax(-1)[..., None] * sizes).sum(-2).square()
+
+    return Sizes(
+        own=expected(of_own, own),
+        shared=expected(joint.logsumexp(-2), shared),
+        shared_if_still=expected(joint[..., 0, :], shared),
+        effect_evidence=_log_factor(of_own, own_prior),
+        any_evidence=_log_factor(joint.flatten(-2), prior.flatten()),
     )
 
 

@@ -24,7 +24,6 @@ def timeline_of(rows: Rows, mean: Tensor) -> Timeline | None:
     data = statistics_of(
         replace(rows, design=rows.design[:, :1], outcome=residual + level[rows.arm])
     )
-    within = rows.within_batches(residual)
-    noise, between = (rows.weight @ r.square() / rows.n_units for r in (within, residual - within))
+    noise = rows.weight @ rows.within_batches(residual).square() / rows.n_units
     noise = noise.maximum(LEAST_NOISE_SHARE * outcome_variance(data)).expand(rows.n_arms)
-    return timeline(Cells.of(*in_periods(data, rows.past_batches), level[:, None], noise), between)
+    return timeline(Cells.of(*in_periods(data, rows.past_batches), level[:, None], noise))
