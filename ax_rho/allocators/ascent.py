@@ -1,12 +1,13 @@
 """Mirror ascent on RHO's objective, for one problem or for many side by side."""
 
 import copy
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ax_rho.allocators.interface import with_floor
+from ax_rho.allocators.joint import JointLookahead
 from ax_rho.allocators.lookahead import Lookahead
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
@@ -16,7 +17,7 @@ from ax_rho.linalg import RepeatedRows, narrowed
 FIRST_STEP = 0.8
 GROWTH, RETREAT = 2.5, 0.3
 PROJECTION_TOLERANCE = 1e-5
-RESTART_ARMS, RESTART_TARGETS = 8, 4
+RESTART_ARMS = 8
 # Of problems solved together, the finished ones are set aside once this share is left.
 STILL_ACTIVE = 0.8
 
@@ -34,7 +35,7 @@ class PlanningProblem:
         design: Tensor,
         means: Tensor,
         units: Tensor,
-        lookahead: Lookahead,
+        lookahead: Lookahead | JointLookahead,
         feasible: FeasibleSet | None,
         floor: float,
         earnings_weight: float,
@@ -55,6 +56,7 @@ class PlanningProblem:
     def narrowed(self, rows: Tensor) -> Self:
         axes = dict(units=2, share=2, means=2, earnings=2, precision=3, least_gain=0)
         part = narrowed(self, rows, axes)
+        assert isinstance(self.lookahead, Lookahead)  # Only those are solved side by side.
         part.design, part.lookahead = self.design.narrowed(rows), self.lookahead.narrowed(rows)
         if isinstance(self.feasible, StackedLimits):
             part.feasible = self.feasible.narrowed(rows)
@@ -83,7 +85,7 @@ class PlanningProblem:
         """Move to `policy`, and return the softened objective there."""
         self.move_to(policy)
         gram = self.design.weighted_gram(self.probabilities * self.units)
-        self.outlook = self.lookahead(gram * self.precision)
+        self.outlook: Any = self.lookahead(gram * self.precision)
         self.earned = (self.probabilities * self.earnings).sum((-2, -1))
         return self.learning * self.outlook.soft_gain + self.earned
 
@@ -251,8 +253,7 @@ def best_climb(problem: PlanningProblem, max_steps: int, tolerance: float) -> tu
     start = problem.evaluate(policy)
     uniform_value, limits = problem.value(), copy.copy(problem.feasible)
     climb = _ascend(problem, policy, start, start, max_steps, tolerance)
-    n_targets, n_arms = problem.lookahead.gaps.shape[-2:]
-    if n_targets <= RESTART_TARGETS and 2 < n_arms <= RESTART_ARMS:
+    if problem.lookahead.restarts and 2 < problem.means.shape[-1] <= RESTART_ARMS:
         # Information is worth little until there is enough of it to change the decision, so
         # giving up on a small arm can beat the local optimum that keeps it.
         problem.feasible = limits  # Its prices then owe nothing to how long others climbed.

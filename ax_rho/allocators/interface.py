@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from ax_rho.allocators.contenders import Contenders
 from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.data.population import PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.data.settings import Goal
@@ -282,7 +283,9 @@ class NextBatch:
             return self.even_plan(**plan.diagnostics | {"stop_reason": "next to nothing to gain"})
         return replace(plan, policy=_EvenWhere(plan.policy, even)) if even.any() else plan
 
-    def measuring(self, plan: Plan, charges: Tensor | None = None) -> Plan:
+    def measuring(
+        self, plan: Plan, charges: Tensor | None = None, contenders: Contenders | None = None
+    ) -> Plan:
         """`plan`, with at least an even share for the status quo and for the leading other arm.
 
         The variance of a lift is the sum of one over each arm's share, so the winner's is then
@@ -290,7 +293,10 @@ class NextBatch:
         """
         if self.control is None:
             return plan
-        leader = self.sample.decision.leader(self.belief.posterior, besides=self.control)
+        if contenders is None:
+            leader = self.sample.decision.leader(self.belief.posterior, besides=self.control)
+        else:
+            leader = contenders.leader(besides=self.control)
         kept = torch.stack([torch.full_like(leader, self.control), leader], -1)
         return replace(plan, policy=MeasuringPolicy(plan.policy, kept, charges))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.roots import batch_effect, learned, own_root_after
+from ax_rho.allocators.stake import Stakes
 from ax_rho.linalg import RepeatedRows, narrowed, normal_draws
 from ax_rho.models.posterior import Posterior
 
@@ -23,6 +24,7 @@ LEAST_DRAWS = 16
 MOST_SCORES, FEWEST_DRAWS = 2_000_000, 8
 TARGETS_PER_DRAW = 32
 FEW_ARMS = 24
+RESTART_TARGETS = 4  # With more, the objective has no hollows worth a second climb.
 DOUBT_TARGETS = 64
 # The maximum is softened at this share of the spread between the leader and its nearest rival.
 # Softer is less noisy and more biased, so it eases off where each target has many draws.
@@ -39,6 +41,7 @@ class FinalChoice:
     weight: Tensor | None = None  # (..., n_targets), summing to one; None is equal
     offset: Tensor | None = None  # (..., n_targets, n_arms): minus prices; -inf bars an arm
     best_k: int = 1
+    stakes: Stakes | None = None  # where other metrics must be learned too
 
     def means(self, posterior: Posterior) -> Tensor:
         """Each target's expected outcome, net of prices, (..., n_targets, n_arms)."""
@@ -136,7 +139,8 @@ class Lookahead:
         affordable = max(FEWEST_DRAWS, MOST_SCORES // (padded * n_arms))
         pairs = LEAST_PAIRS << sum(n_arms <= most for most in DOUBLING_ARMS)
         self.half = min(max(LEAST_DRAWS, pairs // padded), affordable) // 2
-        self.share_of_spread = SOFTNESS if self.n_groups > 1 else SOFTNESS_WITH_MANY_DRAWS
+        self.on_sample, self.restarts = self.n_groups > 1, padded <= RESTART_TARGETS
+        self.share_of_spread = SOFTNESS if self.on_sample else SOFTNESS_WITH_MANY_DRAWS
         self.softness: Tensor | None = None
 
         self.pending_shifts: Tensor | None = None

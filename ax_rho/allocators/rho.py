@@ -5,7 +5,7 @@ from uniform keeps the plan a softmax of one: a small policy that applies to any
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.allocators.ascent import PROJECTION_TOLERANCE, PlanningProblem, best_climb
+from ax_rho.allocators.contenders import Contenders
 from ax_rho.allocators.few_columns import in_few_columns
 from ax_rho.allocators.interface import (
     NEGLIGIBLE_GAIN,
@@ -21,6 +22,7 @@ from ax_rho.allocators.interface import (
     SoftmaxPolicy,
     in_basis,
 )
+from ax_rho.allocators.joint import JointLookahead
 from ax_rho.allocators.lookahead import FinalChoice, Lookahead
 from ax_rho.allocators.roots import gram_root, standardised
 from ax_rho.data.tables import codec
@@ -69,7 +71,6 @@ def follow_up(batch_units: float, later_units: float, *, earn: float) -> float:
     return 1 + earn * max(0.0, (later_units / batch_units) ** 0.5 - 1)
 
 
-@torch.inference_mode()  # Planning is many small steps, and this trims the overhead of each.
 def solve(
     posterior: Posterior,
     design: Tensor,
@@ -80,6 +81,8 @@ def solve(
     floor: float = 0.0,
     feasible: FeasibleSet | None = None,
     pending: Tensor | None = None,
+    contenders: Contenders | None = None,
+    repeats: float = 1.0,
     earnings_weight: float = 0.0,
     max_steps: int = 40,
     negligible: float = NEGLIGIBLE_GAIN,
@@ -92,6 +95,8 @@ def solve(
         floor: The share assigned evenly, where there is no `feasible` set.
         feasible: Limits on the sampled units; with a leading axis, `StackedLimits`.
         pending: Gram matrices of units whose outcomes are on their way, (..., n_arms, p, p).
+        contenders: Those of a decision with `stakes`, to plan on all its metrics.
+        repeats: How many times over a unit's information counts.
         earnings_weight: Weight of the planned units' own mean outcome.
         negligible: A gain that does not matter, in standard errors of the closest margin.
     """
@@ -105,14 +110,21 @@ def solve(
     width = min(PLANNING_COLUMNS, math.isqrt(PLANNING_SIZE // n_arms))
     if n_arms * n_columns**2 > EXACT_SIZE and n_columns > 1.25 * width:
         columns, posterior, decision = in_few_columns(posterior, design, decision, width)
+        contenders = contenders and contenders.in_columns(columns, design)
         design = design @ columns
         if pending is not None:
             root = columns.mT.unsqueeze(-3) @ gram_root(pending)
             pending = root @ root.mT
+    # Each of several metrics has a noise of its own, which their look-ahead applies.
     noise = posterior.noise_variance
+    noise = (noise if contenders is None else torch.ones_like(noise)) / repeats
     pending = None if pending is None else pending / noise[..., None, None]
-    lookahead = Lookahead(posterior, decision, generator, pending)
-    on_sample, margin_sd = lookahead.n_groups > 1, decision.doubt(posterior)[0]
+    lookahead = (
+        Lookahead(posterior, decision, generator, pending)
+        if contenders is None
+        else JointLookahead(contenders, unit, pending)
+    )
+    on_sample, margin_sd = lookahead.on_sample, decision.doubt(posterior)[0]
     tolerance = TOLERANCE_ON_SAMPLE if on_sample else TOLERANCE
     least_gain = margin_sd * (negligible / 10 * on_sample * (1 - earnings_weight))
     problem = PlanningProblem(
@@ -161,9 +173,10 @@ class Rho:
         posterior, sample = batch.belief.posterior, batch.sample
         now, later = sample.units_now, sample.units_later
         sizes = [float(units.sum(-1).mean()) for units in (now, later)]
-        noise = posterior.noise_variance / follow_up(*sizes, earn=self.earn)
-        solution = solve(
-            replace(posterior, noise_variance=noise),
+        contenders = sample.decision.stakes and Contenders(sample.decision, generator)
+        # Planning is many small steps. Where none needs autograd, this trims their overhead.
+        solution = torch.inference_mode(contenders is None)(solve)(
+            posterior,
             sample.design,
             now + self.later_share * later,
             sample.decision,
@@ -171,6 +184,8 @@ class Rho:
             floor=sample.floor,
             feasible=sample.feasible,
             pending=sample.pending,
+            contenders=contenders,
+            repeats=follow_up(*sizes, earn=self.earn),
             earnings_weight=earnings_weight(*sizes, earn=self.earn),
             max_steps=self.max_steps,
             # Under `myopic`, each later batch would gain about as much again.
@@ -179,7 +194,7 @@ class Rho:
         plan = Plan(in_basis(solution.policy, batch.belief), _diagnostics(solution))
         if self.earn:
             return plan
-        plan = batch.measuring(plan, _charges(solution.policy, batch))
+        plan = batch.measuring(plan, _charges(solution.policy, batch), contenders)
         return batch.even_where(solution.is_negligible, plan)
 
 

@@ -7,6 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from ax_rho.allocators.contenders import Contenders
 from ax_rho.allocators.interface import (
     NEGLIGIBLE_GAIN,
     NextBatch,
@@ -332,6 +333,18 @@ def deconfounded_policy(
     return fixed_policy((coin * inside / best_k + (1 - coin) * doubt).log())
 
 
+def contending_policy(contenders: Contenders, coin: float, n_units: float) -> Policy:
+    """Top-Two sampling of what is best within the bounds, averaged over the weightings."""
+    if not contenders.stakes.mixes:
+        wins = contenders.wins.clamp_min(LEAST_CHANCE[torch.float64])
+        return fixed_policy(top_two(wins.log().log_softmax(-1), coin).exp().mean(0).log())
+    rules = contenders.policies[1]
+    errors = (rules - rules.mean(0)).movedim(0, -1)
+    rough = n_units * rules.shape[1] > MOST_PRECISE_SCORES
+    draws = rules[: ROUGH_DRAWS if rough else None].contiguous()
+    return TopTwoPolicy(rules.mean(0), errors @ errors.mT / len(rules), draws, coin, rough)
+
+
 @codec.registered("TopTwo")
 @dataclass(frozen=True, kw_only=True)
 class TopTwo:
@@ -351,7 +364,10 @@ class TopTwo:
         decision = sample.decision
         allowed = None if decision.offset is None else decision.offset.isfinite().any(-2)
         units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
-        if sample.goal == "policy" and units_differ:
+        contenders = decision.stakes and Contenders(decision, generator)
+        if contenders:
+            policy = in_basis(contending_policy(contenders, self.coin, batch.n_units), batch.belief)
+        elif sample.goal == "policy" and units_differ:
             policy = sampled_for(batch, posterior, generator, self.coin)
         else:
             policy = deconfounded_policy(
@@ -364,8 +380,9 @@ class TopTwo:
             )
         if self.coin == 1:  # Plain Thompson sampling is for earning.
             return Plan(policy)
-        plan = batch.measuring(Plan(policy))
-        if self.coin > 0.5:  # A coin that favours the leader asks for earnings too.
+        plan = batch.measuring(Plan(policy), contenders=contenders)
+        # A coin that favours the leader asks for earnings too; and `doubt` knows one metric only.
+        if self.coin > 0.5 or contenders:
             return plan
         margin_sd, most_gain = decision.doubt(posterior)
         return batch.even_where(most_gain <= NEGLIGIBLE_GAIN * margin_sd, plan)
