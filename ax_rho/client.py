@@ -66,11 +66,14 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import parquet
 from ax_rho.data.tables.derived import Capped, Ratio
 from ax_rho.data.workers import is_dask
+from ax_rho.decision.frontier import pareto_frontier
 from ax_rho.decision.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 from ax_rho.inference.layouts import PoolsOption
 from ax_rho.models.as_botorch import ArmModel, arm_model
+
+RAW_MEANS = "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
 
 
 def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:
@@ -746,12 +749,16 @@ class BatchClient(Client):
 
     # Deciding
 
-    def recommend(self, people: pd.DataFrame) -> pd.DataFrame:
+    def recommend(
+        self, people: pd.DataFrame, *, weights: Mapping[str, float] | None = None
+    ) -> pd.DataFrame:
         """The best arm for each person, within eligibility and the outcome constraints.
 
         Args:
             people: The strategy's features, and any columns that its limits name. With its
                 `cluster` column, the people of a cluster get one arm.
+            weights: With several objectives, what a unit of each is worth, as in
+                `{"margin": 1, "retention": 40}`. Their thresholds are then kept as constraints.
 
         Returns:
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
@@ -765,7 +772,8 @@ class BatchClient(Client):
             >>> client.recommend(new_people)["email"].mode()[0]
             'long'
         """
-        return (recommend_lazily if is_dask(people) else recommend)(self._snapshot(), people)
+        snapshot = self._snapshot().weighted(weights)
+        return (recommend_lazily if is_dask(people) else recommend)(snapshot, people)
 
     def export_recommendation(
         self,
@@ -773,6 +781,7 @@ class BatchClient(Client):
         *,
         people: pd.DataFrame | None = None,
         tree_depth: int | None = None,
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         """Write the policy behind `recommend`, to deploy without this package.
 
@@ -783,6 +792,7 @@ class BatchClient(Client):
             people: For ONNX, those on whom outcome constraints are priced. By default they are the
                 strategy's `target`, or else the units enrolled.
             tree_depth: For SQL, the most conditions on the way to an arm; by default 2.
+            weights: With several objectives, as in `recommend`.
 
         Raises:
             DataRequiredError: If there is no outcome yet.
@@ -794,7 +804,7 @@ class BatchClient(Client):
             >>> client.export_recommendation("policy.onnx")
             >>> client.export_recommendation("policy.sql", tree_depth=1)
         """
-        export_recommendation(self._snapshot(), filepath, people, tree_depth)
+        export_recommendation(self._snapshot().weighted(weights), filepath, people, tree_depth)
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
         """The best arms for everyone, among those that meet the constraints.
@@ -836,10 +846,34 @@ class BatchClient(Client):
             {'email': 'long'}
         """
         if not use_model_predictions:
-            raise UnsupportedError(
-                "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
-            )
+            raise UnsupportedError(RAW_MEANS)
         return best_parameterization(self._snapshot())
+
+    def get_pareto_frontier(
+        self, use_model_predictions: bool = True
+    ) -> list[tuple[TParameterization, TOutcome, int, str]]:
+        """With several objectives, the arms that no other is expected to beat in all of them.
+
+        Each keeps the constraints, and is expected to reach the objectives' thresholds.
+
+        Args:
+            use_model_predictions: Ax's argument. It must stay true.
+
+        Returns:
+            Each arm as `get_best_parameterization` gives one, from the best in the first objective.
+
+        Raises:
+            DataRequiredError: If no unit has outcomes of all the objectives yet.
+            UnsupportedError: If there is only one objective.
+
+        Example:
+            >>> client.configure_optimization(objective="visit, spend")
+            >>> client.get_pareto_frontier()[0][0]
+            {'email': 'long'}
+        """
+        if not use_model_predictions:
+            raise UnsupportedError(RAW_MEANS)
+        return pareto_frontier(self._snapshot())
 
     def get_model(self, metric: str | None = None) -> ArmModel:
         """The belief behind `recommend`, as a BoTorch `Model`.

@@ -152,6 +152,7 @@ class Rho:
     myopic: bool = False
     earn: float = 0.0
     max_steps: int = 40
+    plans_frontier: ClassVar[bool] = True
     needs_gaussian: ClassVar[bool] = True  # It must update the belief on outcomes yet to come.
 
     def __post_init__(self) -> None:

@@ -34,9 +34,20 @@ def standardised(posterior: Posterior) -> tuple[Posterior, Tensor]:
     """
     exponent = torch.frexp(posterior.noise_variance.amax(-1)).exponent // 2
     unit = exponent.to(posterior.mean).exp2()
-    roots = (root / unit[..., None, None, None] for root in (posterior.own, posterior.shared))
-    noise, batch = posterior.noise_variance / unit[..., None] ** 2, posterior.batch_variance
-    return Posterior(posterior.mean / unit[..., None, None], *roots, noise, batch / unit**2), unit
+    return scaled(posterior, 1 / unit), unit
+
+
+def scaled(posterior: Posterior, factor: Tensor | float) -> Posterior:
+    """The posterior of a multiple (...,) of the outcome."""
+    times = torch.as_tensor(factor, dtype=posterior.mean.dtype, device=posterior.mean.device)
+    own, shared = (
+        root * times[..., None, None, None] for root in (posterior.own, posterior.shared)
+    )
+    variances = (
+        posterior.noise_variance * times[..., None] ** 2,
+        posterior.batch_variance * times**2,
+    )
+    return Posterior(posterior.mean * times[..., None, None], own, shared, *variances)
 
 
 def batch_effect(posterior: Posterior) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -351,6 +352,7 @@ class TopTwo:
     """Gives the sampled best arm with probability `coin`, and otherwise its challenger."""
 
     coin: float = 0.5
+    plans_frontier: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.coin, Real) and 0 < self.coin <= 1):

@@ -357,7 +357,7 @@ def _with_fixed(snapshot: Snapshot, fixed: ObservationFeatures | None) -> Snapsh
 
 def _best_arm(snapshot: Snapshot) -> Any:
     """The best arm on the data before this batch, which is where Ax's own loops look for it."""
-    if not evidence_of(snapshot, snapshot.goals.objective).exists:
+    if snapshot.goals.several or not evidence_of(snapshot, snapshot.goals.objective).exists:
         return None
     try:
         best = decide(snapshot).best_arm

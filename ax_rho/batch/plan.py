@@ -25,6 +25,7 @@ from ax_rho.data.population import (
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.memory import require_memory
 from ax_rho.data.tables.rounding import Rounded, bits_for
+from ax_rho.decision.frontier import weighted_for_batch
 from ax_rho.decision.stakes import decision_to_improve
 from ax_rho.limits.budgets import Budget, batch_budgets, on_rows
 from ax_rho.limits.projection import FeasibleSet
@@ -194,8 +195,8 @@ class Planning:
 
     def next_batch(self) -> NextBatch:
         """What the allocator is given."""
-        snapshot = self.snapshot
-        check_size(snapshot)
+        check_size(self.snapshot)
+        snapshot = weighted_for_batch(self.snapshot)
         settings, objective = snapshot.settings, snapshot.goals.objective
         informed = evidence_of(snapshot, objective).exists
         if settings.prior is not None and not informed:

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -56,6 +56,7 @@ class Snapshot(Log):
     data: Data
     trials: Sequence[BaseTrial]
     plans: Sequence[PastPlan]
+    other_goals: Goals | None = field(default=None, kw_only=True)  # in place of the experiment's
 
     @classmethod
     def take(
@@ -123,7 +124,12 @@ class Snapshot(Log):
     @cached_property
     def goals(self) -> Goals:
         """Read on first use, since an experiment is set up before it has an objective."""
-        return Goals.of(self.experiment, self.settings, self.known_metrics, self.derived)
+        stated = self.experiment, self.settings, self.known_metrics, self.derived
+        return self.other_goals or Goals.of(*stated)
+
+    def weighted(self, weights: Mapping[str, float] | None) -> "Snapshot":
+        """A view whose one objective is a weighted sum of the several, within their thresholds."""
+        return self if weights is None else replace(self, other_goals=self.goals.weighted(weights))
 
     @cached_property
     def log(self) -> Log:

@@ -50,6 +50,8 @@ def require_evidence(snapshot: Snapshot, objective: Target | None = None) -> Non
 @once
 def decide(snapshot: Snapshot, objective: Target | None = None) -> "Decision":
     """The decision for a weighted sum of metrics; by default, for the experiment's objective."""
+    if objective is None:
+        snapshot.goals.require_one()
     require_evidence(snapshot, objective)
     return Decision(snapshot, objective or snapshot.goals.objective)
 

@@ -15,7 +15,7 @@ from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import greedy
-from ax_rho.decision.decision import Decision, decide, require_evidence
+from ax_rho.decision.decision import Decision, decide, predictions, require_evidence
 from ax_rho.decision.within import affordable_arms
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
 from ax_rho.models.fitting import belief
@@ -40,10 +40,15 @@ def best_parameterization(snapshot: Snapshot) -> tuple[TParameterization, TOutco
     """See `BatchClient.get_best_parameterization`."""
     decision = decide(snapshot)
     decision.warn_if_unshown(best := decision.best_arm)
-    name, found = snapshot.arms.names[best], decision.predictions()
-    outcome = {m: (float(mean[best]), float(var[best]) ** 0.5) for m, (mean, var) in found.items()}
+    return parameterization(snapshot, best)
+
+
+def parameterization(snapshot: Snapshot, arm: int) -> tuple[TParameterization, TOutcome, int, str]:
+    """An arm as Ax gives its best: parameters, each metric's mean and sem, last trial and name."""
+    name, found = snapshot.arms.names[arm], predictions(snapshot)
+    outcome = {m: (float(mean[arm]), float(var[arm]) ** 0.5) for m, (mean, var) in found.items()}
     trial = max((t.index for t in snapshot.trials if name in t.arms_by_name), default=-1)
-    return dict(snapshot.arms.parameters[best]), outcome, trial, name
+    return dict(snapshot.arms.parameters[arm]), outcome, trial, name
 
 
 def recommend(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:

@@ -5,19 +5,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import linprog
 
-from ax_rho.allocators.contenders import Contenders, priced
 from ax_rho.allocators.interface import NextBatch, PlanningSample
-from ax_rho.allocators.joint import JointLookahead
 from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.allocators.rho import Rho
 from ax_rho.allocators.stake import Stake, Stakes
 from ax_rho.allocators.tests.test_rho import ONE, independent
-from ax_rho.allocators.top_two import TopTwo
-from ax_rho.linalg import quadratic_form, weighted_gram
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.tests.reference import F64, normal, random_design, random_posterior, seeded
+from ax_rho.models.tests.reference import F64, seeded
 
 SIGMAS = 2.33
 
