@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from ax.adapter.torch import TorchAdapter
 from ax.api.configs import ChoiceParameterConfig
 from ax.core.data import Data
 from ax.core.generator_run import GeneratorRun
+from ax.core.observation import ObservationFeatures
 from ax.exceptions.core import OptimizationComplete
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.utils.common.random import with_rng_seed
@@ -25,6 +27,7 @@ from ax_rho.allocators.top_two import TopTwo
 from ax_rho.ax_bridge.node import BatchNode, generate_weights
 from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.client import BatchClient
+from ax_rho.comparison.hypervolume import frontier_of
 from ax_rho.comparison.problems.problem import OUTCOME, PARAMETER, Problem
 from ax_rho.comparison.rivals import Rival, best_plain_mean
 from ax_rho.comparison.truth import Truth, stream
@@ -62,10 +65,7 @@ def client_for(problem: Problem, strategy: GenerationStrategy, seed: int) -> Bat
     client.configure_experiment(parameters=[arms])
     if problem.status_quo is not None:
         client.set_status_quo({PARAMETER: problem.status_quo})
-    client.configure_optimization(
-        objective=f"-{OUTCOME}" if problem.minimize else OUTCOME,
-        outcome_constraints=[limit.expression for limit in problem.limits],
-    )
+    client.configure_optimization(problem.objective, problem.outcome_constraints)
     if not isinstance(strategy.current_node, BatchNode):
         # Left to its defaults, the client would keep the limits on behalf of Ax's own strategies.
         client.set_generation_strategy(uniform_strategy(protect=False))
@@ -142,11 +142,24 @@ class ThroughAx(Rival):
         with suppress(OptimizationComplete):
             if (best := self._generate()[0].best_arm_predictions) is not None:
                 return self._arms.get_loc(best[0].parameters[PARAMETER])
+        return best_plain_mean(self.problem, self._plain_means())
+
+    def frontier(self) -> list[int]:
+        if isinstance(self._strategy.current_node, BatchNode):
+            return [self._arms.get_loc(x[0][PARAMETER]) for x in self.client.get_pareto_frontier()]
+        with suppress(OptimizationComplete):
+            self._generate()  # Fits the last batch too.
+        if not isinstance(adapter := self._strategy.adapter, TorchAdapter):
+            return frontier_of(self.problem, self._plain_means())
+        means, _ = adapter.predict([ObservationFeatures({PARAMETER: arm}) for arm in self._arms])
+        return frontier_of(self.problem, pd.DataFrame(means))
+
+    def _plain_means(self) -> pd.DataFrame:
         experiment = self.client.experiment
         data, arms = experiment.lookup_data().df, experiment.arms_by_name
         place = data["arm_name"].map(lambda a: self._arms.get_loc(arms[a].parameters[PARAMETER]))
         by_arm = data.assign(total=data["mean"] * data["n"]).groupby([place, "metric_name"])
-        return best_plain_mean(self.problem, (by_arm["total"].sum() / by_arm["n"].sum()).unstack())
+        return (by_arm["total"].sum() / by_arm["n"].sum()).unstack()
 
 
 @contextmanager

@@ -55,7 +55,9 @@ HANDLED |= {"shares", "control_share", "capacity", "arms", "batch_size"}
 
 def supports(problem: Problem, strategy: GenerationStrategy, power: bool = False) -> bool:
     """Whether the fast path does all that the strategy asks. Ax's path reports any misuse."""
-    if (node := ax_path.sole_node(strategy)) is None or problem.has_late_outcomes:
+    if (node := ax_path.sole_node(strategy)) is None:
+        return False
+    if problem.has_late_outcomes or problem.objectives:
         return False
     settings, defaults = node.settings, Settings()
     model = chosen_model(settings.model, node.allocator)

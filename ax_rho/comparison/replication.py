@@ -16,6 +16,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.client import BatchClient
 from ax_rho.comparison.ax_path import ThroughAx, client_seed, judge_snapshot, quiet
+from ax_rho.comparison.hypervolume import hypervolume_loss
 from ax_rho.comparison.learner import Learner
 from ax_rho.comparison.problems.problem import (
     OUTCOME,
@@ -164,7 +165,8 @@ class Replication:
     def _finish_quickly(self) -> Self:
         """As `finish`, but without units where the strategy would not read them."""
         problem, player = self.problem, self._player
-        if isinstance(player, ThroughAx) and not player.reads_units and not problem.limits:
+        one_metric = not (problem.limits or problem.objectives)
+        if isinstance(player, ThroughAx) and not player.reads_units and one_metric:
             for _ in range(problem.batches * problem.by_totals):
                 self.truth.arrive()
                 with self._timed():
@@ -235,6 +237,22 @@ class Replication:
         """As a row of `batches`, for the finished run's recommendation."""
         return pd.Series(self.truth.true_means(self.truth.population, self.recommended)[1])
 
+    @cached_property
+    def frontier(self) -> list[str]:
+        """With several objectives, the arms that the finished run puts on the frontier."""
+        self.finish()
+        with quiet():
+            return [self.problem.arms[arm] for arm in self._player.frontier()]
+
+    def _frontier_scores(self) -> dict[str, float]:
+        arms = [self.problem.arms.index(name) for name in self.frontier]
+        return {
+            "replication": self.truth.index,
+            "hypervolume_loss": hypervolume_loss(self.problem, self.truth.by_arm, arms),
+            "violations": self.batches["broken"].mean(),
+            "seconds": self.seconds,
+        }
+
     def _shown(self) -> dict[str, float]:
         """Whether the results show a lift over the status quo: the winner's, and the best arm's."""
         end = "difference_high" if self.problem.minimize else "difference_low"
@@ -284,6 +302,11 @@ def run(
     power: bool,
 ) -> pd.DataFrame:
     """The scores of some replications, run one at a time."""
+    if problem.objectives:
+        if power:
+            raise InputError("power is about one objective, and this problem has several.")
+        runs = (Replication(problem, strategy, index, seed=seed) for index in replications)
+        return pd.DataFrame([each._frontier_scores() for each in runs])
     truths, own, extras = [], [], []
     for index in replications:
         each = Replication(problem, strategy, index, seed=seed)

@@ -20,6 +20,7 @@ METRICS = (
     "own_regret",
     "own_expected_regret",
     "own_right_pick",
+    "hypervolume_loss",
     "cumulative_regret",
     "violations",
     "own_violation",
@@ -62,6 +63,8 @@ class Comparison:
     @property
     def curves(self) -> pd.DataFrame:
         """Cumulative regret after each batch: `strategy`, `units`, `mean`, `sem`."""
+        if "curve" not in self.runs:
+            raise InputError("With several objectives there is no regret to add up.")
         steps = self.runs[["strategy", "units", "curve"]].explode(["units", "curve"])
         return _summarise(
             steps.astype({"units": int, "curve": float}), ["strategy", "units"], "curve"

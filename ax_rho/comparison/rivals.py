@@ -16,10 +16,11 @@ from ax.generation_strategy.generator_spec import GeneratorSpec
 from ax.generation_strategy.transition_criterion import MinTrials
 from ax.generators.torch.botorch_modular.acquisition import Acquisition
 from ax.storage.botorch_modular_registry import register_acquisition
-from botorch.acquisition.logei import qLogNoisyExpectedImprovement
 from torch import Tensor
 
+from ax_rho.comparison.hypervolume import frontier_of
 from ax_rho.comparison.problems.problem import OUTCOME, Problem, require_count
+from ax_rho.errors import InputError
 
 MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
 SOBOL_POINTS_PER_ARM = 8  # with one, a third of the arms would be missing from each batch
@@ -60,6 +61,10 @@ class Rival(ABC):
     def recommend(self, people: pd.DataFrame) -> np.ndarray:
         """An arm for each person. With `goal="best_arm"` it must be the same for all."""
 
+    def frontier(self) -> list[int]:
+        """With several objectives, in place of `recommend`: the arms thought to be unbeaten."""
+        raise InputError(f"{type(self).__name__} needs a method `frontier` for several objectives.")
+
 
 class EvenSplit(Rival):
     """A plain A/B test: equal shares throughout, and then the arm with the best plain mean.
@@ -88,9 +93,14 @@ class EvenSplit(Rival):
         self.seen.append((people, arms, outcomes))
 
     def recommend(self, people: pd.DataFrame) -> np.ndarray:
+        return np.full(len(people), best_plain_mean(self.problem, self._means()))
+
+    def frontier(self) -> list[int]:
+        return frontier_of(self.problem, self._means())
+
+    def _means(self) -> pd.DataFrame:
         _, arms, outcomes = zip(*self.seen, strict=True)
-        means = pd.concat(outcomes, ignore_index=True).groupby(np.concatenate(arms)).mean()
-        return np.full(len(people), best_plain_mean(self.problem, means))
+        return pd.concat(outcomes, ignore_index=True).groupby(np.concatenate(arms)).mean()
 
 
 def best_plain_mean(problem: Problem, means: pd.DataFrame) -> int:
@@ -156,7 +166,6 @@ def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
         min(max(2, math.ceil(n_arms / 3)), MOST_GP_ARMS),
         transforms=[MergeRepeatedMeasurements, *Mixed_transforms, *Y_trans],
         acquisition_class=RepeatingAcquisition,
-        botorch_acqf_class=qLogNoisyExpectedImprovement,
     )
     sobol = _node("sobol", Generators.SOBOL, SOBOL_POINTS_PER_ARM * n_arms, deduplicate=False)
     strategies = [

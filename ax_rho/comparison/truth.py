@@ -40,7 +40,8 @@ class Truth:
         self.population = self.world.population
         self.played: list[Played] = []
         self._feasible = problem.feasible_arms
-        self._limit_noise = [stream(seed, index, f"limit {x.metric}") for x in problem.limits]
+        self._others = problem.limits + problem.objectives  # the metrics beside the outcome
+        self._limit_noise = [stream(seed, index, f"limit {x.metric}") for x in self._others]
 
     def ids(self, batch: int) -> range:
         """Replications share no ids, so their arms are drawn apart even under one seed."""
@@ -64,7 +65,7 @@ class Truth:
     def play(self, arms: np.ndarray) -> Columns:
         """Each metric's values (n_units,), given the units' arms."""
         found = {OUTCOME: self.world.observe(arms)}
-        for limit, rng in zip(self.problem.limits, self._limit_noise, strict=True):
+        for limit, rng in zip(self._others, self._limit_noise, strict=True):
             means = self.units.means_of(limit)[np.arange(len(arms)), arms]
             found[limit.metric] = self.world.observe_limit(limit, means, rng)
         self._record(self.units, arms, found[OUTCOME])
@@ -101,7 +102,7 @@ class Truth:
     def true_means(self, units: Units, arms: np.ndarray) -> tuple[Columns, dict[str, float]]:
         """`Played.by_arm` and `Played.assigned` for these units on these arms."""
         problem, shares, rows = self.problem, units.shares, np.arange(len(arms))
-        means = {OUTCOME: units.means} | {x.metric: units.means_of(x) for x in problem.limits}
+        means = {OUTCOME: units.means} | {x.metric: units.means_of(x) for x in self._others}
         by_arm = {metric: shares @ values for metric, values in means.items()}
         assigned = {metric: shares @ values[rows, arms] for metric, values in means.items()}
         broken = any(
@@ -109,6 +110,12 @@ class Truth:
             for limit in problem.limits
         )
         return by_arm, assigned | {"broken": broken}
+
+    @property
+    def by_arm(self) -> pd.DataFrame:
+        """Each metric's true mean in the population, with a row for each arm."""
+        anyhow = np.zeros(len(self.population.means), int)
+        return pd.DataFrame(self.true_means(self.population, anyhow)[0])
 
     def gaps(self, means: np.ndarray) -> np.ndarray:
         """How far each arm falls short of the best one that meets the limits, (..., n_arms)."""

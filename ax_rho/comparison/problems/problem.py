@@ -190,6 +190,8 @@ class Problem(ABC):
         self.cluster = cluster
         self.status_quo: str | None = None
         self.limits: tuple[Limit, ...] = ()
+        self.objectives: tuple[Limit, ...] = ()
+        self.threshold = 0.0
         if len(set(self.arms)) != len(self.arms) or len(self.arms) < 2:
             raise InputError(f"A problem needs two or more distinct arms; found {self.arms}.")
         if self.goal not in ("policy", "best_arm"):
@@ -243,7 +245,7 @@ class Problem(ABC):
             >>> problem.with_limits(Limit("cost", [1, 3], "<=", 2)).feasible_arms.tolist()
             [True, False]
         """
-        taken = {*RESERVED, *self.features}
+        taken = {*RESERVED, *self.features, *(each.metric for each in self.objectives)}
         for limit in limits:
             if not isinstance(limit, Limit):
                 raise InputError(f"with_limits takes Limit objects, not {limit!r}.")
@@ -259,6 +261,46 @@ class Problem(ABC):
         if not limited.feasible_arms.any():
             raise InputError("No single arm meets every limit, so regret has no reference.")
         return limited
+
+    def with_objectives(self, *objectives: Limit, threshold: float) -> Self:
+        """A copy that has further objectives, and is scored by its loss of hypervolume.
+
+        Args:
+            objectives: A `Limit` for each, whose bound is its threshold. With ">=" more is
+                better, and with "<=" less.
+            threshold: The outcome's own.
+
+        Returns:
+            The copy.
+
+        Raises:
+            InputError: If an objective does not fit the problem, or no arm reaches them all.
+
+        Example:
+            >>> from ax_rho.comparison.problems import FixedArms
+            >>> problem = FixedArms([0.1, 0.2], batches=2, batch_size=50)
+            >>> problem.with_objectives(Limit("churn", [1, 3], "<=", 4), threshold=0).objective
+            'outcome, -churn'
+        """
+        several = copy.copy(self)
+        several.objectives = ()
+        several.with_limits(*self.limits, *objectives)  # They are checked as limits are.
+        several.objectives = objectives
+        several.threshold = float(require_numbers("threshold", threshold))
+        return several
+
+    @property
+    def objective(self) -> str:
+        """As Ax's expression."""
+        others = ("-" * (each.op == "<=") + each.metric for each in self.objectives)
+        return ", ".join(["-" * self.minimize + OUTCOME, *others])
+
+    @property
+    def outcome_constraints(self) -> list[str]:
+        """As Ax's expressions: the limits, and the thresholds of several objectives."""
+        own = [f"{OUTCOME} {'<=' if self.minimize else '>='} {self.threshold}"]
+        others = [each.expression for each in self.limits + self.objectives]
+        return others + own if self.objectives else others
 
     @property
     def options(self) -> dict[str, Any]:
