@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ax_rho.allocators.lookahead import FinalChoice
 from ax_rho.allocators.stake import Stake, Stakes, reach, weightings
-from ax_rho.linalg import pad_to, row_softmax
+from ax_rho.linalg import normal_draws, pad_to, row_softmax
 
 # A look-ahead costs the cube of the number of contenders.
 POLICIES, MOST_ARMS = 64, 96
@@ -88,12 +88,16 @@ class Contenders:
     def context(self) -> Tensor:
         return self.weight @ self.decision.targets
 
+    def _weightings(self, count: int) -> Tensor:
+        normal = normal_draws(count, len(self.stakes.objectives), self.generator)
+        return weightings(normal.T).to(self.context)
+
     @cached_property
     def wins(self) -> Tensor:
         """Each arm's chance to be the best that keeps the bounds, (n_weightings, n_arms)."""
         stakes, n_objectives = self.stakes, len(self.stakes.objectives)
-        directions = weightings(WEIGHTINGS if n_objectives > 1 else 1, n_objectives, self.generator)
-        directions = directions.to(self.context).repeat_interleave(WORLDS // len(directions), 0)
+        directions = self._weightings(WEIGHTINGS if n_objectives > 1 else 1)
+        directions = directions.repeat_interleave(each := WORLDS // len(directions), 0)
         drawn = [stake.by_arm(self.context, WORLDS, self.generator) for stake in stakes.all]
         wins = 1e-300 + directions.new_zeros(len(directions), len(stakes.single))
         for spread, counts in FAR_WORLDS:
@@ -103,7 +107,7 @@ class Contenders:
                 score = score.where(room >= 0, -math.inf)
             best, winner = score.max(-1, keepdim=True)
             wins.scatter_add_(-1, winner, counts * (best > 0).to(wins))
-        wins = wins.view(WEIGHTINGS if n_objectives > 1 else 1, -1, wins.shape[-1]).sum(1)
+        wins = wins.unflatten(0, (-1, each)).sum(1)
         return wins * stakes.single
 
     @cached_property
@@ -111,7 +115,7 @@ class Contenders:
         """The best policy in each world: its probabilities (n_worlds, n_targets, n_arms), and
         the coefficients (n_worlds, n_arms, n_columns) of the scores by which it picks."""
         stakes, targets, generator = self.stakes, self.decision.targets, self.generator
-        directions = weightings(POLICIES, len(stakes.objectives), generator).to(targets)
+        directions = self._weightings(POLICIES)
         rules = torch.stack(
             [
                 pad_to(stake.coefficients(POLICIES, generator), targets.shape[-1])

@@ -2,9 +2,11 @@
 
 More data move every metric's mean, and shrink the margin that a guardrail's bound needs. With one
 objective the worth is that of the best contender that clears its bounds; with several, it is the
-hypervolume of those that do. The metrics' errors are taken to be independent.
+hypervolume of those that do, less that of true frontier arms which would be left off the list.
+The metrics' errors are taken to be independent.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,12 +15,15 @@ from torch import Tensor
 from ax_rho.allocators.contenders import Contenders
 from ax_rho.allocators.roots import batch_effect, learned
 from ax_rho.allocators.stake import Stake, above_worst, reach, weightings
-from ax_rho.linalg import normal_draws, pad_to
+from ax_rho.linalg import identity_like, normal_draws, pad_to
 
 # Pairs of opposite draws of the future.
-FUTURES = 256
+FUTURES = 512
 # A bound is cleared gradually, over this many standard errors, so that the worth has a slope.
 RAMP = 0.2
+# What a true frontier arm that is left off the list costs, against choosing from the list wrongly.
+# After an even split the second loss is about this many times the first, so both then count alike.
+OMISSION = 4.0
 # Directions with less than this share of the largest variance are left out, as rounding.
 LEAST_VARIANCE = 1e-10
 
@@ -28,6 +33,8 @@ class _Forecast:
 
     The change is in a few standard normal factors, and has covariance `I - what is left of them`.
     """
+
+    draws: Tensor  # (n_futures / 2, n_factors), standard normal
 
     def __init__(self, stake: Stake, contenders: Contenders) -> None:
         posterior, chosen = stake.posterior, contenders.probabilities * contenders.weight[:, None]
@@ -44,7 +51,7 @@ class _Forecast:
         self.exposure = torch.einsum("nr,nap->apr", vectors / sd, exposure)
 
         mean, variance = (exposure * posterior.mean).sum((1, 2)), self.loadings.square().sum(1)
-        if stake.by_person is not None:
+        if stake.by_person is not None and contenders.stakes.mixes:
             mean = mean + (chosen * stake.by_person).sum((1, 2))
         mean = above_worst(mean, variance) if stake.threshold is None else mean - stake.threshold
         self.unit = (mean.clamp_min(0) + variance.sqrt()).max().clamp_min(1e-300)
@@ -54,8 +61,8 @@ class _Forecast:
         self.shared = torch.cat([posterior.shared, batch_effect(posterior)], -1)
         self.precision = posterior.noise_variance.reciprocal()[:, None, None]
 
-    def update(self, gram: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Draws of the final means (n_futures, n_contenders), and their final variance."""
+    def left_after(self, gram: Tensor) -> Tensor:
+        """The factors' covariance once units with these Gram matrices are in."""
         posterior, exposure = self.posterior, self.exposure
         information = gram[:, : self.width, : self.width] * self.precision
         after = learned(posterior.own, self.shared, information)
@@ -63,37 +70,26 @@ class _Forecast:
         effect = posterior.batch_variance.sqrt() * after.factor_root[-1]
         shared = (after.shared.mT @ exposure).sum(0) - effect[:, None] * exposure[:, 0].sum(0)
         own = after.own @ exposure
-        self.pull = own + after.shared @ shared  # the factors' covariance with the coefficients
+        self.pull = own + after.shared @ shared  # the coefficients' covariance with the factors
         left = exposure.flatten(0, 1).T @ own.flatten(0, 1) + shared.T @ shared
-        values, self.axes = torch.linalg.eigh(left)
-        self.roots = (1 - values).clamp(LEAST_VARIANCE, 1).sqrt()
-        # The symmetric root moves smoothly with the plan, so that fixed draws compare plans well.
-        self.draws, turned = draws, self.loadings @ self.axes
-        moves = draws @ (self.axes * self.roots @ turned.T).to(draws)
-        variance = turned.square() @ values.clamp_min(0)
-        return self.mean.to(draws) + torch.cat([moves, -moves]), variance.to(draws)
+        values, axes = torch.linalg.eigh(left)
+        return axes * values.clamp(LEAST_VARIANCE, 1 - LEAST_VARIANCE) @ axes.T
 
-    def slope(self, in_means: Tensor, in_variance: Tensor) -> Tensor:
-        """M (n_arms, width, width), from the worth's slopes in what `update` returned.
+    def means(self, root: Tensor) -> Tensor:
+        """Draws (n_futures, n_contenders), if the factors move by `root` times standard normals."""
+        moves = self.draws @ (self.loadings @ root).T.float()
+        return self.mean.float() + torch.cat([moves, -moves])
 
-        Information dH takes `pull' dH pull` from what is left. On the axes of that, a change dC
-        in a covariance changes its symmetric root by `dC_ij / (root_i + root_j)`.
-        """
-        along, against = in_means.chunk(2)
-        turned = self.loadings @ self.axes
-        in_root = self.axes.T @ (self.draws.T @ (along - against)).to(turned) @ turned
-        slope = (in_root + in_root.T) / (2 * (self.roots + self.roots[:, None]))
-        slope -= turned.T * in_variance.to(turned) @ turned
-        pull = self.pull @ self.axes
-        return pull @ slope @ pull.mT * self.precision
+    def covariance(self, of_factors: Tensor) -> Tensor:
+        return (self.loadings @ of_factors @ self.loadings.T).float()
 
 
 class Prospect(NamedTuple):
-    """The objective at one allocation, and the tensors in which it has slopes."""
+    """The objective at one allocation, and what its gradient needs."""
 
     soft_gain: Tensor
-    worth: Tensor  # the same, with its graph
-    forecasts: list[Tensor]  # each metric's means, then its variance
+    worth: Tensor  # the same, as a function of `left`
+    left: list[Tensor]  # from each metric's `left_after`
 
 
 class JointLookahead:
@@ -103,64 +99,95 @@ class JointLookahead:
 
     def __init__(self, contenders: Contenders, unit: Tensor, pending: Tensor | None) -> None:
         """The worth is given in a `unit` of the objective. `pending` units come under any plan."""
-        stakes, generator = contenders.stakes, contenders.generator
+        stakes, generator, like = contenders.stakes, contenders.generator, contenders.weight.float()
+        self.width, self.pending = contenders.decision.targets.shape[-1], pending
+        self.count = count = len(stakes.objectives)
         self.metrics = [_Forecast(stake, contenders) for stake in stakes.all]
-        self.width = contenders.decision.targets.shape[-1]
-        self.n_objectives, self.pending = len(stakes.objectives), pending
-        sizes = [metric.loadings.shape[1] for metric in self.metrics]
-        like = contenders.weight.float()
-        draws = normal_draws(FUTURES, sum(sizes) + 1, generator).T.to(like)
-        self.draws = draws[:, 1:].split(sizes, 1)
-        order = torch.randperm(FUTURES, generator=generator)  # Two Sobol nets are not independent.
-        self.directions = (
-            weightings(FUTURES, self.n_objectives, generator)[order].repeat(2, 1).to(like)
-        )
-        units = torch.stack([metric.unit for metric in self.metrics[: self.n_objectives]])
-        self.scale = units.log().mean().exp() / unit
-
         self.sigmas = [guardrail.sigmas for guardrail in stakes.guardrails]
+        self.scale = torch.stack([m.unit for m in self.metrics[:count]]).log().mean().exp() / unit
+
+        sizes = [metric.loadings.shape[1] for metric in self.metrics]
+        directions, *draws = normal_draws(FUTURES, count + sum(sizes), generator).T.split(
+            [count, *sizes], 1
+        )
+        self.directions = weightings(directions).repeat(2, 1).to(like)
+        for metric, normal in zip(self.metrics, draws, strict=True):
+            metric.draws = normal.to(like)
+
         # The status quo stays if nothing is shown safe, so it needs no margin.
-        control = stakes.status_quo
         self.stays = like.new_zeros(len(contenders.probabilities), dtype=torch.bool)
-        if control is not None:
-            self.stays = (contenders.probabilities[..., control] == 1).all(-1)
-            for guardrail in self.metrics[self.n_objectives :]:
+        if stakes.status_quo is not None:
+            self.stays = (contenders.probabilities[..., stakes.status_quo] == 1).all(-1)
+            for guardrail in self.metrics[count:]:
                 self.stays &= guardrail.mean >= -LEAST_VARIANCE
+        self.lists = count > 1 and not stakes.mixes and len(self.stays) > 1
 
     def __call__(self, gram: Tensor) -> Prospect:
         gram = gram if self.pending is None else gram + self.pending
-        pairs = zip(self.metrics, self.draws, strict=True)
-        found = [part.requires_grad_() for metric, z in pairs for part in metric.update(gram, z)]
+        left = [metric.left_after(gram).requires_grad_() for metric in self.metrics]
         with torch.enable_grad():
-            worth = self._worth(found[::2], found[1::2])
-        return Prospect(worth.detach(), worth, found)
+            volume = self._chosen(left) - (OMISSION * self._omitted(left) if self.lists else 0)
+            worth = self.scale * volume.double().mean() / self.count
+        return Prospect(worth.detach(), worth, left)
 
-    def _worth(self, means: list[Tensor], variances: list[Tensor]) -> Tensor:
-        """In each future, the best reach of the contenders that clear their bounds, on average.
+    def _volume(self, means: list[Tensor]) -> Tensor:
+        return reach(means[: self.count], self.directions).clamp_min(0) ** self.count
+
+    def _chosen(self, left: list[Tensor]) -> Tensor:
+        """In each future, the volume of the best contender that clears its bounds.
 
         The bounds are blurred by one logistic error. So, from the safest contender on, each adds
         its gain over all safer ones, times the chance that it clears.
         """
-        count = self.n_objectives
-        volume = reach(means[:count], self.directions).clamp_min(0) ** count
-        if self.sigmas:
-            each = zip(means[count:], variances[count:], self.sigmas, strict=True)
-            spare = [mean * (var + LEAST_VARIANCE).rsqrt() - sigmas for mean, var, sigmas in each]
-            least = torch.stack(spare).amin(0).masked_fill(self.stays, torch.inf)
-            least, order = least.sort(descending=True)
-            best = volume.gather(1, order).cummax(1).values
-            gains = best.diff(dim=1, prepend=torch.zeros_like(best[:, :1]))
-            volume = (gains * (least / RAMP).sigmoid()).sum(1)
-        else:
-            volume = volume.max(1).values
-        return self.scale * (volume.double().mean() + 1e-300) ** (1 / count)
+        pairs = list(zip(self.metrics, left, strict=True))
+        means = [m.means(torch.linalg.cholesky(identity_like(each) - each)) for m, each in pairs]
+        if not self.sigmas:
+            return self._volume(means).max(1).values
+        errors = [
+            (m.covariance(each).diag() + LEAST_VARIANCE).sqrt() for m, each in pairs[self.count :]
+        ]
+        spare = zip(means[self.count :], errors, self.sigmas, strict=True)
+        least = torch.stack([room / error - sigmas for room, error, sigmas in spare]).amin(0)
+        least, order = least.masked_fill(self.stays, torch.inf).sort(descending=True)
+        best = self._volume(means).gather(1, order).cummax(1).values
+        gains = best.diff(dim=1, prepend=torch.zeros_like(best[:, :1]))
+        return (gains * (least / RAMP).sigmoid()).sum(1)
+
+    @cached_property
+    def _truth(self) -> tuple[Tensor, Tensor, Tensor]:
+        """With each future's draws as the truth: its best arm, that arm's lead, and its rivals."""
+        means = [metric.means(identity_like(metric.loadings)) for metric in self.metrics]
+        safe = torch.ones_like(means[0])
+        for room in means[self.count :]:
+            safe *= room >= 0
+        top, arms = (self._volume(means) * safe).topk(2)
+        return arms[:, 0], top[:, 0] - top[:, 1], safe.scatter(1, arms[:, :1], 0)
+
+    def _omitted(self, left: list[Tensor]) -> Tensor:
+        """The best arm's lead, times the chance that some rival will seem better in everything.
+
+        Given true factors z, their final means are `(I - left) z`, with covariance `left - left^2`.
+        """
+        best, lead, beaten = self._truth
+        for metric, each in zip(self.metrics[: self.count], left, strict=False):
+            means = metric.means(identity_like(each) - each)
+            covariance = metric.covariance(each - each @ each)
+            apart = (covariance.diag() + covariance.diag()[:, None] - 2 * covariance).clamp_min(
+                LEAST_VARIANCE
+            )
+            beaten = beaten * torch.special.ndtr(
+                (means - means.gather(1, best[:, None])) * apart.rsqrt()[best]
+            )
+        return lead * (1 - (-beaten.sum(1)).exp())
 
     def value(self, outlook: Prospect) -> Tensor:
         return outlook.soft_gain
 
     def gradient(self, outlook: Prospect) -> Tensor:
-        """M (n_arms, n_columns, n_columns): a unit x on arm a adds `x' M_a x` to the worth."""
-        slopes = torch.autograd.grad(outlook.worth, outlook.forecasts, materialize_grads=True)
-        each = zip(self.metrics, slopes[::2], slopes[1::2], strict=True)
-        width = self.width
-        return torch.stack([pad_to(m.slope(a, b), width, width) for m, a, b in each]).sum(0)
+        """M (n_arms, n_columns, n_columns): a unit x on arm a adds `x' M_a x` to the worth.
+
+        Information dH takes `pull' dH pull` from what is left of a metric's factors.
+        """
+        slopes = zip(self.metrics, torch.autograd.grad(outlook.worth, outlook.left), strict=True)
+        each = [m.pull @ (slope + slope.T) @ m.pull.mT * m.precision / -2 for m, slope in slopes]
+        return torch.stack([pad_to(part, self.width, self.width) for part in each]).sum(0)

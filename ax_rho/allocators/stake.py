@@ -8,7 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import normal_draws
 from ax_rho.models.posterior import Posterior
 
 
@@ -95,9 +94,9 @@ class Stakes:
         return [*self.objectives, *self.guardrails]
 
 
-def weightings(count: int, n_objectives: int, generator: torch.Generator) -> Tensor:
-    """Directions (count, n_objectives) spread evenly over the positive part of the unit sphere."""
-    return torch.nn.functional.normalize(normal_draws(count, n_objectives, generator).T.abs())
+def weightings(normal: Tensor) -> Tensor:
+    """Standard normals (n, n_objectives) as directions, even over the unit sphere's positive part."""
+    return torch.nn.functional.normalize(normal.abs())
 
 
 def reach(rooms: Sequence[Tensor], directions: Tensor) -> Tensor:

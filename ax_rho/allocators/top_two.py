@@ -334,16 +334,17 @@ def deconfounded_policy(
     return fixed_policy((coin * inside / best_k + (1 - coin) * doubt).log())
 
 
-def contending_policy(contenders: Contenders, coin: float, n_units: float) -> Policy:
+def contending_policy(batch: NextBatch, contenders: Contenders, coin: float) -> Policy:
     """Top-Two sampling of what is best within the bounds, averaged over the weightings."""
     if not contenders.stakes.mixes:
         wins = contenders.wins.clamp_min(LEAST_CHANCE[torch.float64])
         return fixed_policy(top_two(wins.log().log_softmax(-1), coin).exp().mean(0).log())
     rules = contenders.policies[1]
     errors = (rules - rules.mean(0)).movedim(0, -1)
-    rough = n_units * rules.shape[1] > MOST_PRECISE_SCORES
+    rough = batch.n_units * rules.shape[1] > MOST_PRECISE_SCORES
     draws = rules[: ROUGH_DRAWS if rough else None].contiguous()
-    return TopTwoPolicy(rules.mean(0), errors @ errors.mT / len(rules), draws, coin, rough)
+    policy = TopTwoPolicy(rules.mean(0), errors @ errors.mT / len(rules), draws, coin, rough)
+    return in_basis(policy, batch.belief)
 
 
 @codec.registered("TopTwo")
@@ -368,7 +369,7 @@ class TopTwo:
         units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
         contenders = decision.stakes and Contenders(decision, generator)
         if contenders:
-            policy = in_basis(contending_policy(contenders, self.coin, batch.n_units), batch.belief)
+            policy = contending_policy(batch, contenders, self.coin)
         elif sample.goal == "policy" and units_differ:
             policy = sampled_for(batch, posterior, generator, self.coin)
         else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ax_rho.cache import Cache, Value
 from ax_rho.data.arm_readings import per_arm_table, summary_rows
 from ax_rho.data.batches import HELD_FITS
+from ax_rho.data.carry_over import keeping_to_arms
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.log import Log, once
 from ax_rho.data.observations import BatchRows, learned_part, unit_rows
@@ -60,7 +61,7 @@ class Evidence:
     @cached_property
     def units(self) -> list[BatchRows]:
         """The batches of units that have any outcome."""
-        found = unit_rows(self.log, self.learned)
+        found = keeping_to_arms(self.log, self.learned, unit_rows(self.log, self.learned))
         return [rows for rows in found if self.until is None or rows.label < self.until]
 
     @cached_property
@@ -82,9 +83,16 @@ class Evidence:
 
     @cached_property
     def memory(self) -> dict[str, Tensor]:
-        """What the allocator last kept. It is about the objective alone."""
+        """What the allocator had kept by the last of these batches, if they are the objective's.
+
+        What it keeps later is made from this evidence, and must not cause a second fit of it.
+        """
         is_objective = self.objective_weight is not None
-        return self.log.remembered(self.signature, self.until) if is_objective else {}
+        return self.log.remembered(self.signature, self._last_trial) if is_objective else {}
+
+    @cached_property
+    def _last_trial(self) -> int:
+        return max((batch.label for batch in self.batches), default=-1)
 
     @cached_property
     def version(self) -> tuple:
@@ -92,8 +100,9 @@ class Evidence:
         log = self.log
         rows = [(batch.label, batch.version) for batch in self.batches]
         # The warm start is part of it, so that a reloaded experiment gives the same answer.
-        warm = [b.index for b in log.batches if b.stored["memory"]] if self.memory else None
-        return rows, warm, warm and self.until, self.objective_weight, log.encoding, log.setup
+        kept = (b.index for b in log.batches if b.index <= self._last_trial and b.stored["memory"])
+        warm = list(kept) if self.memory else None
+        return rows, warm, self.objective_weight, log.encoding, log.setup
 
     @property
     def cache(self) -> Cache:

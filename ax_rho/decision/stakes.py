@@ -12,13 +12,14 @@ from ax_rho.allocators.stake import Stake, Stakes
 from ax_rho.data.people import People
 from ax_rho.data.population import Enrolled, sample_sizes, target_population
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.decision.bounds import budgets_of, guardrails_of
 from ax_rho.decision.frontier import objective_beliefs, spreads
 from ax_rho.decision.within import affordable_arms
-from ax_rho.limits.budgets import constraint_budgets
-from ax_rho.limits.guardrails import Guardrail, guardrails_for, shown_unsafe
+from ax_rho.limits.guardrails import Guardrail, shown_unsafe
 from ax_rho.limits.projection import MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
 from ax_rho.limits.stacked import StackedLimits
+from ax_rho.linalg import on_device
 from ax_rho.models.belief import LinearBelief
 
 # Draws for each target from which the final decision's prices are estimated, and how sharply.
@@ -37,56 +38,67 @@ def decision_to_improve(
     """
     everyone, mean_row = target_population(snapshot, planned, past)
     settings, several = snapshot.settings, snapshot.goals.several
-    guardrails = guardrails_for(snapshot, everyone, mean_row)[0]
-    guardrails = [each for each in guardrails if _might_bind(each, everyone)]
+    guardrails = [each for each in guardrails_of(snapshot) if _might_bind(each, everyone)]
+    stakes = None
+    if (guardrails or several) and settings.best_k == 1:
+        objectives = _objectives(snapshot, fitted, everyone) or [Stake(fitted.posterior)]
+        rooms, single = (
+            [_room(g, everyone) for g in guardrails],
+            affordable_arms(snapshot, everyone),
+        )
+        stakes = Stakes(objectives, rooms, single, status_quo=snapshot.arms.status_quo)
     if settings.goal == "best_arm":
         context = fitted.context(mean_row, everyone.design, everyone.size)
-        arms, stakes = affordable_arms(snapshot, everyone), None
-        if settings.best_k > 1:
-            arms = arms & ~shown_unsafe(guardrails, arms)
-        elif guardrails or several:
-            stakes = _stakes(snapshot, fitted, everyone, guardrails)
+        arms = affordable_arms(snapshot, everyone)
+        arms = arms & ~shown_unsafe(guardrails, arms)
         offset = None if arms.all() else arms.to(context).log()[None]
         return FinalChoice(context[None], offset=offset, best_k=settings.best_k, stakes=stakes)
-    people = everyone.resampled(sample_sizes(len(snapshot.arms))[1])
-    if not (guardrails or several):
-        offset = None if people.mask is None else people.mask.to(mean_row).log()
+
+    n_targets = sample_sizes(len(snapshot.arms))[1]
+    people = everyone.resampled(min(n_targets, CONTENDING_TARGETS) if stakes else n_targets)
+    targets, weight = fitted.columns(people.design), people.size / people.size.sum()
+    offset = None if people.mask is None else people.mask.to(mean_row).log()
+    if stakes is None:
         if (prices := _prices(snapshot, fitted, people)) is not None:
             offset = -prices if offset is None else offset - prices
-        return FinalChoice(fitted.columns(people.design), people.size / people.size.sum(), offset)
-
-    people = people.resampled(CONTENDING_TARGETS)
-    targets, weight = fitted.columns(people.design), people.size / people.size.sum()
-    # A threshold is on the population's mean, which so few people would miss.
+        return FinalChoice(targets, weight, offset)
+    # Thresholds and bounds are on the population's means, which so few people would miss.
     targets = targets - weight @ targets + fitted.context(mean_row, everyone.design, everyone.size)
-    stakes = _stakes(snapshot, fitted, everyone, guardrails)
-    if not (several and people.alike):  # The frontier of people who are all alike is of arms.
-        budgets = [b.values(people) - b.rate for b in constraint_budgets(snapshot, people)]
-        single = stakes.single & torch.atleast_2d(people.allowed).all(0)
-        stakes = replace(stakes, mixes=True, single=single, budgets=budgets)
-    offset = None if people.mask is None else people.mask.to(mean_row).log()
+    if not (several and people.alike):  # The frontier for people who are all alike is of arms.
+        stakes = replace(
+            stakes,
+            guardrails=[_room(guardrail, people) for guardrail in guardrails],
+            single=stakes.single & torch.atleast_2d(people.allowed).all(0),
+            mixes=True,
+            budgets=[
+                budget.values(people) - budget.rate for budget in budgets_of(snapshot, people)
+            ],
+        )
     return FinalChoice(targets, weight, offset, stakes=stakes)
 
 
 def _might_bind(guardrail: Guardrail, people: People) -> bool:
-    most = guardrail.by_arm()[1].to(people.design)
-    return bool((most[torch.atleast_2d(people.allowed).any(0)] > 0).any())
+    """Whether it has evidence, and does not already allow everyone the arm that is worst for it."""
+    if not guardrail.vouches:
+        return False
+    most, by_person = guardrail.by_arm()[1].to(people.design), guardrail.by_person(people.design)
+    most = (most if by_person is None else most + by_person).where(people.allowed, -math.inf)
+    return bool((most.amax(-1) * people.size).sum() > 0)
 
 
-def _stakes(
-    snapshot: Snapshot, fitted: LinearBelief, people: People, guardrails: list[Guardrail]
-) -> Stakes:
-    """For a choice among single arms."""
-    objectives = _objectives(snapshot, fitted, people) or [Stake(fitted.posterior)]
-    rooms = [
-        Stake(
-            scaled(g.belief.posterior.at(g.context), -g.sign),
-            *(-g.bound, g.baseline, g.ratio, g.sigmas),
-        )
-        for g in guardrails
-    ]
-    single = affordable_arms(snapshot, people)
-    return Stakes(objectives, rooms, single, status_quo=snapshot.arms.status_quo)
+def _room(guardrail: Guardrail, people: People) -> Stake:
+    """Minus the guardrail's excess."""
+    assert guardrail.means is not None and guardrail.noise is not None
+    means = on_device(replace(guardrail.means, noise_variance=guardrail.noise), people.size.device)
+    by_person = guardrail.by_person(people.design)
+    return Stake(
+        scaled(means, -guardrail.sign),
+        threshold=-guardrail.bound,
+        baseline=guardrail.baseline or 0,
+        ratio=guardrail.ratio,
+        sigmas=guardrail.sigmas,
+        by_person=None if by_person is None else people.mean(by_person) - by_person,
+    )
 
 
 def _objectives(snapshot: Snapshot, fitted: LinearBelief, people: People) -> list[Stake]:
@@ -112,7 +124,7 @@ def _objectives(snapshot: Snapshot, fitted: LinearBelief, people: People) -> lis
 
 def _prices(snapshot: Snapshot, fitted: LinearBelief, people: People) -> Tensor | None:
     """The Lagrange charges (..., n_rows, n_arms) at which the final policy keeps the budgets."""
-    if not (budgets := constraint_budgets(snapshot, people)):
+    if not (budgets := budgets_of(snapshot, people)):
         return None
     copies = math.ceil(PRICE_DRAWS / len(people))
     rows = people.take(torch.arange(len(people)).repeat(copies))
