@@ -95,7 +95,7 @@ class Stakes:
 
 
 def weightings(normal: Tensor) -> Tensor:
-    """Standard normals (n, n_objectives) as directions, even over the unit sphere's positive part."""
+    """Standard normals (n, n_objectives) as directions, even over the positive unit sphere."""
     return torch.nn.functional.normalize(normal.abs())
 
 

@@ -48,7 +48,9 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
             raise InputError(f"The history has no column {lacking[0]!r}.")
         return []
     space = snapshot.experiment.search_space
-    kinds = history.groupby([name for name in space.parameters if name in history], sort=False)
+    kinds = history.groupby(
+        [name for name in space.parameters if name in history], sort=False, dropna=False
+    )
     listed = [snapshot.arms.index(arm) for arm in parameters_in(space, kinds.head(1), "history")]
     batch: np.ndarray | int = 0
     if (column := batch_column(snapshot, history)) is not None:

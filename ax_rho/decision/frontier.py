@@ -14,7 +14,7 @@ from ax_rho.data.evidence import evidence_of
 from ax_rho.data.log import once
 from ax_rho.data.population import target_population
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.decision import decide
+from ax_rho.decision.decision import Decision, require_evidence
 from ax_rho.decision.recommend import parameterization
 from ax_rho.models.belief import LinearBelief
 from ax_rho.models.fitting import known_coefficients, linear_belief
@@ -93,7 +93,8 @@ def frontier_arms(snapshot: Snapshot) -> list[int]:
     goals = snapshot.goals
     if not goals.several:
         raise UnsupportedError("One objective has no frontier; call get_best_parameterization.")
-    decision = decide(snapshot, goals.objective)
+    require_evidence(snapshot)
+    decision = Decision(snapshot)
     means = {name: mean for name, (mean, _) in decision.predictions(dict(goals.several)).items()}
     kept = decision.candidates
     for bound in goals.thresholds:
