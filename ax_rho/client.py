@@ -20,7 +20,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax_rho.analysis.cards import compute_cards
 from ax_rho.analysis.effects import effects_table
 from ax_rho.analysis.export.write import export_recommendation
-from ax_rho.analysis.flat_log import log_parts, trial_summary, write_log
+from ax_rho.analysis.flat_log import trial_summary, whole_log, write_log
 from ax_rho.analysis.gain_curve import GainCurve, gain_curve
 from ax_rho.analysis.person_effects import person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
@@ -59,6 +59,7 @@ from ax_rho.batch.partitioned.recommendations import recommend_lazily
 from ax_rho.batch.partitioned.units import PartitionedUnits
 from ax_rho.batch.policy import BatchPolicy
 from ax_rho.batch.retries import retried
+from ax_rho.batch.revision import for_trials_without_units
 from ax_rho.data.batches import Batch, batches_of
 from ax_rho.data.goals import Goals
 from ax_rho.data.settings import ArmSelector
@@ -146,11 +147,11 @@ class BatchClient(Client):
     set_experiment = atomic(Client.set_experiment)
     set_optimization_config = _revising(Client.set_optimization_config)
     get_next_trials = atomic(Client.get_next_trials)
-    complete_trial = atomic(Client.complete_trial)
-    attach_data = atomic(Client.attach_data)
+    complete_trial = atomic(for_trials_without_units(Client.complete_trial))
+    attach_data = atomic(for_trials_without_units(Client.attach_data))
     attach_trial = atomic(Client.attach_trial)
     attach_baseline = atomic(Client.attach_baseline)
-    mark_trial_early_stopped = atomic(Client.mark_trial_early_stopped)
+    mark_trial_early_stopped = atomic(for_trials_without_units(Client.mark_trial_early_stopped))
 
     # Setting up
 
@@ -594,6 +595,8 @@ class BatchClient(Client):
         probabilities: Mapping[ArmSelector, str] | None = None,
         missing: Missing | Mapping[str, Missing] | None = None,
         keep: Sequence[str] | None = None,
+        cluster: str | None = None,
+        strata: Sequence[str] = (),
     ) -> pd.DataFrame:
         """Take in an experiment that was run elsewhere. Each of its batches becomes a trial.
 
@@ -604,12 +607,15 @@ class BatchClient(Client):
             table: A row for each unit: the parameters, features and metrics, and `propensity`,
                 the probability of the arm that it got. `unit_id`, and `batch` or `trial_index`,
                 are optional. `get_log` gives such a table.
-            fixed_shares: Declare, in place of `propensity`, that everyone in a batch was
-                randomised with the same shares.
+            fixed_shares: Declare, in place of `propensity`, that everyone in a batch, or in a
+                stratum of it, was randomised with the same shares.
             probabilities: For each arm, the column with every unit's probability of it, if known.
             missing: What an empty outcome means, as in `close_batch`. By default a batch in
                 which over 1% are empty waits for them.
             keep: The columns to store besides those that the strategy names; by default all.
+            cluster: The column whose groups were randomised whole; by default the strategy's.
+            strata: The columns within whose groups units were randomised; by default the
+                strategy's. Neither this nor `cluster` binds later batches.
 
         Returns:
             For each `batch`, its `trial_index`, `n_units`, and a `warning` if its propensities
@@ -633,6 +639,8 @@ class BatchClient(Client):
                 probabilities=probabilities or {},
                 missing=missing,
                 keep=keep,
+                cluster=cluster,
+                strata=strata,
             )
 
     def mark_trial_failed(self, trial_index: int, failed_reason: str | None = None) -> None:
@@ -1117,7 +1125,7 @@ class BatchClient(Client):
             >>> list(client.get_log())
             ['unit_id', 'trial_index', 'age', 'arm_name', 'email', 'propensity', 'visit']
         """
-        return pd.concat(log_parts(self._snapshot()), ignore_index=True)
+        return whole_log(self._snapshot())
 
     def export_log(self, filepath: str | os.PathLike[str]) -> None:
         """Write `get_log` to a file, without holding all of it in memory.

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -48,7 +48,7 @@ def replacing(target: str | os.PathLike[str], *, expected: str | None = None) ->
     try:
         with draft.open("x+", encoding="ascii") as file:
             if path.exists():
-                shutil.copymode(path, draft)  # A private file stays private.
+                _copy_access(path, draft)
             yield file
         flush_to_disk(draft)
         with _locked(path.parent):
@@ -58,6 +58,18 @@ def replacing(target: str | os.PathLike[str], *, expected: str | None = None) ->
     finally:
         draft.unlink(missing_ok=True)
     flush_to_disk(path.parent)
+
+
+def _copy_access(path: Path, draft: Path) -> None:
+    """A private file stays private, and a shared one shared, as far as this user may say so."""
+    old = path.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)) if os.name == "posix" else ():
+        with suppress(OSError):
+            os.chown(draft, owner, group)
+    # Another group gets no more than everyone had.
+    beyond_everyone = stat.S_IRWXG & ~((old.st_mode & stat.S_IRWXO) << 3)
+    withheld = beyond_everyone if draft.stat().st_gid != old.st_gid else 0
+    draft.chmod(stat.S_IMODE(old.st_mode) & ~withheld)
 
 
 def _require_unchanged(path: Path, expected: str) -> None:

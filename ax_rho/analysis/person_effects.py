@@ -69,7 +69,7 @@ def person_effects(
         size, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
         return rows.assign(effect=factor * size, sem=abs(factor) * sem)
 
-    return effects(outline) if table is None else table.mapped(effects).to_dask()
+    return effects(outline) if table is None else table.lazily(effects)
 
 
 def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:

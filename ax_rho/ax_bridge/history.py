@@ -9,6 +9,8 @@ from ax_rho.data.goals import target_of
 from ax_rho.data.observations import usable
 from ax_rho.data.population import N_UNITS
 from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.samples import ranked
+from ax_rho.data.tables.stacking import stacked
 from ax_rho.errors import InputError
 
 
@@ -20,10 +22,11 @@ def history_table(experiment: Experiment) -> pd.DataFrame:
     for batch in snapshot.batches:
         for part in batch.parts:
             arms = parameters.take(part.arm.numpy()).reset_index(drop=True)
-            table = pd.concat([arms, part.units.drop(columns=UNIT_ID), part.outcomes], axis=1)
+            people = ranked(part.units).drop(columns=UNIT_ID)  # Ranks tell who came again.
+            table = pd.concat([arms, people, part.outcomes], axis=1)
             tables.append(table[usable(snapshot, batch, part)].assign(trial_index=batch.index))
     if tables:
-        return pd.concat(tables, ignore_index=True)
+        return stacked(tables)
 
     by_metric = {
         name: per_arm_table(snapshot, target_of(name), set()) for name in experiment.metrics

@@ -9,7 +9,7 @@ import torch
 from ax.core.base_trial import BaseTrial
 from ax.core.data import Data, DataRow
 
-from ax_rho.batch.attach.upload import Upload, merge_outcomes, observed_metrics
+from ax_rho.batch.attach.upload import Upload, merge_outcomes, observed_metrics, partial_sums
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.log import each_part
 from ax_rho.data.moments import moments_by_group, noisy_variances, pooled
@@ -31,7 +31,9 @@ def close(
         raise InputError(f"Trial {batch.index} is {status.name.lower()}, and cannot be closed.")
     meanings = dict(missing) if isinstance(missing, Mapping) else {}
     if missing is not None and not isinstance(missing, Mapping):
-        meanings = dict.fromkeys(expected_metrics(snapshot, batch), missing)
+        # A metric that had no event in this batch has not begun to arrive, and is zero too.
+        every = observed_metrics(snapshot) if missing == "zero" else []
+        meanings = dict.fromkeys([*expected_metrics(snapshot, batch), *every], missing)
     for metric, meaning in meanings.items():
         if metric not in observed_metrics(snapshot) or meaning not in ("zero", "unknown", "wait"):
             raise InputError(
@@ -46,7 +48,7 @@ def close(
     if zeros := [metric for metric, meaning in meanings.items() if meaning == "zero"]:
 
         def filled(part: BatchPart) -> StoredPart:
-            columns = part.attached.reindex(columns=zeros).fillna(0.0)
+            columns = part.attached.reindex(columns=zeros).fillna(partial_sums(part)).fillna(0.0)
             return part.with_outcomes(part.attached.assign(**columns))
 
         batch = batch.updated(pieces=each_part(filled, batch.parts))

@@ -1,46 +1,49 @@
 """The stored batches as tables."""
 
-from collections.abc import Sequence
+import json
 
 import numpy as np
 import pandas as pd
 
 from ax_rho.batch.assign import assignment_table
 from ax_rho.batch.sticky import MOVED, RETURNING
-from ax_rho.data.batches import Batch
+from ax_rho.data.batches import BatchPart
+from ax_rho.data.observations import probability_reader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.data.tables.memory import explaining_lack_of_memory, require_table
+from ax_rho.data.tables.stacking import stacked
 from ax_rho.data.waiting import waiting_batches
 
 
-def _chosen(snapshot: Snapshot, trial_index: int | None) -> Sequence[Batch]:
-    if trial_index is None and snapshot.all_batches:
-        return snapshot.all_batches
-    return [snapshot.batch(trial_index)]
+def _parts(snapshot: Snapshot, trial_index: int | None, n_columns: int) -> list[BatchPart]:
+    every = trial_index is None and snapshot.all_batches
+    batches = snapshot.all_batches if every else [snapshot.batch(trial_index)]
+    n_units = sum(batch.n_units for batch in batches)
+    require_table(n_units, n_columns, "Ask for one trial_index at a time, or use export_log.")
+    return [part for batch in batches for part in batch.parts]
 
 
 def assignments(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
-    parts = (part for batch in _chosen(snapshot, trial_index) for part in batch.parts)
-    return pd.concat([assignment_table(snapshot.arms, part) for part in parts], ignore_index=True)
+    parts = _parts(snapshot, trial_index, len(snapshot.arms.table.columns) + 3)
+    return stacked([assignment_table(snapshot.arms, part) for part in parts])
 
 
+@explaining_lack_of_memory("Ask for one trial_index at a time.")
 def probabilities(snapshot: Snapshot, trial_index: int | None) -> pd.DataFrame:
-    tables = []
-    for batch in _chosen(snapshot, trial_index):
-        for part in batch.parts:
-            values, ids = part.probabilities().contiguous().numpy(), part.units[UNIT_ID]
-            if part.propensity_only:
-                given = part.arm.numpy()[:, None] == np.arange(values.shape[1])
-                values = np.where(given, part.propensity().numpy()[:, None], np.nan)
-            index = pd.MultiIndex.from_arrays(
-                [np.full(len(ids), batch.index), ids], names=["trial_index", UNIT_ID]
-            )
-            names = list(snapshot.arms.names[: values.shape[1]])
-            tables.append(pd.DataFrame(values, index, names, copy=False))
-    if len(tables) == 1:
-        return tables[0]
-    widest = max(tables, key=lambda table: table.shape[1]).columns
-    return pd.concat([table.reindex(columns=widest, fill_value=0.0) for table in tables])
+    parts = _parts(snapshot, trial_index, len(snapshot.arms))
+    n_arms = len(json.loads(snapshot.batch(parts[-1].slot[0]).stored["arms"]))
+    values, start = np.empty((sum(map(len, parts)), n_arms)), 0
+    for part in parts:
+        rows, start = values[start : start + len(part)], start + len(part)
+        rows[:] = probability_reader(snapshot, part)(slice(None))[:, :n_arms].numpy()
+        if part.propensity_only:  # Of the other arms, it is known only which were closed.
+            rows[rows > 0] = np.nan
+            rows[np.arange(len(part)), part.arm.numpy()] = part.propensity().numpy()
+    ids = stacked([part.units[[UNIT_ID]] for part in parts])[UNIT_ID]
+    trials = np.repeat([part.slot[0] for part in parts], list(map(len, parts)))
+    index = pd.MultiIndex.from_arrays([trials, ids], names=["trial_index", UNIT_ID])
+    return pd.DataFrame(values, index, list(snapshot.arms.names[:n_arms]), copy=False)
 
 
 def plans(snapshot: Snapshot) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from ax_rho.data.tables.frames import UNIT_ID
 from ax_rho.errors import InputError
 
 
-def in_order(
+def _in_order(
     snapshot: Snapshot, part: BatchPart, frame: pd.DataFrame, keys: np.ndarray
 ) -> pd.DataFrame | None:
     """A part's assignment row for row with `frame`; None unless they hold the same units."""
@@ -25,7 +25,7 @@ def in_order(
 def retried(snapshot: Snapshot, key: object, units: UnitTable) -> pd.DataFrame | None:
     """The assignment already made under `key`, in the order of `units`, or None."""
     for part in parts_with_key(snapshot, key):
-        if (table := in_order(snapshot, part, units.frame, units.keys)) is None:
+        if (table := _in_order(snapshot, part, units.frame, units.keys)) is None:
             used_for = "a Dask table" if part.partitioned else "other units"
             raise InputError(f"The key {key!r} was used for {used_for}, in trial {part.slot[0]}.")
         return table

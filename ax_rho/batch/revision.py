@@ -1,12 +1,15 @@
 """What a change in mid-run means for the batches so far, and which changes are refused."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import pandas as pd
 from ax.core.experiment import Experiment
 
 from ax_rho.batch.outcomes import publish
-from ax_rho.data.batches import BatchPart
+from ax_rho.data.batches import KEY, BatchPart
 from ax_rho.data.goals import Goals
 from ax_rho.data.log import each_part
 from ax_rho.data.people import PeopleReader
@@ -23,6 +26,22 @@ def discard(experiment: Experiment, trial_index: int, reason: str | None, *, fai
     if (trial := experiment.trials.get(trial_index)) is None:
         raise InputError(f"There is no trial {trial_index!r}.")
     (trial.mark_failed if failed else trial.mark_abandoned)(reason, unsafe=True)
+
+
+def for_trials_without_units(verb: Callable[..., Any]) -> Callable[..., Any]:
+    """One of Ax's verbs, which would end a batch of units with its outcomes unaccounted for."""
+
+    @wraps(verb)
+    def checked(client: Any, trial_index: int, *args: Any, **kwargs: Any) -> Any:
+        trial = client.experiment.trials.get(trial_index)
+        if trial is not None and trial.run_metadata.get(KEY):
+            raise InputError(
+                f"Trial {trial_index} is a batch of units, so {verb.__name__} does not apply. Give "
+                "each unit's outcomes to attach_outcomes, and end it with close_batch."
+            )
+        return verb(client, trial_index, *args, **kwargs)
+
+    return checked
 
 
 def require_status_quo(snapshot: Snapshot) -> None:
@@ -46,6 +65,12 @@ def require_answerable(snapshot: Snapshot) -> None:
     if not snapshot.all_batches:
         return  # While an experiment is being set up, its parts may come in any order.
     settings, goals = snapshot.settings, snapshot.goals
+    for batch in snapshot.batches:
+        if (logged := batch.stored.get("log", {}).get("cluster")) not in (None, snapshot.cluster):
+            raise InputError(
+                f"Trial {batch.index} was randomised by {logged!r}, so the experiment's cluster "
+                f"cannot be {snapshot.cluster!r}."
+            )
     for selector in (*settings.capacity, *(s.arm for s in settings.shares if s.arm is not None)):
         snapshot.arms.select(selector)
     PeopleReader.of(snapshot)

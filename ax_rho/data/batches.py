@@ -49,6 +49,7 @@ class StoredPart(TypedDict):
     base: NotRequired[codec.Blob]  # if `probabilities` holds the weights of a `Rounded`
     counted: NotRequired[list[str]]
     shares: NotRequired[list[float]]
+    partial: NotRequired[codec.Blob]
     partition: NotRequired[dict[str, Any]]
 
 

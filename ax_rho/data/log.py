@@ -74,6 +74,16 @@ class Log:
         return self.settings.rule_columns
 
     @cached_property
+    def cluster(self) -> str | None:
+        """The column that joins units in results: the strategy's, or else an attached log's."""
+        logged = (batch.stored.get("log", {}).get("cluster") for batch in self.batches)
+        return self.settings.cluster or next(filter(None, logged), None)
+
+    def strata_of(self, batch: Batch) -> tuple[str, ...]:
+        """The columns within whose groups a batch was randomised."""
+        return tuple(batch.stored.get("log", {}).get("strata") or self.settings.strata)
+
+    @cached_property
     def setup(self) -> tuple:
         """Equal for logs whose strategy and arms call for the same terms in a model."""
         columns = self.settings.formula and self.encoding.columns

@@ -12,6 +12,7 @@ from ax_rho.data.observations import PAST, BatchRows, UnitRows, learned_part
 from ax_rho.data.population import BATCH, N_UNITS, enrolled_context
 from ax_rho.data.search_space import parameters_in
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.batch_labels import batch_numbers
 from ax_rho.data.tables.derived import attached_inputs, values_of
 from ax_rho.data.tables.frames import numbers, select
 from ax_rho.errors import InputError
@@ -22,18 +23,6 @@ def batch_column(snapshot: Snapshot, table: pd.DataFrame) -> str | None:
     taken = {*snapshot.features, *snapshot.experiment.search_space.parameters}
     names = [name for name in ("trial_index", BATCH) if name not in taken]
     return next(iter(select(table.iloc[:0], [], "The table", names)), None)
-
-
-def batch_numbers(labels: pd.Series) -> np.ndarray:
-    """Each row's batch, from 0. Numbers and dates are sorted; other labels come as they appear."""
-    codes, distinct = pd.factorize(labels, use_na_sentinel=False)
-    values = pd.Series(distinct)
-    if isinstance(labels.dtype, pd.CategoricalDtype) and labels.dtype.ordered:
-        return values.cat.codes.to_numpy().argsort().argsort()[codes]
-    for dates in (False, True):
-        if not np.isnan(time := numbers(values, dates=dates, strict=False)).any():
-            return np.unique(time, return_inverse=True)[1][codes]
-    return codes
 
 
 def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:

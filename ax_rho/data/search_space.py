@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from ax.core.search_space import SearchSpace
 from ax.exceptions.core import UnsupportedError
 from scipy.stats import qmc
 
-from ax_rho.data.tables.frames import as_text, flags, numbers
+from ax_rho.data.tables.frames import as_text, flags, folded, lacking, numbers
 from ax_rho.errors import InputError
 
 MAX_ARMS = 20_000
@@ -126,7 +127,7 @@ def parameters_in(space: SearchSpace, table: pd.DataFrame, what: str) -> list[Pa
             continue
         if name not in table:
             if not isinstance(parameter, FixedParameter):
-                raise InputError(f"{what} has no column for the parameter {name!r}.")
+                raise lacking(what, f"for the parameter {name!r}", table.columns)
             columns[name] = [parameter.value] * len(table)
         elif parameter.parameter_type == ParameterType.BOOL:
             columns[name] = flags(table[name]).tolist()
@@ -140,6 +141,10 @@ def parameters_in(space: SearchSpace, table: pd.DataFrame, what: str) -> list[Pa
             )
         else:
             spelled = {as_text(value): value for value in _values(parameter) or ()}
-            columns[name] = [spelled.get(text, text) for text in map(as_text, table[name])]
+            # In any case, unless that is all that tells two values apart.
+            forms = Counter(map(folded, spelled))
+            loose = {folded(text): x for text, x in spelled.items() if forms[folded(text)] == 1}
+            texts = map(as_text, table[name])
+            columns[name] = [spelled.get(text, loose.get(folded(text), text)) for text in texts]
     rows = zip(*columns.values(), strict=True)
     return [_with_derived(space, dict(zip(columns, row, strict=True))) for row in rows]

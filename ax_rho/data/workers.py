@@ -33,6 +33,23 @@ def shipped(function: Callable[..., Any], *, summaries: bool = False) -> Callabl
 
     Each task unpickles a copy of its own, so tasks share nothing and leave nothing behind.
     """
+    import dask
+
+    parcel = _parcel(function, summaries)
+    return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
+
+
+def on_partitions(function: Callable[..., pd.DataFrame], table: Any, given: Any, meta: Any) -> Any:
+    """`function(partition, given)` for a Dask table, as one that Dask knows to line up with it."""
+    arguments = _parcel(function, False), given
+    return table.map_partitions(_run_on, *arguments, meta=meta, enforce_metadata=False)
+
+
+def _run_on(partition: pd.DataFrame, parcel: bytes, given: Any) -> pd.DataFrame:
+    return _run(parcel, partition, given)
+
+
+def _parcel(function: Callable[..., Any], summaries: bool) -> Delayed:
     import cloudpickle
     import dask
 
@@ -47,8 +64,7 @@ def shipped(function: Callable[..., Any], *, summaries: bool = False) -> Callabl
 
     buffer = io.BytesIO()
     Pickler(buffer).dump(function)
-    parcel = dask.delayed(buffer.getvalue(), name=f"ax-rho-{secrets.token_hex(8)}")
-    return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
+    return dask.delayed(buffer.getvalue(), name=f"ax-rho-{secrets.token_hex(8)}")
 
 
 def _run(parcel: bytes, *arguments: Any) -> Any:

@@ -16,7 +16,7 @@ from scipy.special import betainc
 
 from ax_rho.batch.attach.upload import observed_metrics
 from ax_rho.data.arms import describe
-from ax_rho.data.batches import BatchPart, StoredPart
+from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.old_rows import batch_column
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.search_space import MAX_ARMS, parameters_in
@@ -26,12 +26,14 @@ from ax_rho.data.tables.frames import (
     UNIT_ID,
     as_text,
     first_row,
+    is_saved_index,
+    lacking,
     numbers,
     respelled,
     select,
     storable,
 )
-from ax_rho.data.tables.ids import keys_of, mix, require_distinct
+from ax_rho.data.tables.ids import joint_keys, keys_of, mix, require_distinct
 from ax_rho.data.waiting import LEFT_UNKNOWN
 from ax_rho.errors import InputError
 
@@ -39,7 +41,8 @@ PROPENSITY = "propensity"
 MAX_BATCHES = 1_000
 FALSE_ALARMS = 1e-3  # the chance that a log with true propensities is flagged
 ROUNDING = 1e-3  # Stated probabilities may have been printed with few digits.
-_ONE_BATCH = "the log"
+ONE_BATCH = "the log"
+_IDS_IN_A_PART = 10**9
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class LogColumns:
     stored: list[str]  # `unit_id` if there is one, the features, and all else that is kept
     probabilities: dict[ArmSelector, str]
     others: list[str]  # `propensity`, unless the shares were fixed; and `left_unknown`
+    strata: list[str]  # the strategy's or the log's own, if the log has them all
 
     @classmethod
     def of(
@@ -61,29 +65,32 @@ class LogColumns:
         keep: Sequence[str] | None,
         probabilities: Mapping[ArmSelector, str],
         fixed_shares: bool,
+        strata: Sequence[str],
     ) -> "LogColumns":
         settings, metrics = snapshot.settings, observed_metrics(snapshot)
         parameters = list(snapshot.experiment.search_space.parameters)
-        needed = [*snapshot.features, *settings.cost_columns, *(keep or ())]
+        needed = [*snapshot.features, *settings.cost_columns, *(keep or ()), *strata]
         needed += [settings.cluster] * (settings.cluster is not None)  # type: ignore[list-item]
-        wanted = [UNIT_ID, *settings.eligible.values(), *settings.group_columns]
+        wanted = [UNIT_ID, *settings.eligible.values(), *settings.group_columns, *settings.strata]
         own = ["trial_index", "arm_name", PROPENSITY, LEFT_UNKNOWN, *snapshot.experiment.metrics]
         own += [*parameters, *probabilities.values()]
         header = pd.DataFrame(columns=[str(label) for label in labels])
         header = respelled(header, [*needed, *wanted, *own, "batch"])
         if not (given := [name for name in metrics if name in header]):
-            raise InputError(f"The log has no column for any of the metrics {metrics}.")
+            raise lacking("The log", f"for any of the metrics {metrics}", labels)
         if not (fixed_shares or probabilities or PROPENSITY in header):
             raise InputError(
                 "The log has no column 'propensity', each unit's probability of the arm it got. "
                 "If everyone in a batch was randomised with the same shares, pass "
-                "fixed_shares=True. Rows that were not randomised can still serve as history=."
+                "fixed_shares=True. Rows that were not randomised can still serve as history=. "
+                f"Its columns are {list(labels)[:30]}."
             )
         if fixed_shares and probabilities:
             raise InputError("Give probabilities or fixed_shares=True, not both.")
         batch = batch_column(snapshot, header)
-        rest = [name for name in header if name not in (*own, batch) and "Unnamed: " not in name]
+        rest = [name for name in header if name not in (*own, batch) and not is_saved_index(name)]
         stored = [name for name in rest if keep is None or name in (*needed, *wanted)]
+        strata = strata or (settings.strata if {*settings.strata} <= {*header} else ())
         others = [LEFT_UNKNOWN] if fixed_shares else [LEFT_UNKNOWN, PROPENSITY]
         return cls(
             batch=batch,
@@ -92,7 +99,12 @@ class LogColumns:
             stored=list(dict.fromkeys([*stored, *needed])),
             probabilities=dict(probabilities),
             others=[name for name in others if name in header],
+            strata=list(strata),
         )
+
+    @property
+    def shares_by_stratum(self) -> bool:
+        return bool(self.strata) and not (self.probabilities or PROPENSITY in self.others)
 
     @property
     def names(self) -> list[str]:
@@ -125,7 +137,7 @@ class LogRows:
         first = np.empty(cell.max(initial=-1) + 1, "int64")
         first[cell[::-1]] = np.arange(len(cell))[::-1]
         heads = frame.iloc[first]
-        label = heads[columns.batch].array if columns.batch else [_ONE_BATCH] * len(heads)
+        label = heads[columns.batch].array if columns.batch else [ONE_BATCH] * len(heads)
         require_few_batches(pd.Series(label), columns)
         cells = pd.DataFrame({"label": label, "arm": _arms_in(snapshot, heads[columns.parameters])})
         propensity = None
@@ -218,7 +230,7 @@ def totals(snapshot: Snapshot, columns: LogColumns, rows: LogRows) -> pd.DataFra
             )
             found[f"closed {name}"] = total(listed.fillna(False).to_numpy(bool))
     # Sums of hashes tell a batch that was attached before. Their 20 bits keep the sums exact.
-    who = mix(np.arange(len(cell), dtype="uint64"), 0) if rows.keys is None else mix(rows.keys, 0)
+    who = np.zeros(len(cell), "uint64") if rows.keys is None else mix(rows.keys, 0)
     found["who"] = total(who >> np.uint64(44))
     for name in columns.metrics:
         bits = rows.outcomes[name].fillna(-np.pi).to_numpy("float32").view("uint32")
@@ -229,6 +241,15 @@ def totals(snapshot: Snapshot, columns: LogColumns, rows: LogRows) -> pd.DataFra
 def combined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     cells = pd.concat([table for table in tables if len(table)] or tables)
     return cells.groupby(["label", "arm"], sort=False, observed=True).sum().reset_index()
+
+
+def stratum_counts(columns: LogColumns, rows: LogRows) -> pd.DataFrame:
+    """`n` by `label`, `arm` and `stratum`, if the shares were fixed within strata; else no rows."""
+    frame = rows.frame if columns.shares_by_stratum else rows.frame.iloc[:0]
+    found = pd.DataFrame({"cell": rows.cell[: len(frame)]})
+    found = found.assign(stratum=joint_keys(frame, columns.strata)).value_counts().reset_index()
+    cells = rows.cells.take(found["cell"])
+    return cells.assign(stratum=found["stratum"].to_numpy(), n=found["count"].to_numpy())
 
 
 def is_fixed(cells: pd.DataFrame) -> bool:
@@ -258,7 +279,7 @@ def contradiction(snapshot: Snapshot, cells: pd.DataFrame, n_tests: int) -> str 
     worst = int(np.argmax(np.abs(np.log(ratio)) * flagged))
     arm, given = snapshot.arms.index(json.loads(cells["arm"].iloc[worst])), cells["n"].iloc[worst]
     label = cells["label"].iloc[0]
-    where = label if label == _ONE_BATCH else f"the log's batch {as_text(label)}"
+    where = label if label == ONE_BATCH else f"the log's batch {as_text(label)}"
     return (
         f"In {where}, {given:,} of {n_units:,} units got {snapshot.arms.labels[arm]}, where their "
         f"propensities imply about {given / ratio[worst]:,.0f}. Rows may be missing, or the "
@@ -273,6 +294,8 @@ class Placement:
     trial_index: int
     shares: np.ndarray  # (n_arms,): everyone's probabilities if `fixed`, and else the observed
     fixed: bool
+    by_stratum: pd.DataFrame | None  # the shares, with a row for each stratum's key
+    namesakes: Sequence[Batch]  # earlier batches of the same label, whose rows must be others
 
 
 def packed(
@@ -294,7 +317,13 @@ def packed(
             continue
         units = _units(snapshot, columns, rows, chosen, 10**4 * place.trial_index + partition)
         reader.read(units, torch.ones(len(units), 1))  # Refuses what later readers would.
+        for earlier in place.namesakes:
+            _require_other_rows(earlier, rows, chosen, as_text(labels[number]))
         probabilities = place.shares[None] if table is None else table[chosen]
+        if place.by_stratum is not None:
+            probabilities = place.by_stratum.loc[joint_keys(units, columns.strata)].to_numpy(
+                copy=True
+            )
         if only_given := table is None and not place.fixed:
             assert rows.propensity is not None
             probabilities = rows.propensity[chosen, None]
@@ -308,12 +337,35 @@ def packed(
     return parts
 
 
+def _require_other_rows(earlier: Batch, rows: LogRows, chosen: np.ndarray, label: str) -> None:
+    """Refuse rows that may be in `earlier`. Without ids, only their outcomes can tell."""
+    for part in earlier.parts:
+        if rows.keys is None or _has_made_up_ids(part):
+            values = rows.outcomes.iloc[chosen, 0].astype("float32")
+            before = part.attached.reindex(columns=[values.name]).astype("float32")
+            shared = values.isin(before[values.name]).to_numpy()
+        else:
+            shared = np.isin(rows.keys[chosen], part.keys)
+        if shared.any():
+            raise InputError(
+                f"Row {rows.frame.index[chosen[shared.argmax()]]} of {label!r} may already be in "
+                f"trial {earlier.index}, whose other rows differ from these. If this is that batch "
+                f"grown or corrected, call mark_trial_abandoned({earlier.index}) and attach it "
+                "again. If it is another, give it a name of its own in a batch column."
+            )
+
+
+def _has_made_up_ids(part: BatchPart) -> bool:
+    first = part.units[UNIT_ID].iloc[0]
+    return isinstance(first, np.signedinteger) and first < 0 and -first % _IDS_IN_A_PART == 1
+
+
 def _units(
     snapshot: Snapshot, columns: LogColumns, rows: LogRows, chosen: np.ndarray, serial: int
 ) -> pd.DataFrame:
     units = rows.frame[columns.stored].iloc[chosen]
     if rows.keys is None:  # Negative, so that they meet no id of the user's.
-        units.insert(0, UNIT_ID, -(10**9 * serial + 1 + np.arange(len(units))))
+        units.insert(0, UNIT_ID, -(_IDS_IN_A_PART * serial + 1 + np.arange(len(units))))
     else:
         advice = (
             "A unit may be in a batch only once: add up its rows, give the log a batch column, or "

@@ -11,12 +11,15 @@ import pandas as pd
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.id_index import IdIndex, all_parts, id_index
 from ax_rho.data.snapshot import OUTPUT_COLUMNS, Snapshot
+from ax_rho.data.tables import codec
 from ax_rho.data.tables.frames import (
     UNIT_ID,
-    as_pandas,
     as_strings,
     as_text,
+    columns_of,
     first_row,
+    is_saved_index,
+    lacking,
     numbers,
     respelled,
     select,
@@ -25,6 +28,7 @@ from ax_rho.data.tables.ids import keys_of, mix, require_distinct
 from ax_rho.errors import InputError
 
 TRIAL_INDEX = "trial_index"
+_ROW = "ax_rho row"
 PARTS_SEARCHED = 3  # for ids that differ only in their spelling
 
 
@@ -67,7 +71,6 @@ def merge_outcomes(
     snapshot: Snapshot, outcomes: pd.DataFrame, upload: Upload
 ) -> tuple[list[Batch], pd.Series]:
     """Write outcomes into their batches, all or none. Returns what `store` does."""
-    outcomes = as_pandas(outcomes, "The outcomes table")
     table = checked(snapshot, outcomes)
     frame, position, row = locate(snapshot, with_ids(table, upload), id_index(snapshot), upload)
     parts, order = all_parts(snapshot), np.argsort(position, kind="stable")
@@ -76,7 +79,7 @@ def merge_outcomes(
         merged(snapshot, parts[position[rows[0]]], frame.iloc[rows], row[rows], upload)
         for rows in groups
     ]
-    return store(snapshot, found, len(table), list(outcomes.columns))
+    return store(snapshot, found, len(table), columns_of(outcomes, "The outcomes table"))
 
 
 def checked(snapshot: Snapshot, outcomes: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +87,8 @@ def checked(snapshot: Snapshot, outcomes: pd.DataFrame) -> pd.DataFrame:
     metrics = observed_metrics(snapshot)
     frame = select(outcomes, [UNIT_ID], "The outcomes table", optional_columns(snapshot))
     if not (given := [name for name in metrics if name in frame]):
-        raise InputError(f"The outcomes table has no column for any of the metrics {metrics}.")
+        labels = columns_of(outcomes, "The outcomes table")
+        raise lacking("The outcomes table", f"for any of the metrics {metrics}", labels)
     if not snapshot.all_batches:
         raise InputError("No batch of units has been assigned yet; call get_next_batch first.")
     return frame.assign(**{name: numbers(frame[name]) for name in given})
@@ -162,15 +166,15 @@ def merged(
 ) -> Merged:
     """The effect of `checked` outcomes on a part, given each one's row there."""
     n_other_arm, first_other_arm = _other_arms(snapshot, frame, part.arm.numpy()[row])
-    attached, updated = part.attached, {}
+    attached, updated, partial = part.attached, {}, partial_sums(part)
     for name in (name for name in observed_metrics(snapshot) if name in frame and not n_other_arm):
-        values = frame[name].to_numpy()
-        given = ~np.isnan(values)
-        new = np.bincount(row[given], values[given], len(part)).astype(float)
-        new[np.bincount(row[given], minlength=len(part)) == 0] = np.nan
         old = attached[name].to_numpy() if name in attached else np.full(len(part), np.nan)
+        new, size, is_partial = _totals(frame[name].to_numpy(), row, len(part))
+        if (is_partial := is_partial & np.isnan(old)).any():
+            partial[name] = np.where(is_partial, new, partial.get(name, np.nan))
+            new[is_partial] = np.nan
         # A value that went through a text file may differ in its last digits.
-        differs = ~np.isnan(new) & ~np.isclose(new, old, rtol=1e-12, atol=0)
+        differs = ~np.isnan(new) & ~(np.abs(new - old) <= 1e-12 * size)
         if not upload.correct and (clash := (differs & ~np.isnan(old))[row]).any():
             first = int(np.argmax(clash))
             raise InputError(
@@ -181,7 +185,28 @@ def merged(
         if differs.any():
             updated[name] = np.where(differs, new, old)
     stored = part.with_outcomes(attached.assign(**updated)) if updated else None
+    if partial.shape[1]:
+        kept = partial.dropna(how="all").reset_index(names=_ROW)
+        stored = (stored or part.stored) | {"partial": codec.pack_table(kept)}
     return Merged(part.slot, stored, len(frame), n_other_arm, first_other_arm)
+
+
+def partial_sums(part: BatchPart) -> pd.DataFrame:
+    """By unit and metric, the sum of the amounts at hand where another was empty; else NaN."""
+    if "partial" not in part.stored:
+        return pd.DataFrame(index=range(len(part)))
+    return codec.unpack_table(part.stored["partial"]).set_index(_ROW).reindex(range(len(part)))
+
+
+def _totals(values: np.ndarray, row: np.ndarray, n_units: int) -> tuple[np.ndarray, ...]:
+    """Each unit's sum, or NaN; its sum of sizes; and whether it also has an empty value."""
+    given = np.flatnonzero(~np.isnan(values))
+    count = np.bincount(row[given], minlength=n_units)
+    if count.max() > 1:  # So that the sum's rounding does not depend on the order of the rows.
+        given = given[values[given].argsort()]
+    total, size = (np.bincount(row[given], x[given], n_units) for x in (values, np.abs(values)))
+    is_partial = (count > 0) & (count < np.bincount(row, minlength=n_units))
+    return np.where(count > 0, total, np.nan), size, is_partial
 
 
 def _other_arms(
@@ -251,8 +276,7 @@ def _warn_of_unused(snapshot: Snapshot, columns: Sequence[object]) -> None:
         if set(columns) <= set(known):
             return []
         labels = pd.DataFrame(columns=[str(label) for label in columns])
-        # pandas gives such names to an index that was saved with the table.
-        return [n for n in respelled(labels, known) if n not in known and "Unnamed: " not in n]
+        return [n for n in respelled(labels, known) if n not in known and not is_saved_index(n)]
 
     known = [*OUTPUT_COLUMNS, *snapshot.arms.table, *snapshot.experiment.metrics]
     if unused(known) and (names := unused([*known, *all_parts(snapshot)[-1].units])):

@@ -12,7 +12,7 @@ from ax_rho.data import workers
 from ax_rho.data.batches import Batch
 from ax_rho.data.id_index import IdIndex, all_parts, spread_index
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.data.tables.frames import UNIT_ID, as_pandas
+from ax_rho.data.tables.frames import UNIT_ID, columns_of
 
 _ROW = "ax_rho row"
 
@@ -24,9 +24,11 @@ def merge_outcomes(
     if workers.is_dask(outcomes):
         optional = pandas_path.optional_columns(snapshot)
         table = Table.of(outcomes, [UNIT_ID], "The outcomes table", optional)
+        labels = list(outcomes.columns)
+        pandas_path.checked(snapshot, pd.DataFrame(columns=labels))  # Its errors list every column.
         table = table.mapped(lambda frame: pandas_path.checked(snapshot, frame))
     else:
-        outcomes = as_pandas(outcomes, "The outcomes table")
+        labels = columns_of(outcomes, "The outcomes table")
         table = Table.of_pandas(pandas_path.checked(snapshot, outcomes))
     lengths = list(map(workers.shipped(len), table.parts))
     table = table.mapped(lambda frame: pandas_path.with_ids(frame, upload))
@@ -47,4 +49,4 @@ def merge_outcomes(
     by_part = workers.regroup(located, empty, len(all_parts(snapshot)))
     merging = list(map(workers.shipped(merge), range(len(by_part)), by_part))
     found, lengths = workers.compute([merging, lengths])
-    return pandas_path.store(snapshot, [*filter(None, found)], sum(lengths), outcomes.columns)
+    return pandas_path.store(snapshot, [*filter(None, found)], sum(lengths), labels)

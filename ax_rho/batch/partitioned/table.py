@@ -18,7 +18,9 @@ from ax_rho.errors import InputError
 ROWS_IN_A_PART = 250_000
 # A task holds a few copies of its rows' design and probabilities.
 NUMBERS_IN_A_PART = 10_000_000
-_PART, _ROW = "ax_rho part", "ax_rho row"
+ROW_KEY = "ax_rho key"  # Holds `row_keys` through a shuffle, which may change types.
+# Some rows' answers: their sorted keys, and a column of numbers for each name.
+Answers = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 def count_parts(n_rows: int, numbers_in_a_row: int) -> int:
@@ -29,7 +31,7 @@ def count_parts(n_rows: int, numbers_in_a_row: int) -> int:
 class Table:
     parts: list[Delayed]  # each gives a pandas DataFrame
     empty: pd.DataFrame  # their columns, types and index, without rows
-    divisions: tuple
+    source: Any = None  # those columns of the user's table, if the parts are no more than that
     # Categorical columns travel as plain values, since their codes differ between parts.
     categories: dict[str, Any] = field(default_factory=dict)
 
@@ -45,15 +47,15 @@ class Table:
         positions = pd.DataFrame([range(len(frame.columns))], columns=frame.columns)
         found = select(positions, required, what, optional)
         # Selecting first lets Dask leave the other columns unread.
-        frame = frame[list(frame.columns[found.to_numpy(int)[0]])].optimize()
+        frame = frame[list(frame.columns[found.to_numpy(int)[0]])]
         names = list(found.columns)
-        parts = [dask.delayed(_plain)(part, names) for part in frame.to_delayed()]
+        parts = [dask.delayed(_plain)(part, names) for part in frame.optimize().to_delayed()]
         categories = {
             name: frame[label].dtype if frame[label].cat.known else "category"
             for name, label in zip(names, frame.columns, strict=True)
             if isinstance(frame[label].dtype, pd.CategoricalDtype)
         }
-        return cls(parts, _plain(frame._meta, names), frame.divisions, categories)
+        return cls(parts, _plain(frame._meta, names), frame, categories)
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame) -> "Table":
@@ -62,54 +64,67 @@ class Table:
         frame = _plain(frame, list(frame.columns))
         if frame.index.nlevels > 1:
             frame = frame.reset_index(drop=True)
-        return cls([dask.delayed(frame, traverse=False)], frame.iloc[:0], (None, None))
+        return cls([dask.delayed(frame, traverse=False)], frame.iloc[:0])
 
-    def mapped(self, function: Callable[[pd.DataFrame], pd.DataFrame], **options: Any) -> "Table":
+    def mapped(self, function: Callable[[pd.DataFrame], pd.DataFrame]) -> "Table":
         """`function` of each part. It is tried here on the empty table, for its columns."""
-        task = workers.shipped(function, **options)
-        return Table([task(part) for part in self.parts], function(self.empty), self.divisions)
+        task = workers.shipped(function)
+        return Table([task(part) for part in self.parts], function(self.empty))
 
-    def by_key(self, column: str, n_buckets: int) -> list[Delayed]:
-        """The rows in buckets that depend on nothing but their ids in `column`."""
+    def by_key(self, column: str | None, n_buckets: int) -> list[Delayed]:
+        """The rows in buckets that depend on nothing but their ids in `column`, or their values."""
         import dask
 
         parts = [dask.delayed(_by_key)(part, column, n_buckets) for part in self.parts]
         return workers.regroup(parts, self.empty, n_buckets)
 
-    def through_buckets(
+    def lazily(self, function: Callable[[pd.DataFrame], pd.DataFrame]) -> Any:
+        """`function` of each partition, as a Dask table that can be assigned to the user's.
+
+        It must come straight from the user's table. Dask lines up any two others by their indices,
+        which repeat in a table that was read from files, and so pairs the wrong rows.
+        """
+        return self._lazily(lambda frame, _: function(frame), None, function(self.empty))
+
+    def answered(
         self,
         column: str | None,
-        n_buckets: int,
-        function: Callable[[int, pd.DataFrame], pd.DataFrame],
-        empty: pd.DataFrame,
-        **options: Any,
-    ) -> "Table":
-        """Apply `function` to each bucket of `by_key`, and put its rows back in this order.
+        buckets: Sequence[Delayed | None],
+        key_of: Callable[[pd.DataFrame], np.ndarray],
+        shown: Callable[[pd.DataFrame, dict[str, np.ndarray]], pd.DataFrame],
+        names: Sequence[str],
+    ) -> Any:
+        """As `lazily`, where each row's answer is among the `Answers` of its bucket of `by_key`.
 
-        Without a `column` the rows are dealt by position. `empty` has the results' columns.
+        Dask may yet merge the user's partitions, so rows are found by key and not by position.
         """
         import dask
 
-        def apply(bucket: int, rows: pd.DataFrame) -> pd.DataFrame:
-            rows = rows.sort_values([_PART, _ROW])
-            result = function(bucket, rows.drop(columns=[_PART, _ROW])) if len(rows) else empty
-            result = result.assign(**{_ROW: rows[_ROW].to_numpy()})
-            return workers.addressed(result, rows[_PART].to_numpy())
+        def look_up(frame: pd.DataFrame, answers: Sequence[Answers | None]) -> pd.DataFrame:
+            keys, found = key_of(frame), {name: np.zeros(len(frame)) for name in names}
+            in_bucket = pd.Series(keys).groupby(_buckets(frame, column, len(answers))).indices
+            for bucket, rows in in_bucket.items():
+                known, columns = answers[bucket] or (~keys[rows[:1]], {})
+                at = known.searchsorted(keys[rows]).clip(max=len(known) - 1)
+                if (known[at] != keys[rows]).any():
+                    raise InputError("The table has changed since it was handed over.")
+                for name, values in columns.items():
+                    found[name][rows] = values[at]
+            return shown(frame, found)
 
-        numbered = [dask.delayed(_numbered)(part, i) for i, part in enumerate(self.parts)]
-        buckets = Table(numbered, _numbered(self.empty, 0), ()).by_key(column or _ROW, n_buckets)
-        task = workers.shipped(apply, **options)
-        results = [task(bucket, rows) for bucket, rows in enumerate(buckets)]
-        blank = empty.assign(**{_ROW: np.arange(0)})
-        back = workers.regroup(results, blank, len(self.parts))
-        return Table([dask.delayed(_in_order)(part) for part in back], empty, self.divisions)
+        empty = shown(self.empty, {name: np.zeros(0) for name in names})
+        return self._lazily(look_up, dask.delayed(tuple)(list(buckets)), empty)
 
-    def to_dask(self) -> Any:
-        import dask
-        import dask.dataframe as dd
+    def _lazily(self, function: Callable[..., pd.DataFrame], given: Any, meta: pd.DataFrame) -> Any:
+        names = list(self.empty.columns)
+        return workers.on_partitions(
+            lambda frame, given: function(_plain(frame, names), given), self.source, given, meta
+        )
 
-        with dask.config.set({"dataframe.convert-string": False}):  # Ids keep their type.
-            return dd.from_delayed(self.parts, self.empty, self.divisions, verify_meta=False)
+
+def row_keys(frame: pd.DataFrame) -> np.ndarray:
+    """A key for each row that tells it from any with other values or another index."""
+    return (frame[ROW_KEY] if ROW_KEY in frame else pd.util.hash_pandas_object(frame)).to_numpy()
 
 
 def with_categories(frame: pd.DataFrame, categories: dict[str, Any]) -> pd.DataFrame:
@@ -126,13 +141,9 @@ def _plain(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return frame.astype(values) if values else frame
 
 
-def _by_key(frame: pd.DataFrame, column: str, n_buckets: int) -> pd.DataFrame:
-    return workers.addressed(frame, bucket_of(keys_of(frame[column]), n_buckets))
+def _buckets(frame: pd.DataFrame, column: str | None, n_buckets: int) -> np.ndarray:
+    return bucket_of(row_keys(frame) if column is None else keys_of(frame[column]), n_buckets)
 
 
-def _numbered(frame: pd.DataFrame, part: int) -> pd.DataFrame:
-    return frame.assign(**{_PART: part, _ROW: np.arange(len(frame))})
-
-
-def _in_order(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.sort_values(_ROW).drop(columns=_ROW)
+def _by_key(frame: pd.DataFrame, column: str | None, n_buckets: int) -> pd.DataFrame:
+    return workers.addressed(frame, _buckets(frame, column, n_buckets))

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ax_rho.batch import assign, retries
 from ax_rho.batch.assign import UnitTable
 from ax_rho.batch.partitioned.survey import Survey, id_sum, survey
-from ax_rho.batch.partitioned.table import Table, count_parts, with_categories
+from ax_rho.batch.partitioned.table import Answers, Table, count_parts, with_categories
 from ax_rho.data import workers
 from ax_rho.data.batches import Batch, BatchPart, StoredPart
 from ax_rho.data.snapshot import Snapshot
@@ -107,23 +108,27 @@ class PartitionedUnits:
 
     def assigned(self, snapshot: Snapshot, parts: list[BatchPart]) -> Any:
         """The stored assignment as a lazy Dask DataFrame, row for row with the units."""
-        held = {part.stored["partition"]["bucket"]: part for part in parts}
         column, n_buckets = (parts[0].stored["partition"][name] for name in ("column", "of"))
+        arms, trial_index = snapshot.arms.table, parts[0].slot[0]
 
-        def look_up(bucket: int, rows: pd.DataFrame) -> pd.DataFrame:
-            table = None
-            if bucket in held:
-                table = retries.in_order(snapshot, held[bucket], rows, keys_of(rows[UNIT_ID]))
-            if table is None:
-                raise InputError("The units table has changed since its batch was assigned.")
-            return table
+        def read(position: int) -> Answers:
+            part = parts[position]
+            order = part.keys.argsort()
+            columns = {"arm": part.arm.short(), "propensity": part.propensity()}
+            return part.keys[order], {name: x.numpy()[order] for name, x in columns.items()}
 
-        needed = list(dict.fromkeys([UNIT_ID, column]))
-        ids = self.table.mapped(lambda frame: frame[needed])
-        empty = snapshot.arms.table.iloc[:0].set_axis(ids.empty.index).assign(propensity=0.0)
-        empty.insert(0, "trial_index", 0)
-        empty.insert(0, UNIT_ID, ids.empty[UNIT_ID].array)
-        return ids.through_buckets(column, n_buckets, look_up, empty).to_dask()
+        def shown(frame: pd.DataFrame, found: dict[str, np.ndarray]) -> pd.DataFrame:
+            table = arms.take(found["arm"].astype(int)).set_axis(frame.index)
+            table.insert(0, "trial_index", trial_index)
+            table.insert(0, UNIT_ID, frame[UNIT_ID].array)
+            return table.assign(propensity=found["propensity"])
+
+        task = workers.shipped(read)
+        held = {part.stored["partition"]["bucket"]: task(i) for i, part in enumerate(parts)}
+        buckets = [held.get(bucket) for bucket in range(n_buckets)]
+        return self.table.answered(
+            column, buckets, lambda frame: keys_of(frame[UNIT_ID]), shown, ["arm", "propensity"]
+        )
 
     def _same_units(self, parts: list[StoredPart]) -> bool:
         n_rows = sum(part["n_units"] for part in parts)

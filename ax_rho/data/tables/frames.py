@@ -25,13 +25,15 @@ _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _FIGURE = r"[-+$€£]?[\d.][\d.,' ]*%?"
 _DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]\d+)?"
 _ISO_DATE = r"\d{4}-\d\d-\d\d(?:[t ]\d.*)?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _OTHER_DATE = (
     r"(?:\d\d?[/-]\d\d?[/-](?:\d\d){1,2}|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d"
-    rf"|(?:19|20)\d\d[/.-]\d\d?[/.-]\d\d?|\d\d?(?:st|nd|rd|th|\.)?[ -]{_MONTH},?[ -](?:\d\d){{1,2}}"
-    rf"|(?:[a-z]+, )?{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:,? .*)?"
+    rf"|(?:19|20)\d\d[/.-]\d\d?[/.-]\d\d?|\d\d?(?:st|nd|rd|th|\.)?[ -]{MONTH},?[ -](?:\d\d){{1,2}}"
+    rf"|(?:[a-z]+, )?{MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:,? .*)?"
 )
-# With fewer different figures than this, "10%" and "$5" are taken for labels.
+_CLOCK = r"(?:[01]?\d|2[0-3]):[0-5]\d"
+_EXACT_CLOCK = rf"(?:-?\d+ days?,? \+?)?{_CLOCK}:[0-5]\d(?:\.\d+)?"  # a time of day, or a duration
+# With fewer different figures than this, "10%", "$5" and "1:20" are taken for labels.
 _MANY_FIGURES = 10
 # Text that is mostly of one kind is of that kind, and the odd cell is an error.
 _MOSTLY = 0.7
@@ -39,7 +41,8 @@ _MOSTLY = 0.7
 Kind = Literal["number", "date", "category"]
 
 
-def _folded(name: object) -> str:
+def folded(name: object) -> str:
+    """One spelling for a name or a label, whatever its case, padding or Unicode form."""
     return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
@@ -49,27 +52,49 @@ def is_table(value: object) -> bool:
     )
 
 
-def as_pandas(table: Any, what: str) -> pd.DataFrame:
-    """A pandas table as it is, and any that speaks Arrow, such as Polars', converted."""
-    if isinstance(table, pd.DataFrame):
-        return table
+def columns_of(table: Any, what: str) -> list[Any]:
+    """The names of a table's columns, none of which is converted for this."""
     if not is_table(table):
         raise InputError(
             f"{what} must be a pandas, Polars or Arrow table, not {type(table).__name__}."
         )
+    if isinstance(table, pd.DataFrame):
+        return table.columns.tolist()
+    names = table.schema.names
+    return list(names() if callable(names) else names)
+
+
+def as_pandas(table: Any, what: str, names: Sequence[str] | None = None) -> pd.DataFrame:
+    """A pandas table as it is; and of any that speaks Arrow, such as Polars', the named columns."""
+    names = columns_of(table, what) if names is None else list(names)
+    if isinstance(table, pd.DataFrame):
+        return table
     try:
-        # As floats, long integers beside a null would lose digits.
-        return pa.table(table).to_pandas(integer_object_nulls=True)
-    except (pa.ArrowException, ValueError) as error:
+        is_polars = hasattr(table, "get_column")
+        chosen = table[names].to_arrow() if is_polars else pa.table(table).select(names)
+        frame = chosen.to_pandas(integer_object_nulls=True, ignore_metadata=True)
+    except (pa.ArrowException, KeyError, ValueError) as error:
         raise InputError(f"{what} has a column that pandas cannot hold: {error}") from error
+    # Beside a null, whole numbers and truth values need pandas' nullable types.
+    for name, column in zip(names, chosen.columns, strict=True):
+        if column.null_count and (pa.types.is_integer(column.type) or column.type == pa.bool_()):
+            frame[name] = pd.array(frame[name], pd.array(column[:0].to_numpy()).dtype)
+    return frame
+
+
+def lacking(what: str, wanted: str, labels: Iterable[Any]) -> InputError:
+    """The error for a table that has no column `wanted`."""
+    return InputError(
+        f"{what} has no column {wanted}; its columns are {str([*labels][:30])[:1000]}. If it came "
+        "from a file, check the separator and the header row."
+    )
 
 
 def select(
-    frame: Any, required: Sequence[str], what: str, optional: Iterable[str] = ()
+    table: Any, required: Sequence[str], what: str, optional: Iterable[str] = ()
 ) -> pd.DataFrame:
     """The named columns, found whatever their case or padding, without wholly empty rows."""
-    frame = as_pandas(frame, what)
-    labels = frame.columns.tolist()
+    labels = columns_of(table, what)
     names = dict.fromkeys([*required, *optional])
     exact: dict[Any, list[int]] = {}
     for position, label in enumerate(labels):
@@ -77,29 +102,36 @@ def select(
     positions = {}
     for name in names:
         found = exact.get(name) or [
-            i for i, x in enumerate(labels) if _folded(x) == _folded(name) and x not in names
+            i for i, x in enumerate(labels) if folded(x) == folded(name) and x not in names
         ]
         if len(found) > 1:
             raise InputError(f"{what} has more than one column named {name!r}.")
         if found:
             positions[name] = found[0]
         elif name in required:
-            raise InputError(
-                f"{what} has no column {name!r}; its columns are {labels[:30]}. If it came from "
-                "a file, check the separator and the header row."
-            )
+            raise lacking(what, repr(name), labels)
+    if not isinstance(table, pd.DataFrame):
+        # Rows are counted apart, since a table of no columns may not know how many it has.
+        if not (used := list(dict.fromkeys(labels[at] for at in positions.values()))):
+            return pd.DataFrame(index=range(len(table)))
+        return select(as_pandas(table, what, used), required, what, names)
     # Without ids, an empty row may be a person of whom nothing is known.
-    if UNIT_ID in positions and frame.iloc[:, positions[UNIT_ID]].hasnans:
-        frame = frame.dropna(how="all")
-    chosen = frame.take(list(positions.values()), axis=1)
+    if UNIT_ID in positions and table.iloc[:, positions[UNIT_ID]].hasnans:
+        table = table.dropna(how="all")
+    chosen = table.take(list(positions.values()), axis=1)
     is_spelled_so = all(labels[position] == name for name, position in positions.items())
     return chosen if is_spelled_so else chosen.set_axis(list(positions), axis=1)
 
 
 def respelled(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
     """The frame with headers that differ from `names` only in case or padding set to them."""
-    wanted = {_folded(name): name for name in names if name not in frame}
-    return frame.rename(columns=lambda label: wanted.pop(_folded(label), label))
+    wanted = {folded(name): name for name in names if name not in frame}
+    return frame.rename(columns=lambda label: wanted.pop(folded(label), label))
+
+
+def is_saved_index(name: str) -> bool:
+    """Whether a column has the name that pandas gives to an index that it saves with a table."""
+    return "Unnamed: " in name or name.startswith(("__index_level_", "__null_dask_index"))
 
 
 def first_row(column: pd.Series, flagged: Any) -> str:
@@ -123,7 +155,7 @@ def ordinary(column: pd.Series) -> pd.Series:
     if isinstance(array.type, pa.BaseExtensionType):  # such as UUIDs
         converted = pd.Series(array.to_pylist(), dtype=object)
     else:
-        converted = array.to_pandas(date_as_object=False)
+        converted = array.to_pandas(date_as_object=False, integer_object_nulls=True)
     return converted.set_axis(column.index).rename(column.name)
 
 
@@ -135,11 +167,17 @@ def holds_numbers(column: pd.Series) -> bool:
     return column.dtype.kind in "biufMm"
 
 
+def is_time_of_day(column: pd.Series) -> bool:
+    """Whether a column holds times of day, as objects or as text."""
+    present = _text(column.dropna().head(_SHORT_TABLE)).dropna()
+    return len(present) > 0 and bool(present.str.fullmatch(f"{_CLOCK}(?::.*)?").all())
+
+
 def as_strings(column: pd.Series) -> pd.Series:
     """Any column as text, in which missing values stay missing. Raw bytes become hexadecimal."""
     column = ordinary(column)
-    try:
-        return column.astype(_STRINGS)
+    try:  # Each duration by itself, or else whole days would lose their clock.
+        return (column.astype(object) if column.dtype.kind == "m" else column).astype(_STRINGS)
     except UnicodeDecodeError:
         return column.astype(object).map(as_text, na_action="ignore").astype(_STRINGS)
 
@@ -175,6 +213,9 @@ def kind_of(column: pd.Series) -> Kind:
         if (dated & ~iso).any():
             _days(column)  # It refuses them.
         return "date"
+    exact, short = labels.str.fullmatch(_EXACT_CLOCK), labels.str.fullmatch(_CLOCK)
+    if (exact | short).mean() >= _MOSTLY and (exact.any() or short.sum() >= _MANY_FIGURES):
+        return "number"
     decimal = labels.str.fullmatch(_DECIMAL)
     figures = decimal | labels.str.fullmatch(_FIGURE)
     fractional = (decimal & ~labels.str.isdigit()) | labels.str.fullmatch(r"-?[\d.]+,[\d.,]+")
@@ -206,8 +247,8 @@ def numbers(
 ) -> np.ndarray:
     """A column as finite float64, with NaN for a missing value unless it must be `complete`.
 
-    Times and durations count in days. With `dates`, text is read as times. Unless `strict`,
-    nothing is refused, and what cannot be read is NaN.
+    Times, durations and times of day count in days. With `dates`, text is read as times.
+    Unless `strict`, nothing is refused, and what cannot be read is NaN.
     """
     column = ordinary(column)
     if types.is_object_dtype(column) and types.infer_dtype(column).startswith("timedelta"):
@@ -222,6 +263,10 @@ def numbers(
         text = _text(column)
         parsed = pd.to_numeric(text.replace(_TRUTH), errors="coerce")
         values = parsed.to_numpy(float, na_value=np.nan)
+        if (np.isnan(values) & text.notna().to_numpy()).any():
+            clock = text.str.replace(f"^({_CLOCK})$", r"\1:00", regex=True)
+            spans = pd.to_timedelta(clock.where(clock.str.fullmatch(_EXACT_CLOCK).fillna(False)))
+            values = np.where(spans.isna(), values, spans.to_numpy() / np.timedelta64(1, "D"))
         if strict and (unreadable := np.isnan(values) & text.notna().to_numpy()).any():
             raise InputError(
                 f"{first_row(column, unreadable)}, where a number such as 1234.5 is needed. See "
@@ -293,7 +338,7 @@ def levels(
             f"{values[0]!r}, and a category may have {most}. Is it an id, or numbers read as text?"
         )
     labels = [as_text(value) for value in values] + [""] * bool((codes < 0).any())
-    labels = [_folded(label) for label in labels] if fold else labels
+    labels = [folded(label) for label in labels] if fold else labels
     distinct, position = np.unique(np.array(labels, dtype=object), return_inverse=True)
     return position[codes], distinct.tolist()
 
@@ -302,7 +347,7 @@ def spellings(column: pd.Series) -> dict[str, set[str]]:
     """For each label of a category, as `levels` folds it, the ways in which a column writes it."""
     found: dict[str, set[str]] = {}
     for text in map(as_text, _factorized(column)[1]):
-        found.setdefault(_folded(text), set()).add(text)
+        found.setdefault(folded(text), set()).add(text)
     return found
 
 

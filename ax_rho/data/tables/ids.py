@@ -1,5 +1,6 @@
 """Unit ids as 64-bit keys, equal whether a file gave the id as a number or as text."""
 
+import datetime
 from collections.abc import Sequence
 from decimal import Decimal
 
@@ -22,23 +23,25 @@ def mix(keys: np.ndarray, salt: int) -> np.ndarray:
 
 def _spelled(value: object) -> str:
     """An id as the text that a file would hold, with every digit of a long number."""
+    if isinstance(value, datetime.date | np.datetime64):
+        moment = pd.Timestamp(value)
+        moment = moment if moment.tz is None else moment.tz_convert("UTC")
+        return str(moment).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return str(pd.Timedelta(value))
     # `str` refuses an integer of thousands of digits.
     return as_text(Decimal(value) if type(value) is int else value)
 
 
 def keys_of(column: pd.Series) -> np.ndarray:
-    """One uint64 key for each id."""
+    """One uint64 key for each id, whatever the others in its column."""
     column = ordinary(column)
     if column.hasnans:
         raise InputError(f"{first_row(column, column.isna())}; every row needs one.")
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = ordinary(column.astype(column.cat.categories.dtype))
-    if types.is_object_dtype(column):
-        kind = types.infer_dtype(column)
-        if kind == "floating" or (kind == "integer" and column.abs().max() < 2**63):
-            column = column.infer_objects()
-        elif kind != "string":
-            column = pd.Series(list(map(_spelled, column)), column.index, object, column.name)
+    if types.is_object_dtype(column) and types.infer_dtype(column) in ("floating", "integer"):
+        column = column.infer_objects()
     if column.dtype.kind == "f":
         values = column.to_numpy()
         if (rounded := np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
@@ -48,8 +51,15 @@ def keys_of(column: pd.Series) -> np.ndarray:
             )
         if (values == values.round()).all():
             column = column.astype("int64")
-    if column.dtype.kind in "iu" and (column.abs() < _LONGEST_WHOLE_NUMBER).all():
-        return column.to_numpy("int64").view("uint64")
+    if column.dtype.kind in "iu":
+        values = column.to_numpy()
+        if ((values < _LONGEST_WHOLE_NUMBER) & (values > -_LONGEST_WHOLE_NUMBER)).all():
+            return column.to_numpy("int64").view("uint64")
+    elif types.infer_dtype(column) != "string":
+        # One by one: pandas would spell a value to suit the others in its column.
+        column = pd.Series(
+            list(map(_spelled, column.to_numpy())), column.index, object, column.name
+        )
     text = column.astype("str").astype("string[pyarrow]").str.strip()
     if (blank := (text == "").to_numpy(bool)).any():
         raise InputError(f"{first_row(column, blank)}; every row needs one.")

@@ -38,6 +38,11 @@ def require_bytes(needed: float, what: str, advice: str) -> None:
         )
 
 
+def require_table(n_rows: int, n_columns: int, advice: str) -> None:
+    """The same for a table of results, which is held twice while it is put together."""
+    require_bytes(16 * n_rows * n_columns, f"{n_rows:,} rows of {n_columns:,} columns", advice)
+
+
 def require_memory(n_units: int, n_arms: int, *, in_blocks: bool = False) -> None:
     """Refuse units who each need their own probabilities, if there is no room for those."""
     needed = (BYTES_IN_BLOCKS if in_blocks else BYTES_AT_ONCE) * n_units * n_arms

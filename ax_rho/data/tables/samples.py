@@ -46,7 +46,7 @@ def as_people(described: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
 
     A row that stands for many units is repeated, up to the number that makes a label common.
     """
-    about = select(table, [], "The table", [UNIT_ID, N_UNITS])
+    about = select(table, [], "The table", [UNIT_ID, N_UNITS, RANK])
     if len(about) != len(described):  # It has dropped empty rows.
         about = about.iloc[:, :0].reindex(range(len(described)))
     if N_UNITS in about and N_UNITS not in described and UNIT_ID not in about:

@@ -18,6 +18,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session
 from sqlalchemy.schema import CreateColumn
 
+from ax_rho.ax_bridge.storage.sql.open_parts import PARTS
 from ax_rho.errors import ConflictError, InputError
 
 _SQLITE_LOCK_WAIT_SECONDS = 120
@@ -164,7 +165,8 @@ def create_tables(connection: sa.Connection) -> None:
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_SETUP_LOCK)))
     Base.metadata.create_all(connection)
-    REVISIONS.create(connection, checkfirst=True)
+    for table in (REVISIONS, PARTS):
+        table.create(connection, checkfirst=True)
 
 
 def has_table(connection: sa.Connection, table: sa.Table) -> bool:

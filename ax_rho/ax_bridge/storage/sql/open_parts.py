@@ -45,7 +45,7 @@ def outline(metadata: dict[str, Any]) -> dict[str, Any]:
 def write(connection: sa.Connection, trial_id: int, new: Sequence, old: Sequence) -> None:
     """Bring a trial's rows from `old` to `new`. A part that changes is a new object."""
     replaced = list(compress(count(), map(operator.is_not, new, old)))
-    if not old:
+    if not old:  # A database that was set up in format 2 may lack the table.
         PARTS.create(connection, checkfirst=True)
     if not old or len(new) < len(old):
         connection.execute(

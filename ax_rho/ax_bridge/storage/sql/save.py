@@ -19,7 +19,6 @@ from ax_rho.ax_bridge.storage.sql.database import (
     REVISIONS,
     Database,
     create_tables,
-    has_table,
     session_on,
 )
 from ax_rho.ax_bridge.storage.sql.rows import as_text, encoder_for, unkeyed, without
@@ -174,9 +173,8 @@ class _Writer:
         self.connection.execute(
             REVISIONS.delete().where(REVISIONS.c.experiment_id == experiment_id)
         )
-        if has_table(self.connection, parts.PARTS):
-            orphaned = parts.PARTS.c.trial_id.not_in(sa.select(self.tables[Trial].id))
-            self.connection.execute(parts.PARTS.delete().where(orphaned))
+        orphaned = parts.PARTS.c.trial_id.not_in(sa.select(self.tables[Trial].id))
+        self.connection.execute(parts.PARTS.delete().where(orphaned))
         self.connection.execute(
             REVISIONS.insert().values(experiment_id=experiment_id, **revision_values)
         )
