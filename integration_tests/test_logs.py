@@ -156,8 +156,9 @@ def test_true_propensities_are_not_flagged():
     ("spoil", "message"),
     [
         (lambda t: t.drop(columns="arm"), "no column 'arm'"),
-        (lambda t: t.drop(columns="y"), "no column for any of the metrics"),
-        (lambda t: t.assign(arm=t["arm"].mask(t.index == 7, "b")), "Row 7 .* arm=b"),
+        (lambda t: t.drop(columns="y"), "no column for any of the metrics.*'p_A'"),
+        (lambda t: t.assign(batch=t["batch"].map("0{}/02/2024".format)), "pd.to_datetime"),
+        (lambda t: t.assign(arm=t["arm"].mask(t.index == 7, "d")), "Row 7 .* arm=d"),
         (lambda t: t.assign(propensity=t["propensity"].mask(t.index == 7, 0)), "0.0 in row 7"),
         (lambda t: t.assign(propensity=t["propensity"] * 100), "where a probability"),
         (lambda t: t.assign(batch=t["batch"].mask(t.index == 7)), "row 7; each row needs a batch"),
@@ -182,6 +183,104 @@ def test_history_is_read_batch_by_batch(column):
     history = pd.DataFrame({"arm": arms, column: week, "y": y})
     means = new_client(uniform_strategy(history=history), "AB").get_best_arms(2)["mean"]
     assert abs(means[0] - means[1]) < 0.3
+
+
+def reloaded(client, folder):
+    client.save_to_json_file(folder / "e.json")
+    return BatchClient.load_from_json_file(folder / "e.json")
+
+
+@pytest.mark.parametrize("given", ["argument", "strategy", "dask"])
+def test_fixed_shares_are_taken_within_each_stratum(given, tmp_path):
+    rng, client = np.random.default_rng(0), empty_client([choice("arm", ["A", "B"])])
+    site = rng.integers(0, 3, 3000)
+    treated = rng.random(3000) < np.array([0.1, 0.5, 0.8])[site]
+    table = pd.DataFrame({"site": site, "arm": np.where(treated, "B", "A")})
+    table["y"] = rng.normal(10 * site + 2 * treated * site)
+    if given == "strategy":
+        client.set_generation_strategy(uniform_strategy(strata=["site"]))
+    client.store_rows_in(tmp_path)
+    strata = [] if given == "strategy" else ["site"]
+    log = dd.from_pandas(table, 3) if given == "dask" else table
+    client.attach_log(log, fixed_shares=True, strata=strata)
+    client = reloaded(client, tmp_path)
+    client.set_generation_strategy(top_two_strategy())
+    by_site = table.groupby(["site", "arm"])["y"].mean().unstack()
+    stratified = np.average(by_site["B"] - by_site["A"], weights=np.bincount(site))
+    found = client.estimate_effects().iloc[1]
+    assert found["difference"] == pytest.approx(stratified, abs=1e-6)
+    assert found["difference_high"] - found["difference_low"] < 0.5  # Sites' levels would give 2.
+    assert len(client.get_next_batch(people(0))) == 200
+
+
+def test_a_logs_clusters_outlast_a_reload_and_a_strategy(tmp_path):
+    rng, home = np.random.default_rng(0), np.arange(2000) // 20
+    table = pd.DataFrame({"home": home, "arm": rng.choice(["A", "B"], 100)[home]})
+    table = table.assign(propensity=0.5, y=rng.normal(rng.normal(size=100)[home]))
+    client, named = empty_client(), new_client(uniform_strategy(cluster="home"))
+    client.attach_log(table, cluster="home", keep=[])
+    named.attach_log(table)
+    client = reloaded(client, tmp_path)
+    client.set_generation_strategy(uniform_strategy())
+    pd.testing.assert_frame_equal(*(c.estimate_effects()[NUMBERS] for c in (client, named)))
+    pd.testing.assert_frame_equal(*(c.get_best_arms(2) for c in (client, named)))
+    assert len(client.get_next_batch(people(0))) == 200
+    with pytest.raises(InputError, match="randomised by 'home'"):
+        client.set_generation_strategy(uniform_strategy(cluster="street"))
+
+
+def test_a_propensity_of_one_shows_that_the_other_arms_were_closed():
+    table = pd.DataFrame({"arm": list("abAA") * 50, "propensity": [0.5, 0.5, 1, 1] * 50, "y": 1.0})
+    client = empty_client([choice("arm", ["A", "B"])])
+    client.attach_log(table)
+    expected = [[0.5, np.nan], [np.nan, 0.5], [1, 0], [1, 0]]
+    np.testing.assert_array_equal(client.get_probabilities()[:4], expected)
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize("with_batches", [False, True])
+def test_no_row_is_attached_twice(with_ids, with_batches):
+    whole, client = targeted_log(900).assign(unit_id=range(900)), empty_client()
+    whole = whole.drop(columns=["unit_id"] * (not with_ids) + ["batch"] * (not with_batches))
+    first = client.attach_log(whole[:600])
+    pd.testing.assert_frame_equal(client.attach_log(whole[:600][::-1]), first)
+    for other in (whole, whole[:300], whole[500:]):
+        with pytest.raises(InputError, match=r"may already be in trial 0.*mark_trial_abandoned"):
+            client.attach_log(other)
+    client.attach_log(whole[600:])
+    assert len(client.get_log()) == 900
+
+
+def test_an_experiment_refuses_its_own_log():
+    client = new_client(uniform_strategy())
+    run(client, 1, y=by_arm())
+    with pytest.raises(InputError, match="may already be in trial 0"):
+        client.attach_log(client.get_log())
+
+
+@pytest.mark.parametrize("form", ["2024-{:02}", "week {}", "{}/2024", "2024-{:02}-01", "{}"])
+def test_batches_run_in_order_of_time_whichever_upload_they_came_in(form, tmp_path):
+    rng, month = np.random.default_rng(0), np.repeat([8, 9, 10, 11], 200)
+    table = pd.DataFrame({"batch": map(form.format, month), "arm": rng.choice(["A", "B"], 800)})
+    table = table.assign(propensity=0.5, y=rng.normal((table["arm"] == "B") * (9.5 - month)))
+    storage, at_once = StorageConfig(url=f"sqlite:///{tmp_path}/e.db"), empty_client()
+    at_once.attach_log(table)
+    empty_client().save_to_json_file(tmp_path / "e.json")
+    client = BatchClient.load_from_json_file(tmp_path / "e.json", storage)
+    client.attach_log(table[month % 2 == 1].sort_values("batch", ascending=False, kind="stable"))
+    assert client.attach_log(table[:600])["trial_index"].tolist() == [2, 3, 4]
+    for found in (client, BatchClient.load_from_database("e", storage)):
+        assert found.get_log()["y"].tolist() == table["y"].tolist()
+        assert len(found.get_assignments()) == 800
+        pd.testing.assert_frame_equal(found.get_best_arms(2), at_once.get_best_arms(2))
+
+
+def test_an_older_batch_cannot_go_before_one_of_our_own():
+    client, table = new_client(uniform_strategy()), targeted_log(300)
+    client.attach_log(table.assign(batch="March 2024"))
+    client.get_next_batch(people(0))
+    with pytest.raises(InputError, match="'Dec 2023' is older than 'March 2024'"):
+        client.attach_log(table.assign(batch="Dec 2023"))
 
 
 @needs_data

@@ -87,3 +87,65 @@ def test_arms_that_a_file_has_respelled_are_the_same_arms():
     text = client.get_next_batch(people(0)).assign(y=1.0).to_csv(float_format="%.7g")
     client.attach_outcomes(pd.read_csv(io.StringIO(text)).astype({"gift": int}))
     assert client.experiment.trials[0].status.is_completed
+
+
+def test_orders_in_any_order_are_one_upload_and_an_empty_amount_is_awaited(given):
+    client = new_client(uniform_strategy())
+    client.get_next_batch(people(0, 4))
+    amounts = [19.99, 4.35, -19.99, -4.35, 30, None, 5, None]
+    orders = pd.DataFrame({"unit_id": [0, 0, 0, 0, 1, 1, 2, 2], "y": amounts})
+    for seed in range(4):
+        client.attach_outcomes(given(orders.sample(frac=1, random_state=seed)), combine="sum")
+    np.testing.assert_allclose(client.get_log()["y"], [0, np.nan, np.nan, np.nan], atol=1e-12)
+    client.attach_outcomes(given(orders[6:].fillna(2)), combine="sum")
+    client.close_batch(missing="zero")  # The amount that is known is not lost with the empty one.
+    np.testing.assert_allclose(client.get_log()["y"], [0, 30, 7, 0], atol=1e-12)
+
+
+def test_closing_with_zeros_covers_a_metric_that_had_no_event():
+    client = new_client(uniform_strategy())
+    client.configure_tracking_metrics(["complaint"])
+    for number in range(2):
+        batch = client.get_next_batch(people(number))
+        client.attach_outcomes(batch.assign(y=1.0))
+        client.attach_outcomes(batch[:number].assign(complaint=1))
+        client.close_batch(missing="zero")
+    assert client.get_log()["complaint"].value_counts().to_dict() == {0: 399, 1: 1}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.complete_trial(0),
+        lambda client: client.attach_data(trial_index=0, raw_data={"y": 1.0}),
+        lambda client: client.mark_trial_early_stopped(0),
+    ],
+)
+def test_axs_verbs_on_a_batch_of_units_name_the_right_ones(call):
+    client = new_client(uniform_strategy())
+    client.get_next_batch(people(0))
+    with pytest.raises(InputError, match=r"attach_outcomes.*close_batch"):
+        call(client)
+    assert client.get_plans()["n_waiting"].tolist() == [200]
+
+
+def test_columns_that_are_not_used_are_never_converted():
+    polars = pytest.importorskip("polars")
+    odd = polars.Series([object()] * 20, dtype=polars.Object)
+    units = polars.DataFrame(
+        {"unit_id": range(20), "tags": [["a"]] * 20, "odd": odd, "y": [1] * 20}
+    )
+    client = new_client(uniform_strategy())
+    client.get_next_batch(units)
+    with pytest.warns(UserWarning, match="'tags', 'odd'"):
+        assert client.attach_outcomes(units)["attached"] == 20
+
+
+def test_a_table_that_cannot_fit_is_refused_at_once(monkeypatch):
+    client = new_client(uniform_strategy())
+    client.get_next_batch(people(0))
+    monkeypatch.setattr("ax_rho.data.tables.memory.SURELY_FITS", 0)
+    monkeypatch.setattr("ax_rho.data.tables.memory._memory_limit", lambda: 1000)
+    for verb in (client.get_probabilities, client.get_assignments, client.get_log):
+        with pytest.raises(InputError, match=r"200 rows .* export_log"):
+            verb()

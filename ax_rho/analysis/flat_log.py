@@ -87,7 +87,8 @@ def write_log(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
 
 def _with_text(frame: pd.DataFrame, kinds: str, others: Collection[str] = ()) -> pd.DataFrame:
     """With every column as text, but those of NumPy's `kinds` and the `others`."""
-    columns = {str(name): ordinary(column) for name, column in frame.items()}
+    # Arrow's dates are left alone, since pandas' own types would make times of them.
+    columns = {str(n): c if c.dtype.kind == "M" else ordinary(c) for n, c in frame.items()}
     text = {n: as_strings(c) for n, c in columns.items() if c.dtype.kind not in kinds}
     return pd.DataFrame(columns | {name: text[name] for name in text if name not in others})
 

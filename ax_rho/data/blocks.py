@@ -215,7 +215,7 @@ def _part_blocks(
 
 def cluster_keys(log: Log, part: BatchPart) -> np.ndarray:
     """A key for each unit, equal for those that were assigned together."""
-    column = log.settings.cluster
+    column = log.cluster
     return part.keys if column is None else part.keys_in(column)
 
 
@@ -225,12 +225,12 @@ def related_keys(log: Log) -> pd.Index:
 
     def find() -> pd.Index:
         if any(batch.partitioned for batch in log.all_batches):
-            return pd.Index(repeats(log, log.settings.cluster or UNIT_ID).keys)
-        if log.settings.cluster is None or not parts:
+            return pd.Index(repeats(log, log.cluster or UNIT_ID).keys)
+        if log.cluster is None or not parts:
             keys = id_index(log).keys
         else:
             keys = np.sort(np.concatenate([cluster_keys(log, p) for p in parts]))
         return pd.Index(np.unique(keys[1:][keys[1:] == keys[:-1]]))
 
-    version = log.settings.cluster, [part.token for part in parts]
+    version = log.cluster, [part.token for part in parts]
     return log.cache.get("related", version, find)

@@ -79,9 +79,11 @@ class Log:
         logged = (batch.stored.get("log", {}).get("cluster") for batch in self.batches)
         return self.settings.cluster or next(filter(None, logged), None)
 
-    def strata_of(self, batch: Batch) -> tuple[str, ...]:
-        """The columns within whose groups a batch was randomised."""
-        return tuple(batch.stored.get("log", {}).get("strata") or self.settings.strata)
+    @cached_property
+    def strata(self) -> tuple[str, ...]:
+        """The columns whose groups have levels of their own in results, from the same places."""
+        logged = (batch.stored.get("log", {}).get("strata") for batch in self.batches)
+        return tuple(self.settings.strata or next(filter(None, logged), ()))
 
     @cached_property
     def setup(self) -> tuple:

@@ -96,7 +96,7 @@ def _keys_in(part: BatchPart, column: str | None) -> np.ndarray:
 def _unit_rows(log: Log, batch: Batch, part: BatchPart, target: Target, repeats: bool) -> UnitRows:
     rows, arm, outcome = _observed(log, batch, part, target)
     weight = None
-    cluster = log.settings.cluster
+    cluster = log.cluster
     if cluster is not None and cluster in part.units and len(arm):
         weight = dependence.cluster_weights(keys_of(part.units[cluster])[rows], arm, outcome)
     if repeats and len(arm):
@@ -225,7 +225,7 @@ def _count_observed(log: Log, batch: Batch, target: Target) -> int:
 
 
 def unit_rows(log: Log, target: Target) -> list[BatchRows]:
-    repeating, cluster = repeating_trials(log), log.settings.cluster
+    repeating, cluster = repeating_trials(log), log.cluster
     batch_rows: list[BatchRows] = []
     earlier, column = 0, _returning_column(log)
     for batch in log.batches:

@@ -128,7 +128,7 @@ def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
         return True
     plain = any(model_of(snapshot) == model for model in BUILT_IN.values())
     plain &= snapshot.encoding.width == 1 and settings.formula is None and settings.history is None
-    return plain and settings.cluster is None and not snapshot.rule_columns
+    return plain and snapshot.cluster is None and not snapshot.rule_columns
 
 
 def _correction(

@@ -232,7 +232,7 @@ def _chances(block: LoggedUnits, rule: Rule) -> Tensor | None:
     snapshot = block.log
     with suppress(InputError):
         people = block.people
-        if snapshot.settings.cluster is None:
+        if snapshot.cluster is None:
             return rule(people).cpu()
         member = torch.from_numpy(pd.factorize(block.keys)[0]).to(people.size.device)
         return rule(people.merged(member))[member].cpu()

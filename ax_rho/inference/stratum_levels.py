@@ -24,7 +24,7 @@ class StratumLevels:
     overfit: float
 
     def of(self, block: LoggedUnits) -> Tensor:
-        keys = joint_keys(block.units, block.log.settings.strata)
+        keys = joint_keys(block.units, block.log.strata)
         return torch.tensor(self.levels.reindex(keys, fill_value=0.0).to_numpy())
 
 
@@ -35,7 +35,7 @@ def stratum_levels(
     predicted: Callable[[LoggedUnits], Logged],
 ) -> dict[int, StratumLevels]:
     """By trial, for those of `trial_indices` that stored the strata's columns."""
-    strata = log.settings.strata
+    strata = log.strata
 
     def totals(blocks: Iterator[LoggedUnits]) -> list[pd.DataFrame]:
         found = []

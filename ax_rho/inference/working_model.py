@@ -36,7 +36,7 @@ class WorkingModel:
                 self._fits[rows.label] = earlier.predict, 1.0
             seen += rows.n_rows
         self._strata: dict[int, StratumLevels] = {}
-        if log.settings.strata:
+        if log.strata:
             self._strata = stratum_levels(log, target, self._fits, self.logged)
 
     def covers(self, block: LoggedUnits) -> bool:

@@ -282,3 +282,23 @@ def test_only_tasks_read_the_rows(start, tmp_path, monkeypatch):
     run(client, people(1, 3000))
     assert len(client.recommend(spread(people(2, 3000))).compute()) == 3000
     assert client.estimate_effects()["n_units"].sum() == 6000
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_results_can_be_assigned_to_a_table_that_was_read_from_files(start, tmp_path, limited):
+    """Its partitions have one index, by which Dask would shuffle any table not made from it."""
+    units = people(0, 2400).assign(wide="x" * 200)
+    spread(units, 8).to_parquet(tmp_path / "units", write_index=False)
+    lazy = dd.read_parquet(tmp_path / "units")
+    strategy = top_two_strategy(features=["x"], arms=COSTS)
+    client = start(strategy, constraints=["cost <= 1"] if limited else None)
+    batch = client.get_next_batch(lazy)
+    logged = client.get_assignments().set_index("unit_id").loc[units["unit_id"]].reset_index()
+    client.attach_outcomes(outcomes(units, logged))
+    best = client.recommend(lazy)
+    joined = lazy.assign(arm=batch["arm"], best=best["arm"], whose=best["unit_id"])
+    # Asking for fewer columns lets Dask merge the partitions.
+    for found in (joined.compute(), joined[["unit_id", "arm", "best", "whose"]].compute()):
+        assert found["unit_id"].tolist() == found["whose"].tolist() == logged["unit_id"].tolist()
+        assert found["arm"].tolist() == logged["arm"].tolist()
+        assert found["best"].tolist() == best["arm"].compute().tolist()

@@ -1,16 +1,18 @@
 """Threads, rival writers of a file, and experiments that change their place."""
 
 import copy
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 from ax.api.configs import StorageConfig
 from ax.exceptions.core import ObjectNotFoundError
 from pandas.testing import assert_frame_equal
 
-from ax_rho import BatchClient, ConflictError, InputError, top_two_strategy
+from ax_rho import BatchClient, ConflictError, InputError, top_two_strategy, uniform_strategy
 from integration_tests.helpers import by_arm, choice, new_client, people, run
 
 
@@ -168,3 +170,22 @@ def test_no_database_file_appears_by_mistake(tmp_path):
 def test_other_databases_are_refused_by_name_before_any_connection(config, cause):
     with pytest.raises(InputError, match=cause):
         BatchClient(config)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="files have no group")
+def test_a_saved_file_keeps_its_group(tmp_path):
+    groups = {1} if os.geteuid() == 0 else set(os.getgroups()) - {os.getgid()}
+    if not groups:
+        pytest.skip("this user has no second group")
+    client, path = new_client(uniform_strategy()), tmp_path / "e.json"
+    client.save_to_json_file(path)
+    os.chown(path, -1, min(groups))
+    path.chmod(0o640)
+    client.save_to_json_file(path)
+    assert (path.stat().st_gid, path.stat().st_mode & 0o777) == (min(groups), 0o640)
+
+
+def test_every_table_is_made_when_the_database_is_set_up(storage):
+    BatchClient(storage).configure_experiment([choice("arm", ["A", "B"])], name="e")
+    engine = sa.create_engine(storage.url, poolclass=sa.NullPool)
+    assert {"ax_rho_revision", "ax_rho_part"} <= set(sa.inspect(engine).get_table_names())

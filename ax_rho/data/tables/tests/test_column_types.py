@@ -14,8 +14,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from pandas.testing import assert_frame_equal
 
 from ax_rho.data.tables import codec, parquet
-from ax_rho.data.tables.frames import numbers, select, storable
+from ax_rho.data.tables.frames import is_time_of_day, kind_of, numbers, select, storable
 from ax_rho.data.tables.ids import keys_of
+from ax_rho.data.tables.stacking import stacked
 from ax_rho.errors import DamagedStateError, InputError
 
 DAYS = [datetime.date(2024, 3, 1), None, datetime.date(1969, 12, 31)]
@@ -189,3 +190,36 @@ def test_an_object_store_gains_no_bucket_and_its_old_listing_is_no_damage():
     system.invalidate_cache()
     with pytest.raises(DamagedStateError, match="missing"):
         parquet.read(reference)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Series(pd.to_datetime(["2024-03-01", "2024-03-01 10:00:00.5"], format="ISO8601")),
+        pd.Series(pd.to_timedelta(["1 days", "36 hours"])),
+        pd.Series([16_000_000, 0.5], dtype="float32"),
+        pd.Series([-(2**63), 10**18]),
+        objects(7, "a", 7.5, datetime.date(2024, 3, 1), 2**64, b"\xff"),
+    ],
+)
+def test_an_ids_key_does_not_depend_on_the_others_in_its_column(column):
+    alone = [keys_of(column[row : row + 1].infer_objects())[0] for row in range(len(column))]
+    assert keys_of(column).tolist() == alone == keys_of(column.astype(object)).tolist()
+
+
+def test_times_of_day_are_numbers():
+    for column in (objects(*TIMES), backed(TIMES, pa.time32("s")), ["1:02:03", "", "23:00"]):
+        np.testing.assert_allclose(numbers(pd.Series(column)) * 86_400, [3723, np.nan, 82_800])
+        assert kind_of(pd.Series(column)) == "number" and is_time_of_day(pd.Series(column))
+    assert kind_of(pd.Series(["1:10", "1:20"])) == "category"
+
+
+@pytest.mark.parametrize(
+    "others", [[2**63 + 1], [-1], [0.5], ["a"], [None], [np.nan], pd.array([None, 1], "Int8")]
+)
+@pytest.mark.parametrize("first", [[2**60 + 1], [2**63 + 3], [True], pd.Categorical([7])])
+def test_stacking_changes_no_value(first, others):
+    tables = [pd.DataFrame({"x": first}), pd.DataFrame({"x": others}), pd.DataFrame({"y": [1]})]
+    expected = [None if pd.isna(x) else x for table in tables[:2] for x in table["x"].tolist()]
+    found = stacked(tables)["x"].tolist()
+    assert [None if pd.isna(x) else x for x in found] == [*expected, None]
