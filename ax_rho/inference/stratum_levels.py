@@ -11,6 +11,7 @@ from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks
 from ax_rho.data.goals import Target
 from ax_rho.data.log import Log
 from ax_rho.data.tables.ids import joint_keys
+from ax_rho.inference.two_way import fit_two_way, ratio
 
 # A stratum with fewer draws than this keeps its level in the residuals, which errs toward width.
 LEAST_DRAWS = 4
@@ -56,9 +57,14 @@ def stratum_levels(
 
 
 def _fit(cells: pd.DataFrame) -> StratumLevels:
-    # The arms' own effects go first, or a stratum's level would absorb some of them.
-    by_arm = cells.groupby("arm").transform("sum")
-    cells = cells.assign(total=cells["total"] - cells["units"] * by_arm["total"] / by_arm["units"])
+    # The arms' own effects go first, or a stratum's level would absorb some of them. They are
+    # measured within strata, since a log may have given each stratum other shares.
+    by_cell = cells.groupby(["stratum", "arm"])[["total", "units"]].sum().unstack(fill_value=0.0)
+    total, units = (torch.tensor(by_cell[name].to_numpy()) for name in ("total", "units"))
+    effect = fit_two_way(ratio(total, units), units, units.sum(1, True) / units.sum()).mean
+    arms = cells.index.get_level_values("arm")
+    of_arm = pd.Series(effect.numpy(), by_cell["units"].columns)[arms]
+    cells = cells.assign(total=cells["total"] - cells["units"] * of_arm.to_numpy())
     found = cells.groupby("stratum").sum()
     free, found = found["draws"].sum(), found[found["draws"] >= LEAST_DRAWS]
     # A fitted level shrinks its residuals' squares, but leaves a balanced comparison as it was.
