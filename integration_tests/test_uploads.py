@@ -149,3 +149,13 @@ def test_a_table_that_cannot_fit_is_refused_at_once(monkeypatch):
     for verb in (client.get_probabilities, client.get_assignments, client.get_log):
         with pytest.raises(InputError, match=r"200 rows .* export_log"):
             verb()
+
+
+def test_a_spreadsheets_headers_are_read_and_its_totals_refused():
+    client, text = (
+        new_client(uniform_strategy(features=["last_spend"])),
+        "Unit Id,Last Spend\n1,5\n2,7\n",
+    )
+    with pytest.raises(InputError, match="'Total' in row 2, which looks like a row of totals"):
+        client.get_next_batch(pd.read_csv(io.StringIO(text + "Total,12\n")))
+    assert client.get_next_batch(pd.read_csv(io.StringIO(text)))["unit_id"].tolist() == [1, 2]

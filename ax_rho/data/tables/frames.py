@@ -46,6 +46,10 @@ def folded(name: object) -> str:
     return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
+def _header(name: object) -> str:
+    return folded(name).replace(" ", "_")
+
+
 def is_table(value: object) -> bool:
     return isinstance(value, pd.DataFrame) or (
         hasattr(value, "__arrow_c_stream__") and hasattr(value, "schema")
@@ -93,7 +97,7 @@ def lacking(what: str, wanted: str, labels: Iterable[Any]) -> InputError:
 def select(
     table: Any, required: Sequence[str], what: str, optional: Iterable[str] = ()
 ) -> pd.DataFrame:
-    """The named columns, found whatever their case or padding, without wholly empty rows."""
+    """The named columns, in any case and with spaces for underscores, without wholly empty rows."""
     labels = columns_of(table, what)
     names = dict.fromkeys([*required, *optional])
     exact: dict[Any, list[int]] = {}
@@ -102,7 +106,7 @@ def select(
     positions = {}
     for name in names:
         found = exact.get(name) or [
-            i for i, x in enumerate(labels) if folded(x) == folded(name) and x not in names
+            i for i, x in enumerate(labels) if _header(x) == _header(name) and x not in names
         ]
         if len(found) > 1:
             raise InputError(f"{what} has more than one column named {name!r}.")
@@ -124,9 +128,9 @@ def select(
 
 
 def respelled(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
-    """The frame with headers that differ from `names` only in case or padding set to them."""
-    wanted = {folded(name): name for name in names if name not in frame}
-    return frame.rename(columns=lambda label: wanted.pop(folded(label), label))
+    """The frame with headers that differ from `names` only in that way set to them."""
+    wanted = {_header(name): name for name in names if name not in frame}
+    return frame.rename(columns=lambda label: wanted.pop(_header(label), label))
 
 
 def is_saved_index(name: str) -> bool:

@@ -9,11 +9,12 @@ import pandas as pd
 from pandas.api import types
 
 from ax_rho.data.tables.frames import UNIT_ID as UNIT_ID
-from ax_rho.data.tables.frames import as_text, first_row, ordinary
+from ax_rho.data.tables.frames import as_text, first_row, folded, ordinary
 from ax_rho.errors import InputError
 
 _WHOLE_NUMBER = r"-?(?:0|[1-9]\d{0,17})(?:\.0+)?"
 _LONGEST_WHOLE_NUMBER = 10**18
+_TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
 def mix(keys: np.ndarray, salt: int) -> np.ndarray:
@@ -72,6 +73,10 @@ def keys_of(column: pd.Series) -> np.ndarray:
 
 
 def require_distinct(keys: np.ndarray, column: pd.Series, advice: str) -> None:
+    """Refuse an id that stands twice, and a spreadsheet's last row, which stands for them all."""
+    if len(column) and isinstance(last := column.iloc[-1], str) and folded(last) in _TOTALS:
+        flagged = np.arange(len(column)) == len(column) - 1
+        raise InputError(f"{first_row(column, flagged)}, which looks like a row of totals.")
     ordered = np.sort(keys)
     if (ordered[1:] == ordered[:-1]).any():
         raise InputError(f"{first_row(column, pd.Index(keys).duplicated())} again. {advice}")
