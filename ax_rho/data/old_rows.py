@@ -9,12 +9,13 @@ import torch
 from ax_rho.data.arm_readings import summary_rows
 from ax_rho.data.goals import Target
 from ax_rho.data.observations import PAST, BatchRows, UnitRows, learned_part
-from ax_rho.data.population import BATCH, N_UNITS, enrolled_context
+from ax_rho.data.population import BATCH, enrolled_context
 from ax_rho.data.search_space import parameters_in
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.batch_labels import batch_numbers
 from ax_rho.data.tables.derived import attached_inputs, values_of
 from ax_rho.data.tables.frames import numbers, select
+from ax_rho.data.tables.samples import N_UNITS
 from ax_rho.errors import InputError
 
 
@@ -36,7 +37,9 @@ def history_rows(snapshot: Snapshot, target: Target) -> list[BatchRows]:
             raise InputError(f"The history has no column {lacking[0]!r}.")
         return []
     space = snapshot.experiment.search_space
-    kinds = history.groupby([name for name in space.parameters if name in history], sort=False)
+    kinds = history.groupby(
+        [name for name in space.parameters if name in history], sort=False, dropna=False
+    )
     listed = [snapshot.arms.index(arm) for arm in parameters_in(space, kinds.head(1), "history")]
     batch: np.ndarray | int = 0
     if (column := batch_column(snapshot, history)) is not None:

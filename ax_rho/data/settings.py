@@ -116,7 +116,7 @@ class Settings:
         None, "A table of the arms to try, with any known metrics, such as a cost, and attributes."
     )
     continuous_arms: int = option(
-        64, "How many arms to spread over a continuous search space.", _COUNT
+        64, "The most arms that a batch is given in a continuous search space.", _COUNT
     )
     unit_costs: dict[str, Any] = option(
         {},
@@ -157,8 +157,11 @@ class Settings:
     pilot_share: float = option(
         0.2, "The share of a batch that may explore before a guardrail has evidence.", _SHARE
     )
-    protect: bool = option(
-        True, "Whether guardrails bind the batches, and not only the recommendation.", _SWITCH
+    protect: bool | Literal["on_evidence"] = option(
+        True,
+        'Whether guardrails bind the batches, and not only the recommendation. With "on_evidence" '
+        "a batch is held back only once the data show that it would break one.",
+        (lambda x: x in (True, False, "on_evidence"), "True, False or 'on_evidence'"),
     )
     floor: float | None = option(
         None,

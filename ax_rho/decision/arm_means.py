@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
-from ax_rho.data.blocks import LoggedUnits, map_blocks, related_keys
+from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.log import once
@@ -19,6 +19,7 @@ from ax_rho.data.observations import UnitRows, learned_part, unit_rows
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
+from ax_rho.data.visits import related_keys
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
 from ax_rho.inference.model_check import Correction, correct_by_design
@@ -26,7 +27,7 @@ from ax_rho.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.inference.sums import stack_sums
 from ax_rho.inference.two_way import fit_two_way, ratio
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.change import fit_changing
+from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import BUILT_IN, linear_belief, model_of, target_context
 from ax_rho.models.statistics import combine, summarise
 from ax_rho.models.structure import kernel_structure
@@ -240,5 +241,5 @@ def _over_batches(snapshot: Snapshot, batches: Iterable[UnitRows]) -> tuple[Tens
         if len(b.arm)
     ]
     structure = kernel_structure(snapshot.arms, snapshot.known_metrics)
-    fitted = fit_changing(combine(sums), structure=structure).now
+    fitted = fit_in_time(combine(sums), structure=structure).posterior
     return _at(LinearBelief(fitted), fitted.mean.new_ones(1))
