@@ -62,7 +62,7 @@ def recommend_lazily(snapshot: Snapshot, people: Any) -> Any:
     # Each bucket keeps to the bounds by itself, which costs little if it is a random sample.
     n_buckets = count_parts(found.n_rows, snapshot.encoding.width + len(snapshot.arms))
     keyed = table.mapped(lambda frame: frame.assign(**{ROW_KEY: row_keys(frame)}))
-    buckets = map(workers.shipped(answer, summaries=True), keyed.by_key(column, n_buckets))
+    buckets = map(workers.shipped(answer), keyed.by_key(column, n_buckets))
     return table.answered(column, list(buckets), row_keys, shown, ["arm", *numbers])
 
 
