@@ -68,7 +68,7 @@ def person_effects(
         size, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
         return rows.assign(effect=factor * size, sem=abs(factor) * sem)
 
-    return effects(outline) if table is None else table.mapped(effects).to_dask()
+    return effects(outline) if table is None else table.lazily(effects)
 
 
 def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:

@@ -26,11 +26,27 @@ def shipped(function: Callable[..., Any]) -> Callable[..., Delayed]:
 
     Each task unpickles a copy of its own, so tasks share nothing and leave nothing behind.
     """
+    import dask
+
+    parcel = _parcel(function)
+    return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
+
+
+def on_partitions(function: Callable[..., pd.DataFrame], table: Any, given: Any, meta: Any) -> Any:
+    """`function(partition, given)` for a Dask table, as one that Dask knows to line up with it."""
+    arguments = _parcel(function), given
+    return table.map_partitions(_run_on, *arguments, meta=meta, enforce_metadata=False)
+
+
+def _run_on(partition: pd.DataFrame, parcel: bytes, given: Any) -> pd.DataFrame:
+    return _run(parcel, partition, given)
+
+
+def _parcel(function: Callable[..., Any]) -> Delayed:
     import cloudpickle
     import dask
 
-    parcel = dask.delayed(cloudpickle.dumps(function), name=f"ax-rho-{secrets.token_hex(8)}")
-    return lambda *arguments: dask.delayed(_run)(parcel, *arguments)
+    return dask.delayed(cloudpickle.dumps(function), name=f"ax-rho-{secrets.token_hex(8)}")
 
 
 def _run(parcel: bytes, *arguments: Any) -> Any:

@@ -74,5 +74,5 @@ def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
     """A stated prior is the user's word, and a model of nothing but arms is the design's own."""
     settings, is_ours = snapshot.settings, model_of(snapshot) in BUILT_IN.values()
     only_arms = snapshot.encoding.width == 1 and settings.formula is None
-    plain = is_ours and only_arms and settings.history is None and settings.cluster is None
+    plain = is_ours and only_arms and settings.history is None and snapshot.cluster is None
     return plain or settings.prior is not None
