@@ -53,7 +53,7 @@ class WorkingModel:
                 self._slopes, self._overfit = slopes, overfit
             else:
                 self._earlier = {}
-        if log.settings.strata:
+        if log.strata:
             self._strata = stratum_levels(log, self.target, self._labels, self.logged)
 
     def covers(self, block: LoggedUnits) -> bool:
@@ -93,7 +93,7 @@ def _totals(evidence: Evidence, earlier: dict[int, LinearBelief]) -> dict[tuple,
     """For each kind of sums: the "products", the "clusters"' totals, and each trial's by arm."""
     log, target = evidence.log, evidence.target
     n_clusters, width = len(related_keys(log)), log.encoding.width
-    is_drawn_together = log.settings.sticky or log.settings.cluster is not None
+    is_drawn_together = log.settings.sticky or log.cluster is not None
     # No slope can follow any one of very many clusters.
     if not is_drawn_together or n_clusters > block_rows(torch.device("cpu"), width):
         n_clusters = 0

@@ -27,6 +27,7 @@ AS_GIVEN = "(as given)"  # The level of a number that is neither capped nor bent
 # A number is fitted again once this much more of a batch is outside its caps, and the
 # experiment has grown by a tenth: then all refits together cost a few passes over the rows.
 _DRIFT, _GROWTH = 0.05, 1.1
+_RECOUNT = 1.5  # The growth at which a category's rare labels are counted again over all rows.
 _BLOCK_NUMBERS = 1 << 17
 
 Terms = Sequence[Sequence[str]]
@@ -148,7 +149,7 @@ class Encoding:
             if feature.is_number:
                 is_due = not self.raw and _is_due(feature, frame, plain.get(name), n_earlier, total)
             else:
-                is_due = feature.pooled_at is not None and total >= _GROWTH * feature.fitted_at
+                is_due = feature.pooled_at is not None and total >= _RECOUNT * feature.fitted_at
                 if feature.n_values < SETTLED and not feature.is_untyped:
                     seen = feature.n_values + int(frame[name].count())
                     features[name] = replace(feature, n_values=min(seen, SETTLED))
