@@ -20,7 +20,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax_rho.analysis.cards import compute_cards
 from ax_rho.analysis.effects import effects_table
 from ax_rho.analysis.export.write import export_recommendation
-from ax_rho.analysis.flat_log import log_parts, trial_summary, write_log
+from ax_rho.analysis.flat_log import trial_summary, whole_log, write_log
 from ax_rho.analysis.gain_curve import GainCurve, gain_curve
 from ax_rho.analysis.person_effects import arm_model, person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
@@ -59,6 +59,7 @@ from ax_rho.batch.partitioned.recommendations import recommend_lazily
 from ax_rho.batch.partitioned.units import PartitionedUnits
 from ax_rho.batch.policy import BatchPolicy, with_rare_labels
 from ax_rho.batch.retries import retried
+from ax_rho.batch.revision import for_trials_without_units
 from ax_rho.data.batches import Batch, batches_of
 from ax_rho.data.goals import Goals
 from ax_rho.data.settings import ArmSelector
@@ -66,11 +67,14 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import parquet
 from ax_rho.data.tables.derived import Capped, Ratio
 from ax_rho.data.workers import is_dask
+from ax_rho.decision.frontier import pareto_frontier
 from ax_rho.decision.recommend import best_arms_table, best_parameterization, recommend
 from ax_rho.errors import InputError
 from ax_rho.files import replacing
 from ax_rho.inference.layouts import PoolsOption
 from ax_rho.models.as_botorch import ArmModel
+
+RAW_MEANS = "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
 
 
 def _revising(verb: Verb[Arguments, Result]) -> Verb[Arguments, Result]:
@@ -146,11 +150,11 @@ class BatchClient(Client):
     set_experiment = atomic(Client.set_experiment)
     set_optimization_config = _revising(Client.set_optimization_config)
     get_next_trials = atomic(Client.get_next_trials)
-    complete_trial = atomic(Client.complete_trial)
-    attach_data = atomic(Client.attach_data)
+    complete_trial = atomic(for_trials_without_units(Client.complete_trial))
+    attach_data = atomic(for_trials_without_units(Client.attach_data))
     attach_trial = atomic(Client.attach_trial)
     attach_baseline = atomic(Client.attach_baseline)
-    mark_trial_early_stopped = atomic(Client.mark_trial_early_stopped)
+    mark_trial_early_stopped = atomic(for_trials_without_units(Client.mark_trial_early_stopped))
 
     # Setting up
 
@@ -594,6 +598,8 @@ class BatchClient(Client):
         probabilities: Mapping[ArmSelector, str] | None = None,
         missing: Missing | Mapping[str, Missing] | None = None,
         keep: Sequence[str] | None = None,
+        cluster: str | None = None,
+        strata: Sequence[str] = (),
     ) -> pd.DataFrame:
         """Take in an experiment that was run elsewhere. Each of its batches becomes a trial.
 
@@ -604,12 +610,15 @@ class BatchClient(Client):
             table: A row for each unit: the parameters, features and metrics, and `propensity`,
                 the probability of the arm that it got. `unit_id`, and `batch` or `trial_index`,
                 are optional. `get_log` gives such a table.
-            fixed_shares: Declare, in place of `propensity`, that everyone in a batch was
-                randomised with the same shares.
+            fixed_shares: Declare, in place of `propensity`, that everyone in a batch, or in a
+                stratum of it, was randomised with the same shares.
             probabilities: For each arm, the column with every unit's probability of it, if known.
             missing: What an empty outcome means, as in `close_batch`. By default a batch in
                 which over 1% are empty waits for them.
             keep: The columns to store besides those that the strategy names; by default all.
+            cluster: The column whose groups were randomised whole; by default the strategy's.
+            strata: The columns within whose groups units were randomised; by default the
+                strategy's. Neither this nor `cluster` binds later batches.
 
         Returns:
             For each `batch`, its `trial_index`, `n_units`, and a `warning` if its propensities
@@ -633,6 +642,8 @@ class BatchClient(Client):
                 probabilities=probabilities or {},
                 missing=missing,
                 keep=keep,
+                cluster=cluster,
+                strata=strata,
             )
 
     def mark_trial_failed(self, trial_index: int, failed_reason: str | None = None) -> None:
@@ -747,12 +758,16 @@ class BatchClient(Client):
 
     # Deciding
 
-    def recommend(self, people: pd.DataFrame) -> pd.DataFrame:
+    def recommend(
+        self, people: pd.DataFrame, *, weights: Mapping[str, float] | None = None
+    ) -> pd.DataFrame:
         """The best arm for each person, within eligibility and the outcome constraints.
 
         Args:
             people: The strategy's features, and any columns that its limits name. With its
                 `cluster` column, the people of a cluster get one arm.
+            weights: With several objectives, what a unit of each is worth, as in
+                `{"margin": 1, "retention": 40}`. Their thresholds are then kept as constraints.
 
         Returns:
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
@@ -766,7 +781,8 @@ class BatchClient(Client):
             >>> client.recommend(new_people)["email"].mode()[0]
             'long'
         """
-        return (recommend_lazily if is_dask(people) else recommend)(self._snapshot(), people)
+        snapshot = self._snapshot().weighted(weights)
+        return (recommend_lazily if is_dask(people) else recommend)(snapshot, people)
 
     def export_recommendation(
         self,
@@ -774,6 +790,7 @@ class BatchClient(Client):
         *,
         people: pd.DataFrame | None = None,
         tree_depth: int | None = None,
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         """Write the policy behind `recommend`, to deploy without this package.
 
@@ -784,6 +801,7 @@ class BatchClient(Client):
             people: Those on whom outcome constraints are priced, or a tree is grown. By default
                 they are the units enrolled; for constraints, the strategy's `target` comes first.
             tree_depth: For SQL, the most conditions on the way to an arm; by default 2.
+            weights: With several objectives, as in `recommend`.
 
         Raises:
             DataRequiredError: If there is no outcome yet.
@@ -795,7 +813,7 @@ class BatchClient(Client):
             >>> client.export_recommendation("policy.onnx")
             >>> client.export_recommendation("policy.sql", tree_depth=1)
         """
-        export_recommendation(self._snapshot(), filepath, people, tree_depth)
+        export_recommendation(self._snapshot().weighted(weights), filepath, people, tree_depth)
 
     def get_best_arms(self, k: int | None = None) -> pd.DataFrame:
         """The best arms for everyone, among those that meet the constraints.
@@ -837,10 +855,34 @@ class BatchClient(Client):
             {'email': 'long'}
         """
         if not use_model_predictions:
-            raise UnsupportedError(
-                "Raw means mislead after adaptive assignment; use the model, or estimate_effects."
-            )
+            raise UnsupportedError(RAW_MEANS)
         return best_parameterization(self._snapshot())
+
+    def get_pareto_frontier(
+        self, use_model_predictions: bool = True
+    ) -> list[tuple[TParameterization, TOutcome, int, str]]:
+        """With several objectives, the arms that no other is expected to beat in all of them.
+
+        Each keeps the constraints, and is expected to reach the objectives' thresholds.
+
+        Args:
+            use_model_predictions: Ax's argument. It must stay true.
+
+        Returns:
+            Each arm as `get_best_parameterization` gives one, from the best in the first objective.
+
+        Raises:
+            DataRequiredError: If no unit has outcomes of all the objectives yet.
+            UnsupportedError: If there is only one objective.
+
+        Example:
+            >>> client.configure_optimization(objective="visit, spend")
+            >>> client.get_pareto_frontier()[0][0]
+            {'email': 'long'}
+        """
+        if not use_model_predictions:
+            raise UnsupportedError(RAW_MEANS)
+        return pareto_frontier(self._snapshot())
 
     def get_model(self, metric: str | None = None) -> ArmModel:
         """The belief behind `recommend`, as a BoTorch `Model`.
@@ -1118,7 +1160,7 @@ class BatchClient(Client):
             >>> list(client.get_log())
             ['unit_id', 'trial_index', 'age', 'arm_name', 'email', 'propensity', 'visit']
         """
-        return pd.concat(log_parts(self._snapshot()), ignore_index=True)
+        return whole_log(self._snapshot())
 
     def export_log(self, filepath: str | os.PathLike[str]) -> None:
         """Write `get_log` to a file, without holding all of it in memory.

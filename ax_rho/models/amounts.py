@@ -21,6 +21,9 @@ FEWEST_AMOUNTS = 10
 # amount, and for how often there is one, which treatments move more readily.
 TYPICAL_IN_AMOUNT, TYPICAL_IN_RATE = 0.04, 0.06
 LOG_SPREAD, GRID_POINTS = 1.25, 33
+# Amounts this many times the next ones are as likely as not to be of another kind, such as a yearly
+# plan. More than the second figure show their arms' differences without that thought.
+KIND_APART, MOST_IN_KIND = 10.0, 100
 # What the cap takes from the mean is given back to all amounts, up to this factor.
 MOST_RESTORED = 1.25
 # The largest amount counts as the second largest, and at most this many standard errors more.
@@ -88,6 +91,22 @@ def _arm_share(values: Tensor, sample: Sample, unit: float, scale_up: float) -> 
     return _real_share(mean[size > 0], noise / size[size > 0], TYPICAL_IN_AMOUNT * unit, scale_up)
 
 
+def _own_kind_chance(size: Tensor, arm: Tensor) -> float:
+    """The chance that the largest amounts are a kind of their own, which only some arms draw.
+
+    The k largest are such a kind at prior odds of `(log(size_k / size_k+1) / log KIND_APART)^2`.
+    Its split among the arms is then Dirichlet, with a weight of 1 about their shares s of all
+    amounts. So against an even split, amount i + 1 multiplies the odds by `(s + c) / (s (1 + i))`,
+    where c of the i larger ones fell on its arm.
+    """
+    size, order = size.sort(descending=True, stable=True)
+    share, top = torch.bincount(arm).to(size) / len(arm), min(len(arm) // 2, MOST_IN_KIND)
+    arm, apart = arm[order[:top]], (size[:top] / size[1 : top + 1]).log() / math.log(KIND_APART)
+    before = (arm[:, None] == arm).tril(-1).sum(-1)
+    factor = ((share[arm] + before) / (share[arm] * torch.arange(1, top + 1))).log().cumsum(0)
+    return float((factor + 2 * apart.log()).logsumexp(0).sigmoid())
+
+
 def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
     amounts = torch.bincount(sample.arm, minlength=len(units)).to(units)[units > 0]
     units = units[units > 0] / scale_up
@@ -152,6 +171,7 @@ def learn_amounts(
     shares = [
         max(s, _feature_share(part, sample)) for part, (s, _) in zip(parts, found, strict=True)
     ]
+    shares[1] += (1 - shares[1]) * _own_kind_chance(capped.abs(), sample.arm)
     # The model shrinks the result again, so only the shares' ratios to the largest matter.
     surest = max(*shares, (1 - occurrence) * _occurrence_share(sample, units, scale_up))
     by_log, by_size = max(shares) / surest, shares[1] / surest

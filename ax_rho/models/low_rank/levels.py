@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ax_rho.models.change import Cells, Timeline, timeline
+from ax_rho.models.change import Timeline, timeline
 from ax_rho.models.hierarchical import LEAST_NOISE_SHARE, outcome_variance
 from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.draws import statistics_of
+from ax_rho.models.moves import Cells
 from ax_rho.models.statistics import in_periods
 
 
@@ -23,7 +24,6 @@ def timeline_of(rows: Rows, mean: Tensor) -> Timeline | None:
     data = statistics_of(
         replace(rows, design=rows.design[:, :1], outcome=residual + level[rows.arm])
     )
-    within = rows.within_batches(residual)
-    noise, between = (rows.weight @ r.square() / rows.n_units for r in (within, residual - within))
+    noise = rows.weight @ rows.within_batches(residual).square() / rows.n_units
     noise = noise.maximum(LEAST_NOISE_SHARE * outcome_variance(data)).expand(rows.n_arms)
-    return timeline(Cells.of(*in_periods(data, rows.past_batches), level[:, None], noise), between)
+    return timeline(Cells.of(*in_periods(data, rows.past_batches), level[:, None], noise))

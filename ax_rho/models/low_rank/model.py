@@ -54,7 +54,7 @@ class LowRankModel:
                 rows, generator, rank=self.rank, noise_variance=noise, memory=memory
             )
         fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
-        return replace(fitted.of_amounts(_amounts(observations)), bounds=bounds(observations))
+        return replace(fitted.of_amounts(amounts_of(observations)), bounds=bounds(observations))
 
 
 def low_rank_belief(rows: Rows, generator: torch.Generator, **options: Any) -> LinearBelief:
@@ -68,11 +68,6 @@ def section(memory: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
     """The entries of a memory whose keys start with "name."."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): t for key, t in memory.items() if key.startswith(prefix)}
-
-
-def _amounts(observations: Observations) -> Amounts | None:
-    # A guardrail is a bound on the mean, large values and all.
-    return None if observations.cautious else amounts_of(observations)
 
 
 def _part_rows(part: UnitRows, label: int, amounts: Amounts | None, condense: bool) -> Rows:
@@ -107,9 +102,9 @@ def rows_by_batch(observations: Observations) -> dict[int, Rows]:
 
     A large batch is a few rows for each arm, however many units it had.
     """
-    amounts, encoding, n_arms = _amounts(observations), observations.encoding, observations.n_arms
+    amounts, encoding, n_arms = amounts_of(observations), observations.encoding, observations.n_arms
     shape = encoding, amounts, n_arms, observations.device
-    kept = observations.cache.get(("low rank rows", amounts is None), shape, Cache)
+    kept = observations.cache.get("low rank rows", shape, Cache)
 
     def read(batch: BatchRows) -> Rows:
         rows = _batch_rows(batch, encoding.width, amounts)
