@@ -92,7 +92,9 @@ def test_a_rise_in_one_uneven_batch_hardly_moves_the_differences(strategy):
         assert (batch["arm"] == "A").mean() < 0.2
         return np.diff([p["y"][0] for p in client.predict([{"arm": arm} for arm in "ABC"])])
 
-    np.testing.assert_allclose(differences(5), differences(0), atol=0.1)
+    # Without a rise the two levels are partly pooled. A fifteenth of A's units are in the second
+    # batch, so its mean moves by that share of the level's error, which is at most 3 * 0.1.
+    np.testing.assert_allclose(differences(5), differences(0), atol=0.02)
 
 
 def test_five_batches_are_five_trials_and_then_the_run_ends(strategy):
