@@ -33,6 +33,7 @@ from ax_rho.inference.estimator import Estimates
 from ax_rho.inference.layouts import by_arm
 from ax_rho.inference.measures import Score
 from ax_rho.inference.upgrades import Upgrades, score_spending, shares_within
+from ax_rho.inference.working_model import predictions
 
 N_POINTS, MOST_POINTS = 10, 100
 # Upgrades are ranked in this many bands. Those in the band at which a budget runs out tie.
@@ -120,7 +121,7 @@ def gain_curve(
         for cell, fit, block in _scorable(
             snapshot, measure.targets, spending.reference, len(budgets)
         ):
-            means = fit.fitted.predict(block.design).cpu()
+            means = predictions(snapshot.log, fit.fitted, block.design)
             given = block.probabilities.amin() > 0 or block.probabilities > 0
             found = spending.upgrades(fit, block.people, means, given)
             yield (

@@ -60,7 +60,7 @@ def held_out(
 ) -> Iterator[tuple[Cell, Fit | None, LoggedUnits]]:
     """The rows as `read_blocks` gives them, with a fit that has seen none of their people."""
     steps, fits = steps_of(snapshot), fits_before(snapshot)
-    for whole in read_blocks(snapshot, targets, batches, width=width):
+    for whole in read_blocks(snapshot.log, targets, batches, width=width):
         for position, block in split(whole, steps):
             # Those who return may be few from each step, so they share a cell.
             is_new = steps[position].trial_index == block.trial_index

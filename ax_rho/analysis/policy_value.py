@@ -35,6 +35,7 @@ from ax_rho.inference.intervals import interval
 from ax_rho.inference.layouts import one_arm
 from ax_rho.inference.measures import Score, targets_of
 from ax_rho.inference.scores import score_choices
+from ax_rho.inference.working_model import predictions
 from ax_rho.limits.projection import InfeasibleLimits
 
 Rule = Callable[[pd.DataFrame], Any]
@@ -66,9 +67,9 @@ class PolicyValue:
 
 
 def _choices(
-    fit: Fit, block: LoggedUnits, names: list[str], tree: TreeRule | None
+    fit: Fit, block: LoggedUnits, personal: bool, tree: TreeRule | None
 ) -> dict[str, Tensor]:
-    """The arms that a fit would have recommended, for those of its rules that are in `names`."""
+    """The arms that a fit would have recommended: blind to features, `personal`, and by a tree."""
     people = block.people
     # A batch says nothing of arms that it could not give.
     if not block.probabilities.amin() > 0:
@@ -79,11 +80,11 @@ def _choices(
     def blind(design: Tensor) -> Tensor:
         return fit.arm_means.expand(len(design), -1)
 
-    arms = {
-        name: decide(fit.view).choose_by(value_of(people.design), people, None, value_of)
-        for name, value_of in {"policy": fit.fitted.predict, "blind": blind}.items()
-        if name in names
-    }
+    decision = decide(fit.view)
+    arms = {"blind": decision.choose_by(blind(people.design), people, None, blind)}
+    if personal:
+        means = predictions(block.log, fit.fitted, block.design).to(people.design)
+        arms["policy"] = decision.choose_by(means, people, None, fit.fitted.predict)
     if tree is not None:
         arms["tree"] = greedy(tree.scores(block.units).to(people.design), people)
     return arms
@@ -123,7 +124,7 @@ def policy_value(
             arms = {}
             if fit is not None:
                 with suppress(InfeasibleLimits):  # Nothing could have been recommended yet.
-                    arms = _choices(fit, block, names[rule is not None :], trees.get(fit))
+                    arms = _choices(fit, block, rule is None, trees.get(fit))
             if rule is not None:
                 arms["policy"] = _apply(snapshot, rule, block)
             if not arms:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ax_rho.data.batches import Batch
 from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.carry_over import carries_over
 from ax_rho.data.evidence import Evidence
 from ax_rho.data.observations import PAST, UnitRows
 from ax_rho.data.people import People, PeopleReader
@@ -275,7 +276,7 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
         line = sums.products[0, :width], slopes[:width], offsets + open_level
         return _Batch(*line, totals, float(overfit), sample)
 
-    key = batch.counted_version, log.encoding, log.setup
+    key = batch.counted_version, log.encoding, log.setup, carries_over(log, evidence.learned)
     return evidence.cache.get(("exposure", target, batch.index), key, read)
 
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ax_rho.data.blocks import Logged, LoggedUnits, map_blocks
+from ax_rho.data.blocks import MOST_HELD, Logged, LoggedUnits, map_blocks
 from ax_rho.data.evidence import Evidence
 from ax_rho.data.holdout import REFIT_GROWTH
+from ax_rho.data.log import Log
 from ax_rho.data.observations import learned_part
 from ax_rho.data.visits import related_keys
 from ax_rho.inference.adjustment import RegressionSums, shared_slopes, squares_left, sum_regression
 from ax_rho.inference.stratum_levels import StratumLevels, stratum_levels
 from ax_rho.linalg import block_rows
-from ax_rho.models.belief import LinearBelief
+from ax_rho.models.belief import Belief, LinearBelief
 from ax_rho.models.fitting import linear_belief
 
 # A batch with more than this many times the rows before it is better adjusted by its own slopes.
@@ -35,6 +36,7 @@ class WorkingModel:
 
     def __init__(self, evidence: Evidence) -> None:
         log, self.target = evidence.log, evidence.target
+        self._log = log
         self._labels = {rows.label for rows in evidence.units}
         self._earlier = _earlier_fits(evidence)
         self._strata: dict[int, StratumLevels] = {}
@@ -65,11 +67,20 @@ class WorkingModel:
         if (earlier := self._earlier.get(block.trial_index)) is None:
             prediction, overfit = block.design @ self._slopes, self._overfit
         else:
-            prediction = earlier.predict(block.design).cpu()
+            prediction = predictions(self._log, earlier, block.design)
         prediction = prediction + block.known_values(self.target)
         if (levels := self._strata.get(block.trial_index)) is not None:
             prediction, overfit = prediction + levels.of(block)[:, None], overfit * levels.overfit
         return block.logged(self.target, prediction, overfit)
+
+
+def predictions(log: Log, fitted: Belief, design: Tensor) -> Tensor:
+    """(n_units, n_arms). Curves are dear and rows are read often, so a small log's are kept."""
+    is_small = len(log.arms) * sum(batch.n_units for batch in log.batches) <= MOST_HELD
+    if not (isinstance(fitted, LinearBelief) and fitted.basis is not None and is_small):
+        return fitted.predict(design.to(log.settings.device)).cpu()
+    contents = (hash(table.cpu().numpy().tobytes()) for table in (fitted.posterior.mean, design))
+    return log.answers.get(("predicted", *contents), None, lambda: fitted.predict(design).cpu())
 
 
 def _earlier_fits(evidence: Evidence) -> dict[int, LinearBelief]:
@@ -105,7 +116,7 @@ def _totals(evidence: Evidence, earlier: dict[int, LinearBelief]) -> dict[tuple,
             kind = MODELLED if trial in earlier else PLAIN
             tables = {kind: (design, outcome)}
             if kind == MODELLED:
-                predicted = earlier[trial].predict(design).cpu().gather(1, block.arm[:, None])
+                predicted = predictions(log, earlier[trial], design).gather(1, block.arm[:, None])
                 tables[RESIDUALS] = design[:, :1], outcome - predicted[:, 0]
             for name, (columns, values) in tables.items():
                 sums = sum_regression(columns, block.arm, values, len(log.arms))
