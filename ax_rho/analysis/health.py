@@ -278,7 +278,7 @@ def changing_effects(snapshot: Snapshot) -> Finding:
     table = table[table["n_units"] > 0].reset_index(drop=True)
     if not cells.changing:
         return Finding(table, HealthcheckStatus.PASS, "The arms' effects show no sign of change.")
-    winner, labels = winner_of(snapshot, run=run), arm_labels(snapshot)
+    winner, labels = winner_of(snapshot), arm_labels(snapshot)
     return Finding(
         table,
         HealthcheckStatus.WARNING,

@@ -18,6 +18,7 @@ from ax_rho.data.goals import Target, target_of
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.frames import UNIT_ID, select
+from ax_rho.data.tables.memory import explaining_lack_of_memory, require_table
 from ax_rho.data.workers import is_dask
 from ax_rho.decision.decision import require_evidence
 from ax_rho.decision.person_means import InRatios, person_means
@@ -31,6 +32,7 @@ from ax_rho.models.fitting import linear_belief
 N_DRAWS = 1024
 # Joint draws can cost the cube of their points, so only this many are drawn together.
 POINTS_AT_ONCE = 256
+FEWER = "There is a row for each person and arm. Pass fewer people, or a Dask table in small parts."
 
 
 def person_effects(
@@ -51,7 +53,10 @@ def person_effects(
     shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
     arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
 
+    @explaining_lack_of_memory(FEWER)
     def effects(frame: pd.DataFrame) -> pd.DataFrame:
+        # Beside the arm's own columns, a row has its index, its id, the effect and its error.
+        require_table(len(frame) * len(arms), arms.shape[1] + 4, FEWER)
         design = encoding.design(frame).to(device)
         effect = variance = design.new_zeros(0, len(shown))
         if len(frame):

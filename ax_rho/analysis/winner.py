@@ -10,20 +10,16 @@ from torch import Tensor
 from ax_rho.analysis import effects
 from ax_rho.analysis.effects import DIFFERENCE, LIFT, MEAN, NoOutcomes, Reading
 from ax_rho.analysis.wording import arm_labels, format_chance, notes
-from ax_rho.data.observations import learned_part, unit_rows
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.decision import decide
 from ax_rho.errors import InputError
-from ax_rho.inference.estimator import Estimates
+from ax_rho.inference.estimator import MIN_EFFECTIVE_UNITS, Estimates
 from ax_rho.inference.intervals import holm
 from ax_rho.inference.layouts import by_arm
 from ax_rho.inference.pools import Effects, estimate_pools
-from ax_rho.inference.selection import correct_for_selection, pick_winner
-
-# Standard errors by which another arm must lead over the run for that alone to show a change.
-CLEAR_LEAD = 2.0
-UNWATCHED = " Some arms were hardly given in part of the run, so a change in them could be unseen."
+from ax_rho.inference.selection import correct_for_selection
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,6 @@ class Winner:
         chances: (n_arms,) each arm's probability of being best.
         stands_out: whether the winner's reaches the level asked for.
         run_leader: the arm that led over the run; the winner, unless effects have changed.
-        caveat: a sentence on what the chance rests on, with a space before it; often empty.
         verdict: all this in words.
     """
 
@@ -42,36 +37,31 @@ class Winner:
     chances: np.ndarray
     stands_out: bool
     run_leader: int
-    caveat: str
     verdict: str
 
 
-def winner_of(snapshot: Snapshot, level: float = 0.95, run: Estimates | None = None) -> Winner:
-    """The winner. `run` saves work where the objective's estimates for all arms are at hand."""
-    decision, objective = decide(snapshot), snapshot.goals.objective
-    candidates, arm, chances = decision.contenders, decision.leader, decision.chances
-    if run is None and len(unit_rows(snapshot, learned_part(snapshot, objective))) > 1:
-        run = objective_estimates(snapshot)
-    changed, run_leader = (
-        (False, arm) if run is None else _over_the_run(snapshot, run, candidates, arm)
-    )
-
+def winner_of(snapshot: Snapshot, level: float = 0.95) -> Winner:
+    """The decision's leader in words. It stands out if its chance of being best reaches `level`."""
+    decision = decide(snapshot)
+    arm, chances, run_leader = decision.leader, decision.chances, decision.run_leader
     labels, stands_out = arm_labels(snapshot), bool(chances[arm] >= level)
     among = " of those that keep the constraints" if snapshot.goals.constraints else ""
     chance = format_chance(chances[arm])
-    unwatched = run is not None and not run.whole_run[: len(candidates)][candidates].all()
-    caveat = UNWATCHED if stands_out and unwatched else ""
-    if stands_out:
-        verdict = f"{labels[arm]} is the best arm{among}, with a chance of {chance}.{caveat}"
+    if decision.unshown(arm) or not len(decision.ranking):
+        stands_out = False
+        verdict = "No arm is shown to keep the constraints. "
+        verdict += f"{labels[arm]} {'is the status quo' if len(decision.ranking) else 'leads'}."
+    elif stands_out:
+        verdict = f"{labels[arm]} is the best arm{among}, with a chance of {chance}."
     else:
         verdict = f"No arm stands out. {labels[arm]} leads, and its chance"
         verdict += f" of being the best{among} is {chance}."
-    if changed and run_leader == arm:
+    if decision.has_changed and run_leader == arm:
         verdict += f" Effects have changed, but {labels[arm]} also led over the run."
-    elif changed:
+    elif decision.has_changed:
         verdict += f" Effects have changed: {labels[run_leader]} led over the run,"
         verdict += f" and {labels[arm]} leads now."
-    return Winner(arm, chances, stands_out, run_leader, caveat, verdict)
+    return Winner(arm, chances, stands_out, run_leader, verdict)
 
 
 def objective_estimates(snapshot: Snapshot) -> Estimates:
@@ -83,18 +73,12 @@ def objective_estimates(snapshot: Snapshot) -> Estimates:
     return found[name, ()][0].estimates
 
 
-def _over_the_run(
-    snapshot: Snapshot, run: Estimates, candidates: Tensor, arm: int
-) -> tuple[bool, int]:
-    """Whether effects have changed, and the arm that led over the run."""
-    sign, known = effects.objective_as_stated(snapshot)[2], run.trusted[: len(candidates)]
-    if not (known & candidates).any() or (run.cells.sums.units > 0).sum() < 2:
-        return False, arm
-    leader = int(pick_winner(run, known & candidates, sign))
-    variance = run.variance[leader] + run.variance[arm] - 2 * run.covariance[leader, arm]
-    lead = sign * (run.value[leader] - run.value[arm])
-    changed = bool(run.cells.changing or (known[arm] and lead > CLEAR_LEAD * variance.sqrt()))
-    return changed, leader if changed else arm
+def is_too_early(snapshot: Snapshot) -> bool:
+    """Whether no arm has the outcomes that an interval needs."""
+    if not evidence_of(snapshot, snapshot.goals.objective).units:
+        return True
+    sums = objective_estimates(snapshot).cells.sums
+    return bool(sums.matched.sum(0).max() < MIN_EFFECTIVE_UNITS or not sums.nonzero.any())
 
 
 def winner_row(
@@ -110,9 +94,9 @@ def winner_row(
         raise NoOutcomes.in_(snapshot)
     parts, candidates = found[name, ()], decide(snapshot).contenders
     table = effects.results_of(parts, reading)
-    if table["ci_low"][candidates.numpy()].isna().all():
+    if is_too_early(snapshot):
         raise InputError("No arm has enough data for an interval yet, so there is no winner.")
-    winner = winner_of(snapshot, level, parts[0].estimates)
+    winner = winner_of(snapshot, level)
     table["p_adjusted"] = holm(torch.tensor(table["p_value"].to_numpy())).numpy()
     part = next(part for part in parts if winner.arm in part.positions[part.wanted])
     for column, values in _less_luck(part, table, winner.arm, candidates, level, sign).items():

@@ -1,7 +1,9 @@
 """The words that result tables and cards share."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -9,14 +11,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ax_rho.analysis.report.formats import quoted
 from ax_rho.data.carry_over import carries_over
 from ax_rho.data.evidence import evidence_of
-from ax_rho.data.goals import Target
+from ax_rho.data.goals import Constraint, Target
 from ax_rho.data.observations import learned_part
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Capped, attached_inputs
 from ax_rho.data.tables.frames import as_text
 from ax_rho.data.waiting import waiting_note
+from ax_rho.decision.decision import decide
 from ax_rho.inference.estimator import Estimates
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
@@ -42,6 +46,21 @@ def arm_labels(snapshot: Snapshot) -> list[str]:
     labels = [", ".join(words(n, arm.get(n)) for n in names) for arm in snapshot.arms.parameters]
     labels = labels if len(set(labels) - {""}) == len(labels) else list(snapshot.arms.names)
     return list(map(snapshot.display_names.get, snapshot.arms.names, labels))
+
+
+def arm_in_words(snapshot: Snapshot, arm: int) -> str:
+    """An arm's label in a sentence. A bare number comes with its parameter's name."""
+    label, varying = arm_labels(snapshot)[arm], snapshot.arms.varying
+    value = snapshot.arms.parameters[arm].get(varying[0]) if len(varying) == 1 else None
+    is_bare = isinstance(value, Real) and label == as_text(value)
+    return quoted(f"{snapshot.shown(varying[0])} = {label}" if is_bare else label)
+
+
+def bound_in_words(snapshot: Snapshot, constraint: Constraint) -> str:
+    """A constraint as it was written, with the reader's names for its metrics."""
+    names = "|".join(re.escape(name) for name, _ in constraint.target)
+    words = re.sub(rf"\b(?:{names})\b", lambda found: snapshot.shown(found[0]), constraint.name)
+    return words.replace("<=", "≤").replace(">=", "≥")
 
 
 def labelled(snapshot: Snapshot, positions: ArrayLike) -> pd.Categorical:
@@ -87,21 +106,20 @@ def statuses(
 
 def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     """What an estimate leaves out, and how it was weighted if not as usual."""
+    evidence = evidence_of(snapshot, target)
+    changed = evidence.objective_weight is not None and len(evidence.units) > 1
+    changed = changed and decide(snapshot).has_changed
+    waiting = waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target)), advice=False)
     logged, cells = {batch.index for batch in snapshot.batches}, estimates.cells
-    unlogged = sum(s.n_rows for s in evidence_of(snapshot, target).batches if s.label not in logged)
+    unlogged = sum(s.n_rows for s in evidence.batches if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
     sentences = [
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
-        (cells.changing, "Effects differ between batches; these are averages over all units."),
+        (changed, "Effects differ between batches; these are averages over the run."),
         (carries_over(snapshot, learned_part(snapshot, target)), CARRIES_OVER),
         *((True, words) for words in _caps(snapshot, dict(target))),
-        (
-            waiting := waiting_note(
-                snapshot, attached_inputs(snapshot.derived, dict(target)), advice=False
-            ),
-            waiting,
-        ),
+        (waiting, waiting),
     ]
     return " ".join(sentence for holds, sentence in sentences if holds)
 
@@ -109,7 +127,7 @@ def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
 def _caps(snapshot: Snapshot, names: Iterable[str]) -> Iterator[str]:
     for metric in filter(None, map(snapshot.derived.get, names)):
         if isinstance(metric, Capped) and metric.at is not None:
-            yield f"{metric.metric} is capped at {format_number(metric.at)}."
+            yield f"{snapshot.shown(metric.metric)} is capped at {format_number(metric.at)}."
         yield from _caps(snapshot, metric.inputs)
 
 

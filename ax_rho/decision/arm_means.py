@@ -23,12 +23,14 @@ class ArmMeans:
         mean: (n_arms,).
         variance: (n_arms,).
         reported: (n_arms,) the means, brought within the outcome's range.
+        shift: (n_arms,) what the logged probabilities have added to the model's own means.
         joint: Works out the `covariance`, which between thousands of arms is dear.
     """
 
     mean: Tensor
     variance: Tensor
     reported: Tensor
+    shift: Tensor
     joint: Callable[[], Tensor]
 
     @cached_property
@@ -50,7 +52,8 @@ def arm_means(snapshot: Snapshot, target: Target, before: int | None = None) -> 
     if not parts:
         return whole
     by = overall_stretch(whole.variance, parts)
-    return ArmMeans(mean, by**2 * whole.variance, mean, lambda: by[:, None] * whole.covariance * by)
+    variance, shift = by**2 * whole.variance, by * whole.shift
+    return ArmMeans(mean, variance, mean, shift, lambda: by[:, None] * whole.covariance * by)
 
 
 @once
@@ -61,13 +64,14 @@ def linear_means(snapshot: Snapshot, target: Target, before: int | None = None) 
     overall = fitted.posterior.at(context)
     mean, variance = overall.mean[:, 0].cpu(), overall.variance(context.new_ones(1, 1))[0].cpu()
     found = None if _is_taken_at_its_word(snapshot) else model_check(evidence)
+    shift = 0 * mean if found is None else found.shift
     if found is not None:
-        mean, variance = mean + found.shift, (variance + found.covariance.diagonal()).clamp(min=0)
+        mean, variance = mean + shift, (variance + found.covariance.diagonal()).clamp(min=0)
 
     def joint() -> Tensor:
         return fitted.posterior.covariance(context).cpu() + (found.covariance if found else 0)
 
-    return ArmMeans(mean, variance, fitted.bounded(mean.to(context), context).cpu(), joint)
+    return ArmMeans(mean, variance, fitted.bounded(mean.to(context), context).cpu(), shift, joint)
 
 
 def _is_taken_at_its_word(snapshot: Snapshot) -> bool:

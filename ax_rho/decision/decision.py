@@ -24,7 +24,7 @@ from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import ArmMeans, arm_means, linear_means
 from ax_rho.decision.best_within import Within, best_within, greedy
 from ax_rho.decision.bounds import guardrails_of
-from ax_rho.decision.person_means import person_means
+from ax_rho.decision.person_means import modelled_means, person_means
 from ax_rho.decision.ratios import ValueOf, steepest_values, terms_of
 from ax_rho.decision.regret import chance_best
 from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
@@ -34,7 +34,7 @@ from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief
-from ax_rho.models.fitting import belief
+from ax_rho.models.fitting import linear_belief, target_context
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
 
@@ -157,6 +157,21 @@ class Decision:
         """The `best_arm`; if there is none, the arm that would be best without the constraints."""
         return int(self.means.mean.where(self.contenders, -math.inf).argmax())
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether the data show that the arms' differences have moved during the run."""
+        return linear_belief(evidence_of(self.snapshot, self.snapshot.goals.objective)).has_changed
+
+    @property
+    def run_leader(self) -> int:
+        """The arm that led on average over the run; the `leader`, unless effects have changed."""
+        if not self.has_changed:
+            return self.leader
+        fitted = linear_belief(evidence_of(self.snapshot, self.snapshot.goals.objective))
+        now, overall = fitted.posterior.mean, fitted.over_run().posterior.mean
+        earlier = ((overall - now) @ target_context(self.snapshot, fitted)).cpu()
+        return int((self.means.mean + earlier).where(self.contenders, -math.inf).argmax())
+
     @cached_property
     def chances(self) -> np.ndarray:
         """(n_arms,) each arm's probability of being the best of the `contenders`."""
@@ -208,7 +223,7 @@ class Decision:
 
         def modelled(target: Target) -> ValueOf:
             if self.is_personal:
-                return belief(evidence_of(snapshot, target)).predict
+                return modelled_means(snapshot, target).predict
             return for_everyone(linear_means(snapshot, target).mean)
 
         if not (terms := terms_of(snapshot, objective)):

@@ -1,7 +1,8 @@
 """Each person's mean under every arm. For a ratio, it is the ratio among people like them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,20 +10,33 @@ from torch import Tensor
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.arm_means import arm_means
+from ax_rho.decision.arm_means import arm_means, linear_means
 from ax_rho.decision.ratios import Term, overall_stretch, terms_of
-from ax_rho.models.belief import Belief
+from ax_rho.models.belief import Belief, LinearBelief
 from ax_rho.models.fitting import belief
 
 # A person with under this share of their arm's mean denominator is drawn toward the arm's ratio.
 LEAST_SHARE = 0.25
 
 
+def modelled_means(snapshot: Snapshot, target: Target) -> Belief:
+    """The belief of the outcome that the model is given.
+
+    The shift in the arms' overall means mostly mends a model where an arm is seldom given, far from
+    any close choice, so a person's means do without it. They take it where the arms' own levels are
+    in doubt: a formula may deny an arm one, and a fit counts large clusters for too little.
+    """
+    fitted, settings = belief(evidence_of(snapshot, target)), snapshot.settings
+    in_doubt = snapshot.encoding.width == 1 or settings.formula or settings.cluster
+    if not (in_doubt and isinstance(fitted, LinearBelief)):
+        return fitted
+    shift = linear_means(snapshot, target).shift.to(fitted.posterior.mean)
+    return replace(fitted, posterior=fitted.posterior.shifted(shift))
+
+
 def person_means(snapshot: Snapshot, target: Target) -> Belief:
     """The belief of a weighted sum of metrics, as it is reported."""
-
-    def modelled(of: Target) -> Belief:
-        return belief(evidence_of(snapshot, of))
+    modelled = partial(modelled_means, snapshot)
 
     def part(term: Term) -> _Part:
         both = term.linear, term.denominator

@@ -84,7 +84,9 @@ def test_a_null_result_claims_nothing_and_names_the_waiting_batch():
     assert decision(client)[0].startswith("There is nothing to decide yet")
     run(client, [1], 900, y=rates(A=0.3, B=0.3, C=0.3))
     headline, lines = decision(client)
-    assert headline == "No arm stands out, so there is no clear case for a change."
+    (guess,) = set(client.recommend(people(9))["arm"])
+    assert headline.startswith("No arm stands out. The best guess is") and f"“{guess}”" in headline
+    assert "which may be chance" in lines["Effect"]
     assert "In total" not in lines
     assert lines["Waiting"].startswith("Trial 0 is waiting for 'y' for 30")
 
@@ -96,7 +98,9 @@ def test_a_minimised_metric_is_lowered_and_a_best_status_quo_is_kept():
     assert headline == "Roll out “B”." and "it lowers y by" in lines["Effect"]
     assert "it would lower y by 1," in lines["In total"]
     client.retire_arms("B")
-    assert decision(client)[0] == "Keep “A”, the status quo."
+    headline, lines = decision(client)
+    assert headline == "Keep “A”, the status quo."
+    assert lines["Effect"].startswith("Against “A”, “C” raises y by 1")
 
 
 def test_a_budget_that_affords_a_better_arm_for_some_gives_a_mix():
@@ -108,10 +112,10 @@ def test_a_budget_that_affords_a_better_arm_for_some_gives_a_mix():
     assert float(spent) == pytest.approx(0.5 * 2000, rel=0.01)
 
 
-def test_a_budget_that_all_but_ends_at_one_arm_gives_that_arm():
+def test_the_headline_gives_even_a_small_share_that_recommend_gives():
     client = new_client(uniform_strategy(arms=PRICES), status_quo="A", constraints=["cost <= 1.05"])
     run(client, 2, 1000, y=by_arm(B=2, C=3))
-    assert decision(client)[0] == "Roll out “B”."
+    assert decision(client)[0] == "Roll out a mix: “B” to 95% and “C” to 5%."
 
 
 def test_personalising_leads_where_it_pays():
@@ -150,7 +154,8 @@ def test_many_like_arms_are_judged_together_and_go_by_their_values():
     noise = np.random.default_rng(0).normal(size=4000)
     treated = batch["arm_name"] != "status_quo"
     client.attach_outcomes(batch[["unit_id"]].assign(y=0.13 * treated + noise))
-    assert decision(client)[0] == "No arm stands out, but together they beat the status quo."
+    headline, lines = decision(client)
+    assert headline.startswith("No arm stands out") and "beat the status quo" in lines["Together"]
     labels = cards_of(client)["Effects on y"].get_figure().layout.yaxis.ticktext
     assert len(labels) == 20 and "size=none, plain" in labels
 

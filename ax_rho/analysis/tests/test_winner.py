@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ax_rho import real_strategy, rho_strategy, top_two_strategy, uniform_strategy
+from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
 from ax_rho.inference.model_check import correct_by_design
 from ax_rho.inference.tests.logs import tensor
 from integration_tests.helpers import by_arm, leaves, new_client, outcomes_for, people, run
@@ -88,12 +88,3 @@ def test_a_precise_model_that_agrees_with_the_design_is_mostly_kept():
     assert found.shift.abs().max() < 0.2 * 8
     assert 0 < found.covariance[0, 0] < 20
     assert found.p_value == pytest.approx(np.exp(-128 / 100 / 2), rel=0.02)
-
-
-@pytest.mark.parametrize("strategy", [real_strategy, uniform_strategy])
-def test_a_sure_verdict_says_when_the_other_arms_went_unwatched(strategy):
-    client = new_client(strategy(batches=4))
-    run(client, 4, 900, y=by_arm(B=1))
-    verdict = client.get_stopping_summary().verdict
-    assert "is the best arm" in verdict
-    assert ("hardly given" in verdict) == (strategy is real_strategy)
