@@ -72,7 +72,7 @@ class Observations:
         structure: The terms that the arms' parameters or the user's formula call for.
         prior: The prior that the user stated for this metric, if any.
         weight: What this metric is multiplied by in the objective; None if it is another one.
-        cautious: Whether the belief is for a guardrail, and should assume less of untried arms.
+        cautious: Always False; a guardrail takes its bound from the logged units.
         memory: What the allocator last kept, which may serve as a warm start.
         cache: For work that later fits of this metric can reuse. It may be emptied at any time.
     """
@@ -241,6 +241,16 @@ class LinearBelief:
         if self.drift is None:
             return self
         return replace(self, posterior=self.drift.ahead(self.posterior, batches), drift=None)
+
+    def for_exploring(self, more: float) -> Posterior:
+        """The posterior in which the doubt that time has added counts `more` times over again.
+
+        A plan that earns needs it: a rare large jump takes fewer units to find than a Gaussian of
+        the same variance would, and pays for longer.
+        """
+        if self.drift is None or more == 0:
+            return self.posterior
+        return self.posterior.widened(more * self.drift.effect_doubt)
 
     def of_amounts(self, amounts: Amounts | None) -> "LinearBelief":
         """For a fit to outcomes that `amounts` steadied: with the doubt that they hide."""

@@ -33,7 +33,6 @@ class LinearModel:
             prior=observations.prior,
             structure=observations.structure,
             past_batches=observations.n_past_batches,
-            cautious=observations.cautious,
         )
         return LinearBelief(posterior)
 
@@ -61,11 +60,11 @@ def statistics_of(
     """The sums over all batches, of the columns of `basis` and of outcomes mapped by `amounts`."""
     cache, n_arms, width = observations.cache, observations.n_arms, observations.encoding.width
     n_curves = 0 if basis is None else basis.n_extra
-    kind, shape = amounts is None, (observations.layout, basis, amounts)
+    shape = observations.layout, basis, amounts
 
     def add(total: Statistics, position: int) -> Statistics:
         batch = observations.batches[position]
-        slot, key = ("statistics", kind, batch.label), (batch.version, shape)
+        slot, key = ("statistics", batch.label), (batch.version, shape)
         if (sums := cache.peek(slot, key)) is None:
             parts = batch.map(partial(_summarised, n_arms=n_arms, basis=basis, amounts=amounts))
             sums = parts[0] if len(parts) == 1 else combine(parts, same_batch=True)
@@ -74,7 +73,7 @@ def statistics_of(
         return combine([total, sums]) if position else sums
 
     start = no_data(1, 1, torch.zeros((), dtype=torch.float64))
-    pooled = cache.get(("pooled", kind), shape, Cache)
+    pooled = cache.get("pooled", shape, Cache)
     total = pooled.fold("sums", observations.versions, add, start).padded(n_arms, width + n_curves)
     if n_curves:
         order = [0, *range(1 + n_curves, width + n_curves), *range(1, 1 + n_curves)]
