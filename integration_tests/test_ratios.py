@@ -15,6 +15,7 @@ from ax_rho import (
     top_two_strategy,
     uniform_strategy,
 )
+from ax_rho.decision.bounds import guardrails_of
 from integration_tests.helpers import choice, leaves, new_client, people
 from integration_tests.test_ax_loops import SlowRunner
 
@@ -119,6 +120,80 @@ def test_a_bound_on_a_ratio_holds_for_the_mix_of_arms(bound):
         assert (orders * arms.map(VALUE)).sum() / orders.sum() >= 18
     assert (arms == "B").mean() > 0.02  # The bound allows 22%, less a margin for doubt.
     assert client.get_best_parameterization()[0] == {"arm": "A"}
+
+
+def season_of(batch, number, orders, value, level=0.0):
+    """All values rise by 40% from the third batch on. `level` is added to every order's."""
+    rng = np.random.default_rng(number)
+    count = rng.poisson(batch["arm"].map(orders))
+    each = batch["arm"].map(value) * (1.4 if number >= 2 else 1)
+    revenue = rng.gamma(16 * count, each / 16) + level * count
+    return batch[["unit_id"]].assign(orders=count, revenue=revenue)
+
+
+@pytest.mark.parametrize("level", [0, 123_456])
+@pytest.mark.parametrize("features", [[], ["age"]])
+def test_a_good_season_and_many_digits_favour_no_arm(level, features):
+    client = shop(top_two_strategy(features=features))
+    for number in range(4):
+        batch = client.get_next_batch(people(number, 2000))
+        worth = {"A": 50, "B": 46, "C": 42}
+        client.attach_outcomes(season_of(batch, number, ORDERS, worth, level))
+    best = client.get_best_arms(3)
+    assert best["arm"].tolist() == list("ABC")
+    assert (client.recommend(people(9))["arm"] == "A").mean() > 0.95
+    # The season is worth 1.2 on average. B's thousands of orders, of sd 15, tell its gap to 0.5.
+    assert best["mean"][0] - best["mean"][1] == pytest.approx(4 * 1.2, abs=1.5)
+    assert best["mean"][0] - level == pytest.approx(60, abs=3)
+
+
+def test_every_verb_reports_a_ratio_as_a_ratio():
+    client = shop(uniform_strategy(features=["x"]))
+    units = people(0, 18_000)
+    batch = client.get_next_batch(units)
+    is_c, rng = batch["arm"] == "C", np.random.default_rng(0)
+    # C has a quarter of A's orders. They are worth 4 more, or 12 more among those who order less.
+    orders = rng.poisson(np.where(is_c, 0.25, 1) * (2 - units["x"]))
+    value = 20 + is_c * (4 + 8 * units["x"]) - 3 * (batch["arm"] == "B")
+    client.attach_outcomes(batch.assign(orders=orders, revenue=rng.gamma(16 * orders, value / 16)))
+    effects = client.predict_effects(units).query("arm == 'C'")
+    by_group = effects.groupby(units["x"])[["effect", "sem"]].mean()
+    # C has 1,500 orders of sd 6 in one group, and 750 of sd 8 in the other.
+    np.testing.assert_array_less(abs(by_group["effect"] - [4, 12]), [0.7, 1.3])
+    np.testing.assert_array_less(abs(by_group["effect"] - [4, 12]), 4 * by_group["sem"])
+    np.testing.assert_array_less(by_group["sem"], 1)
+    chosen = client.recommend(units).groupby(units["x"])
+    assert chosen["arm"].agg(set).tolist() == [{"C"}, {"C"}]
+    np.testing.assert_allclose(chosen["mean"].mean() - 20, by_group["effect"], atol=0.4)
+    overall = (2 * 4 + 12) / 3
+    value, curve = client.estimate_policy_value().table, client.estimate_gain_curve().table
+    assert value["over_status_quo"][0] == pytest.approx(overall, abs=0.8)
+    assert curve["gain"].iloc[-1] == pytest.approx(overall, abs=0.8)
+
+
+def test_a_budget_is_spent_on_the_mix_with_the_highest_ratio():
+    # C's orders are the largest, but B's are many: on half the people B gives 25.3, and C 22.
+    prices = pd.DataFrame({"arm": list("ABC"), "cost": [0.0, 1.0, 1.0]})
+    client = shop(uniform_strategy(arms=prices), constraints=["cost <= 0.5"])
+    batch = client.get_next_batch(people(0, 6000))
+    worth = {"A": 20, "B": 26, "C": 30}
+    client.attach_outcomes(season_of(batch, 0, {"A": 0.4, "B": 3, "C": 0.1}, worth))
+    shares = client.recommend(people(9, 1000))["arm"].value_counts(normalize=True)
+    assert shares.to_dict() == pytest.approx({"A": 0.5, "B": 0.5}, abs=0.01)
+
+
+def test_a_relative_bound_on_a_ratio_has_the_delta_methods_margin():
+    client = shop(uniform_strategy(protect=False), "orders", ["order_value >= 0.9 * baseline"])
+    batch = client.get_next_batch(people(0, 9000))
+    worth = dict.fromkeys("ABC", 20)
+    client.attach_outcomes(season_of(batch, 0, {"A": 0.3, "B": 1.5, "C": 0.3}, worth))
+    (guardrail,) = guardrails_of(client._snapshot())
+    least, most = (float(end[1]) for end in guardrail.by_arm())
+    (base, base_error), (ratio, error) = (
+        by_hand(r) for _, r in [*client.get_log().groupby("arm")][:2]
+    )
+    by_delta = (0.9 * base - ratio) / np.hypot(error, 0.9 * base_error)
+    assert guardrail.sigmas * (most + least) / (most - least) == pytest.approx(by_delta, rel=0.15)
 
 
 def test_one_cap_serves_all_arms(even):

@@ -4,7 +4,7 @@ import json
 import operator
 import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, compress, count, repeat
@@ -399,6 +399,13 @@ class Batch:
     @cached_property
     def counted_version(self) -> tuple:
         return tuple([part.version for part in self.counted_parts]), frozenset(self.abandoned_arms)
+
+    def version_for(self, metrics: Iterable[str]) -> tuple:
+        """`counted_version`. A ratio's point moves with each batch, which no other metric minds."""
+        if not self.derived or not self.derived.keys().isdisjoint(metrics):
+            return self.counted_version
+        parts = (replace(part, derived={}) for part in self.counted_parts)
+        return tuple(part.version for part in parts), frozenset(self.abandoned_arms)
 
     @property
     def abandoned_arms(self) -> set[str]:

@@ -212,15 +212,15 @@ def _readers(
 
 
 def _count_observed(log: Log, batch: Batch, target: Target) -> int:
-    slot = "observed", batch.index, target
-    if (n_rows := log.cache.peek(slot, batch.counted_version)) is None:
+    slot, version = ("observed", batch.index, target), batch.version_for(dict(target))
+    if (n_rows := log.cache.peek(slot, version)) is None:
         by_part = log.per_part(
             ("observed part", target),
             lambda part: len(_observed(log, batch, part, target)[1]),
             batch.counted_parts,
             given=batch.abandoned_arms,
         )
-        log.cache.put(slot, batch.counted_version, n_rows := sum(by_part))
+        log.cache.put(slot, version, n_rows := sum(by_part))
     return n_rows
 
 
@@ -229,7 +229,7 @@ def unit_rows(log: Log, target: Target) -> list[BatchRows]:
     batch_rows: list[BatchRows] = []
     earlier, column = 0, _returning_column(log)
     for batch in log.batches:
-        index, own = batch.index, batch.counted_version
+        index, own = batch.index, batch.version_for(dict(target))
         if n_rows := _count_observed(log, batch, target):
             repeats = index in repeating or (column is not None and bool(batch_rows))
             steered = _is_steered(log, batch, repeats)

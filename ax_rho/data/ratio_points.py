@@ -58,8 +58,15 @@ def settled_ratio(
     if not (seen := {index: cell for index, cell in cells.items() if cell[2].sum()}):
         return past or metric, {}
     fit = _two_way(*np.stack(list(seen.values()), 1))
-    arm, point, follows = _question(snapshot, name, fit)
+    constraints: Sequence[Constraint] = ()
+    weight = 0.0
+    with suppress(InputError, UnsupportedError):  # One that is half set up has no goals yet.
+        constraints, objective = snapshot.goals.constraints, dict(snapshot.goals.objective)
+        weight = objective.get(name, 0.0)
+    arm, point, follows = _question(snapshot, name, fit, constraints, weight)
     metric = replace(metric, point=float(point), scale=float(fit.scales[arm]))
+    if any(c.change is not None and c.target[0][0] == name for c in constraints):
+        metric = replace(metric, sizes=tuple((fit.scales / metric.scale).tolist()))
     seasons = zip(seen, (follows * fit.seasons).tolist(), strict=True)
     by_batch = {index: replace(metric, season=season) for index, season in seasons}
     if past is not None:
@@ -122,15 +129,11 @@ def _two_way(units: np.ndarray, top: np.ndarray, bottom: np.ndarray, events: np.
     )
 
 
-def _question(snapshot: Snapshot, name: str, fit: _Fit) -> tuple[int, float, float]:
+def _question(
+    snapshot: Snapshot, name: str, fit: _Fit, constraints: Sequence[Constraint], weight: float
+) -> tuple[int, float, float]:
     """The arm that the question is about, the point, and how far that moves with the seasons."""
-    constraints: Sequence[Constraint] = ()
-    weight, control = 0.0, snapshot.arms.status_quo
-    with suppress(InputError, UnsupportedError):  # One that is half set up has no goals yet.
-        constraints, weight = (
-            snapshot.goals.constraints,
-            dict(snapshot.goals.objective).get(name, 0),
-        )
+    control = snapshot.arms.status_quo
     typical = int(fit.scales.argsort()[len(fit.scales) // 2])
     for constraint in constraints:
         if list(weights := dict(constraint.target)) != [name]:

@@ -12,6 +12,7 @@ from ax_rho.data.log import Log, once
 from ax_rho.data.people import People
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
+from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import as_arrived
 from ax_rho.inference.exposure import arm_forecast, arm_structure, exposure_of
 from ax_rho.limits.budgets import Budget, constraint_budgets
@@ -98,6 +99,11 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
         slopes = guardrail.net(slopes)
     unknown = (units == 0) & (structure == Structure())
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
+    if isinstance(metric := log.derived.get(constraint.target[0][0]), Ratio) and metric.sizes:
+        # An error in the status quo's ratio weighs on each arm by that arm's own denominator.
+        shared = guardrail.shared.clone()
+        shared[:, -1] *= shared.new_tensor(metric.sizes) if guardrail.ratio else 1
+        guardrail = replace(guardrail, shared=shared)
     if sample is None or residual is None or sample.people.alike:
         return guardrail
     return replace(guardrail, log=Check(sample, residual, units, guardrail))

@@ -275,7 +275,7 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
         line = sums.products[0, :width], slopes[:width], offsets + open_level
         return _Batch(*line, totals, float(overfit), sample)
 
-    key = batch.counted_version, log.encoding, log.setup
+    key = batch.version_for(dict(target)), log.encoding, log.setup
     return evidence.cache.get(("exposure", target, batch.index), key, read)
 
 

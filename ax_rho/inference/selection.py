@@ -36,7 +36,7 @@ def correct_for_selection(
     Inverting this gives the usual interval after a clear win, but an endless one after a near tie,
     so it is also truncated to an interval that holds for all arms at once. After a near tie
     its estimate falls to the end of that one, so the estimate is kept from making the winner worse
-    than the average candidate.
+    than the average of the candidates that might have won.
 
     `winner` is for an arm picked by a kindred estimate; by default it is `pick_winner`'s.
     """
@@ -76,7 +76,9 @@ def correct_for_selection(
     shift = torch.where(error > 0, low * error * widening, 0.0)
     estimate, lower, upper = (value + shift).unbind(-1)
     value = value.squeeze(-1)
-    over_average = ratio(lead.where(candidates, 0.0).sum(-1), n_candidates.squeeze(-1)).clamp(min=0)
+    errors = estimates.variance[..., :n_rules]
+    near = candidates & (lead <= reach * (errors + errors.gather(-1, winner)).sqrt())
+    over_average = ratio(lead.where(near, 0.0).sum(-1), near.sum(-1).to(lead)).clamp(min=0)
     estimate = value + sign * (sign * (estimate - value)).clamp(min=-over_average)
     # After a near tie the hybrid interval shrinks to a sliver, far from what was seen.
     below, above = _beyond_normal(estimates, target, level)

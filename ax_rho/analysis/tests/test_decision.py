@@ -62,9 +62,11 @@ def test_cards_with_nothing_to_say_are_a_line_and_the_page_has_no_arm_codes(clea
 
 def test_the_cards_of_one_report_estimate_the_effects_once(clear_win, monkeypatch):
     calls, estimate = [], pools._estimate
-    monkeypatch.setattr(pools, "_estimate", lambda *given: calls.append(1) or estimate(*given))
+    monkeypatch.setattr(
+        pools, "_estimate", lambda *given: calls.append(given[3]) or estimate(*given)
+    )
     shared = cards_of(clear_win)["Effects on y"].df
-    assert len(calls) <= 2  # the objective, and the cost
+    assert sum(not by for by in calls) <= 2  # the objective, and the cost
     pd.testing.assert_frame_equal(shared, cards_of(clear_win, [EffectsCard()])["Effects on y"].df)
 
 

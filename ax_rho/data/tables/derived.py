@@ -30,6 +30,7 @@ class Ratio:
     point: float = 0.0
     scale: float = 1.0
     season: float = 0.0
+    sizes: tuple[float, ...] = ()  # under a relative bound, each arm's denominator over `scale`
 
     @property
     def inputs(self) -> tuple[str, ...]:
