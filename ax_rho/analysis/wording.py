@@ -20,8 +20,8 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Capped, attached_inputs
 from ax_rho.data.tables.frames import as_text
 from ax_rho.data.waiting import waiting_note
-from ax_rho.decision.decision import decide
 from ax_rho.inference.estimator import Estimates
+from ax_rho.models.fitting import linear_belief
 
 OK, UNEVEN = "ok", "hardly given in part of the run"
 CARRIES_OVER = "Last time's arm carries over, so these are the effects of keeping to an arm."
@@ -90,7 +90,7 @@ def statuses(
 
     never_open = ~(sums.expected_square.isfinite() & (sums.units > 0)).any(0)
     reasons = [
-        (trusted & any_member(estimates.unseen), "closed to people whom the log does not name"),
+        (trusted & whole & any_member(estimates.unseen), "closed to people the log does not name"),
         (trusted & whole, OK),
         (trusted, UNEVEN),
         (~any_member(given), "never given"),
@@ -107,16 +107,15 @@ def statuses(
 def notes(snapshot: Snapshot, estimates: Estimates, target: Target) -> str:
     """What an estimate leaves out, and how it was weighted if not as usual."""
     evidence = evidence_of(snapshot, target)
-    changed = evidence.objective_weight is not None and len(evidence.units) > 1
-    changed = changed and decide(snapshot).has_changed
     waiting = waiting_note(snapshot, attached_inputs(snapshot.derived, dict(target)), advice=False)
     logged, cells = {batch.index for batch in snapshot.batches}, estimates.cells
     unlogged = sum(s.n_rows for s in evidence.batches if s.label not in logged)
     unused = int((cells.sums.units * (cells.fit.batch_share == 0)).sum())
+    changed = cells.changing and linear_belief(evidence).has_changed
     sentences = [
         (unlogged, f"{unlogged:,} rows given as history or as arms' means are left out."),
         (unused, f"{unused:,} units are left out: their batches explored too little."),
-        (changed, "Effects differ between batches; these are averages over the run."),
+        (changed, "Effects differ between batches; these are averages over all units."),
         (carries_over(snapshot, learned_part(snapshot, target)), CARRIES_OVER),
         *((True, words) for words in _caps(snapshot, dict(target))),
         (waiting, waiting),

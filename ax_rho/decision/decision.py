@@ -84,13 +84,11 @@ class Decision:
 
     Attributes:
         snapshot: The experiment.
-        uses_features: If not, everyone is valued at the arms' overall means.
         checked: For Dask's workers, who cannot read the log: the guardrails as it showed them for
             the choice among a sample of the people. Empty if it confirmed no choice.
     """
 
     snapshot: Snapshot
-    uses_features: bool = True
     checked: Sequence[Guardrail] | None = None
 
     # One arm for everyone
@@ -202,16 +200,10 @@ class Decision:
         """The objective for any person under every arm."""
         return person_means(self.snapshot, self.snapshot.goals.objective)
 
-    @cached_property
-    def blind(self) -> "Decision":
-        """The decision that would be made without looking at anyone's features."""
-        return replace(self, uses_features=False)
-
     @property
     def is_personal(self) -> bool:
         """Whether a person's features bear on their arm."""
-        has_features = self.uses_features and self.snapshot.encoding.width > 1
-        return has_features and self.snapshot.settings.goal == "policy"
+        return self.snapshot.encoding.width > 1 and self.snapshot.settings.goal == "policy"
 
     @cached_property
     def value_of(self) -> ValueOf:
