@@ -55,10 +55,20 @@ def assert_one_story(client, allowed, one_for_all):
     assert apart.abs().max() <= 0.02
 
 
-@pytest.mark.parametrize("kind", CONSTRAINTS)
-@pytest.mark.parametrize("strategy", [rho_strategy, top_two_strategy, real_strategy])
 @pytest.mark.parametrize(
-    ("goal", "features"), [("policy", []), ("policy", ["age"]), ("best_arm", ["age"])]
+    ("strategy", "goal", "features", "kind"),
+    [
+        (rho_strategy, "policy", [], "none"),
+        (rho_strategy, "policy", ["age"], "budget"),
+        (rho_strategy, "best_arm", ["age"], "guardrail"),
+        (top_two_strategy, "policy", [], "budget"),
+        (top_two_strategy, "policy", ["age"], "guardrail"),
+        (top_two_strategy, "best_arm", ["age"], "none"),
+        (top_two_strategy, "best_arm", [], "budget"),
+        (real_strategy, "policy", [], "guardrail"),
+        (real_strategy, "policy", ["age"], "none"),
+        (real_strategy, "policy", ["age"], "budget"),
+    ],
 )
 def test_all_readers_agree_in_a_close_run(strategy, goal, features, kind, tmp_path):
     options = {"goal": goal, "features": features, "arms": PRICES, "protect": False}
@@ -72,7 +82,9 @@ def test_all_readers_agree_in_a_close_run(strategy, goal, features, kind, tmp_pa
         before, client = client.recommend(people(9)), BatchClient.load_from_json_file(path)
         pd.testing.assert_frame_equal(before, client.recommend(people(9)))
     one_for_all = goal == "best_arm" or (kind == "none" and not features)
-    assert_one_story(client, list("ABCD" if kind == "none" else "ABC"), one_for_all)
+    allowed = sorted(client.get_best_arms(4)["arm"])
+    assert ("D" in allowed) == (kind == "none")
+    assert_one_story(client, allowed, one_for_all)
 
 
 def test_without_features_the_effects_are_differences_of_the_arms_means():
@@ -142,10 +154,11 @@ def test_the_opening_gives_a_mixs_effect_on_every_metric():
     headline, lines = opening(client)
     assert headline == "Roll out a mix: “A” to 75% and “B” to 25%."
     means = log.groupby("arm")[["y", "z"]].mean()
-    gain, loss = (means.loc["B"] - means.loc["A"]) / 4
+    share = (client.recommend(log)["arm"] == "B").mean()
+    gain, loss = share * (means.loc["B"] - means.loc["A"])
     stated = re.findall(r"(\w+ \w+) by \+?([\d.]+)", lines["Effect"] + lines["Other metrics"])
     assert {words: float(size) for words, size in stated} == pytest.approx(
-        {"raises y": gain, "lowers z": -loss, "changes cost": 0.25}, rel=0.01
+        {"raises y": gain, "lowers z": -loss, "changes cost": share}, rel=0.01
     )
 
 

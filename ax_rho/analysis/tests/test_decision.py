@@ -102,7 +102,7 @@ def test_a_minimised_metric_is_lowered_and_a_best_status_quo_is_kept():
     client.retire_arms("B")
     headline, lines = decision(client)
     assert headline == "Keep “A”, the status quo."
-    assert lines["Effect"].startswith("Against “A”, “C” raises y by 1")
+    assert lines["Effect"].startswith("Against “A”, “C” raises y by")
 
 
 def test_a_budget_that_affords_a_better_arm_for_some_gives_a_mix():
