@@ -191,5 +191,8 @@ def learn_amounts(
         level_doubt=size**2 * float(weight @ unseen) / n_amounts,
     )
     steadied = amounts(sample.outcome)
-    variance = occurrence * (weight @ steadied.square() - occurrence * (weight @ steadied) ** 2)
+    usual = weight @ steadied
+    variance = occurrence * (
+        weight @ (steadied - usual).square() + max(1 - occurrence, 0) * usual**2
+    )
     return _with_record(amounts, extremes, float(variance * units @ units / units.sum()) ** 0.5)

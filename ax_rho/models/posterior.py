@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import by_row_blocks, identity_like, inverse_root, pad_to, quadratic_form
+from ax_rho.linalg import by_row_blocks, inverse_root, pad_to, quadratic_form
 from ax_rho.models.statistics import Statistics, rows_by_arm
+
+# Where columns are collinear and the noise is next to nothing, the sums' rounding would outweigh
+# the prior. This share of each precision is more than that rounding.
+ROUNDING_RIDGE = 1e-13
 
 
 def variance_by_arm(design: Tensor, arm: Tensor, roots: Tensor) -> Tensor:
@@ -124,6 +128,12 @@ class Update:
     fitted_freedom: Tensor  # (..., n_arms): degrees of freedom that the fit took from each arm
 
 
+def _with_prior(precision: Tensor) -> Tensor:
+    """The data's `precision` of standard normal variables, changed in place to the posterior's."""
+    precision.diagonal(0, -2, -1).mul_(1 + ROUNDING_RIDGE).add_(1)
+    return precision
+
+
 def _eliminated(prior: Scales, data: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Integrate out each arm's own variables u_a, and solve for the factors z.
 
@@ -150,11 +160,10 @@ def _eliminated(prior: Scales, data: Statistics) -> tuple[Tensor, Tensor, Tensor
     joint = torch.cat([top, torch.cat([top[..., n_factors:].mT, batch_block], -1)], -2)
     factor_score = torch.cat([stacked.mT @ score.flatten(-3, -2), batch_score[..., None]], -2)
 
-    own_root = (data.gram * (own_sd * own_sd.mT)).mul_(precision).add_(identity_like(data.gram))
-    own_root = inverse_root(own_root)
+    own_root = inverse_root(_with_prior((data.gram * (own_sd * own_sd.mT)).mul_(precision)))
     cross, score = own_root.mT @ cross.mul_(own_sd), own_root.mT @ (score * own_sd)
     stacked = cross.flatten(-3, -2)
-    factor_root = inverse_root(joint - stacked.mT @ stacked + identity_like(joint))
+    factor_root = inverse_root(_with_prior(joint) - stacked.mT @ stacked)
     factor_score = factor_score - stacked.mT @ score.flatten(-3, -2)
     factor_mean = factor_root @ (factor_root.mT @ factor_score)
     return own_root, cross, score, torch.cat([factor_mean, factor_root], -1)

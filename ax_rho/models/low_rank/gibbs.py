@@ -17,6 +17,7 @@ from torch import Tensor
 from ax_rho.linalg import inverse_root
 from ax_rho.models.low_rank.arm_rows import normal
 from ax_rho.models.low_rank.rotated import RotatedRows
+from ax_rho.models.posterior import ROUNDING_RIDGE
 
 # Each group's variance has one pseudo-observation of this size, so that none collapses to zero.
 ARM_EFFECT_GUESS = 0.03
@@ -77,10 +78,13 @@ class Conditional:
         self.precision = data.weights(ratio) / chain.noise_variance
         weighted = self.projected * self.precision[:, None]
         own = data.groups.total(weighted, self.projected)
+        own.diagonal(0, -2, -1).mul_(1 + ROUNDING_RIDGE)
         self.own_root = inverse_root(own + torch.diag(1 / chain.arm_variance))
         cross = self.own_root.mT @ data.groups.total(weighted, data.table)
         stacked = cross.flatten(0, 1)
-        schur = data.gram(ratio) / chain.noise_variance - stacked.T @ stacked
+        schur = data.gram(ratio) / chain.noise_variance
+        schur.diagonal().mul_(1 + ROUNDING_RIDGE)
+        schur -= stacked.T @ stacked
 
         n_batches = len(data.batch_share)
         diagonal = schur.diagonal()

@@ -68,7 +68,7 @@ def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:
         basis = estimate.basis
         factors = estimate.belief.mean @ basis / data.scale
         variance = (factors - factors.mean(0)).square().mean(0)
-        noise = min(1.0, estimate.noise_variance / data.scale**2)
+        noise = min(1.0, estimate.noise_variance / data.scale**2 + 1 / data.n_units)
     return Chain(
         basis=basis,
         arm_variance=torch.cat([basis.new_ones(1), variance + gibbs.FACTOR_GUESS]),
