@@ -121,7 +121,7 @@ def gain_curve(
         for cell, fit, block in _scorable(
             snapshot, measure.targets, spending.reference, len(budgets)
         ):
-            means = predictions(snapshot.log, fit.fitted, block.design)
+            means = predictions(snapshot.log, fit.fitted.predict, block.design)
             given = block.probabilities.amin() > 0 or block.probabilities > 0
             found = spending.upgrades(fit, block.people, means, given)
             yield (

@@ -83,8 +83,9 @@ def _choices(
     decision = decide(fit.view)
     arms = {"blind": decision.choose_by(blind(people.design), people, None, blind)}
     if personal:
-        means = predictions(block.log, fit.fitted, block.design).to(people.design)
-        arms["policy"] = decision.choose_by(means, people, None, fit.fitted.predict)
+        value_of = decision.value_of if decision.is_personal else fit.fitted.predict
+        values = predictions(block.log, value_of, block.design).to(people.design)
+        arms["policy"] = decision.choose_by(values, people, None, value_of)
     if tree is not None:
         arms["tree"] = greedy(tree.scores(block.units).to(people.design), people)
     return arms
