@@ -135,7 +135,7 @@ def open_arms(log: Log, part: BatchPart) -> Tensor:
     return torch.cat([read(slice(at, at + size)) > 0 for at in range(0, len(part), size)])
 
 
-def probability_reader(log: Log, part: BatchPart) -> Callable[[slice], Tensor]:
+def probability_reader(log: Log, part: BatchPart) -> Callable[[Tensor | slice], Tensor]:
     """A function that gives some rows of a part's probabilities, with a column for every arm.
 
     For a log with only the given arm's, they say no more than which arms were open.
@@ -152,7 +152,7 @@ def probability_reader(log: Log, part: BatchPart) -> Callable[[slice], Tensor]:
     # A rule that the log breaks was made for later batches.
     rules = [(governed, allowed) for governed, allowed in rules if allowed[governed[arm]].all()]
 
-    def probabilities(rows: slice) -> Tensor:
+    def probabilities(rows: Tensor | slice) -> Tensor:
         table = pad_to(read(rows), n_arms)
         for governed, allowed in rules:
             table = table * (allowed[rows, None] | ~governed)

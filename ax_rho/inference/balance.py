@@ -40,6 +40,8 @@ def balance(log: Log) -> Balance:
     sample, visits = sample_people(log), Visits.of(log, log.batches)
     others = [name for name in sample if name not in (UNIT_ID, log.cluster, *log.features)]
     bands = [Bands.of(sample[name], N_GROUPS) for name in others]
+    named = [each.described(label, log.shown(each.name)) for each in bands for label in each.labels]
+    labels = [*log.encoding.labels[1:], *named]
 
     def groups(block: LoggedUnits, each: Bands) -> Tensor:
         if each.name not in block.units:
@@ -47,8 +49,8 @@ def balance(log: Log) -> Balance:
         codes, found = each.split(block.units[each.name])
         return torch.from_numpy(codes[:, None] == np.array([found.index(x) for x in each.labels]))
 
-    def add_up(blocks: Iterator[LoggedUnits]) -> Tensor | int:
-        total: Tensor | int = 0
+    def add_up(blocks: Iterator[LoggedUnits]) -> Tensor:
+        total = torch.zeros(3, len(log.arms), 1 + len(labels), dtype=torch.float64)
         for block in blocks:
             values = torch.cat([block.design, *(groups(block, each) for each in bands)], 1)
             values = values - values[0]  # So that a constant column is exactly 0.
@@ -60,11 +62,9 @@ def balance(log: Log) -> Balance:
             draws = Draws.of(block.arm, block.probabilities, block.propensity)
             sums = draws.sums(values * share.sqrt())
             sums[0] = draws.centred.T @ (values * share)
-            total = total + sums
+            total += sums
         return total
 
-    sums = sum(map_blocks(log, [], add_up))
+    sums = torch.stack(map_blocks(log, [], add_up)).sum(0)
     size, sums = sums[2, :, :1], sums[..., 1:]
-    named = [each.described(label, log.shown(each.name)) for each in bands for label in each.labels]
-    labels = [*log.encoding.labels[1:], *named]
     return Balance(labels, ratio(sums[0], (sums[2] * size).sqrt()), p_values(sums))

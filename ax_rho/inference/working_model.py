@@ -140,8 +140,7 @@ def _totals(evidence: Evidence, earlier: dict[int, LinearBelief]) -> dict[tuple,
 
 def _pooled(totals: dict[tuple, Any], *kinds: int) -> tuple[RegressionSums, Any]:
     """Sums with an intercept for each arm in each batch, and the clusters' totals."""
-    products, clusters = (
-        sum(totals.get((kind, name), 0) for kind in kinds) for name in ("products", "clusters")
-    )
+    products: Any = sum(totals.get((kind, "products"), 0) for kind in kinds)
+    clusters = sum(totals[kind, "clusters"] for kind in kinds if (kind, "clusters") in totals)
     cells = [total for (kind, at), total in totals.items() if kind in kinds and isinstance(at, int)]
     return RegressionSums(products, torch.cat(cells)), clusters
