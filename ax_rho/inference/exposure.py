@@ -204,12 +204,13 @@ class _Batch:
 
     def cells(self, context: Tensor) -> Tensor:
         """The tensors of `Cells`, stacked."""
-        weight, total, weight_square, square, cube, draws = self.totals[:6]
-        count, assigned, opened, inverse = self.totals[6:]
+        weight, weight_square, weight_cube, total, draws, mass, square, cube = self.totals[:8]
+        count, assigned, opened, inverse = self.totals[8:]
         # Units of low probability may not have been drawn, and yet the mean lacks them.
         units = ratio(weight**2, weight_square).minimum(ratio(opened**2, inverse))
-        variance = ratio(square, weight_square) * self.overfit**2 * ratio(draws, draws - 1)
-        third = variance * ratio(cube * weight, square * weight_square)
+        # A rare event could have fallen on any weight, so the moments of the two are taken apart.
+        variance = ratio(square, mass) * self.overfit**2 * ratio(draws, draws - 1)
+        third = ratio(cube, mass) * ratio(weight_cube * weight, weight_square**2)
         mean = context @ self.slopes + self.offsets + ratio(total, weight)
         return torch.stack([mean, units, units * variance, units * third, count, assigned])
 
@@ -280,21 +281,21 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
 
 
 def _summed(rows: Sequence[tuple], n_arms: int, cluster: str | None) -> Tensor:
-    """By arm, the sums of W, R, W^2, R^2, R^3 and 1 over the draws.
+    """By arm, the sums of W, W^2, W^3, W r, 1, V, V r^2 and V r^3 over the draws.
 
-    W is the weight of a unit or of a whole cluster, and R its weighted residual.
+    W is the weight of a unit or of a whole cluster, r its mean residual, and V is W times its size.
     """
     keys, *columns = zip(*rows, strict=True)
     arm, weight, residual = map(torch.cat, columns)
-    residual = weight * residual
+    size = (weight > 0).double()
     if cluster is not None:
-        draw = torch.from_numpy(
-            pd.factorize(mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64"))[0]
-        )
-        weight, residual = draw.bincount(weight), draw.bincount(residual)
-        arm = torch.empty_like(weight, dtype=torch.long).scatter_(0, draw, arm)
-    terms = weight, residual, weight**2, residual**2, residual**3, (weight > 0).double()
-    return torch.stack([arm.bincount(term, n_arms) for term in terms])
+        pairs = mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64")
+        draw = torch.from_numpy(pd.factorize(pairs)[0])
+        weight, total, size = (draw.bincount(each) for each in (weight, weight * residual, size))
+        residual, arm = ratio(total, weight), arm.new_empty(len(size)).scatter_(0, draw, arm)
+    terms = weight, weight**2, weight**3, weight * residual, size.clamp_max(1)
+    moments = (weight * size * residual**power for power in (0, 2, 3))
+    return torch.stack([arm.bincount(term, n_arms) for term in (*terms, *moments)])
 
 
 def _of_means(evidence: Evidence, rows: UnitRows, context: Tensor) -> Tensor:
