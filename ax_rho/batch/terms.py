@@ -77,7 +77,9 @@ def under_policy(snapshot: Snapshot, policy: BatchPolicy, trial_index: int) -> P
         people = replace(sample.people, size=1 / sample.chance.to(sample.people.size))
 
         def compute() -> Guardrail:
-            return guardrail.checked(policy.applied, people, policy.applied(people))
+            chosen = policy.applied(people)
+            added = guardrail.check(policy.applied, people, chosen)[1]
+            return guardrail.raised(added, people.mean(chosen))
 
         given = codec.dumps(policy), guardrail.expected.tolist(), guardrail.own.tolist()
         evidence = evidence_of(snapshot, guardrail.target)

@@ -12,7 +12,7 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.bounds import budgets_of, guardrails_of, limits_on
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.shares import only_where_possible
-from ax_rho.limits.solver import Limits
+from ax_rho.limits.solver import Limits, Solution
 
 # Only people whose best arms differ by about 1 / SHARPNESS of the usual gap are split at random.
 SHARPNESS = 1e5
@@ -38,6 +38,8 @@ class Within:
         guardrails: As checked for this choice. They hold no rows, so workers can take them.
         balanced: For the draw; None if everyone has the arm of highest value.
         charges: What the limits take off anyone's values; None if nothing.
+        is_blind: Whether `probabilities` are a mix that takes no notice of features. `charges` are
+            then those of the best choice that does.
     """
 
     limits: Limits
@@ -46,6 +48,7 @@ class Within:
     guardrails: Sequence[Guardrail]
     balanced: list[Tensor] | None = None
     charges: Callable[[People], Tensor] | None = None
+    is_blind: bool = False
 
     @property
     def offered(self) -> Tensor:
@@ -55,12 +58,14 @@ class Within:
 
     def standing(self, chosen: Tensor | None = None) -> Standing:
         """Of this choice, or of other probabilities (n_rows, n_arms) much like it."""
-        chosen, people = self.probabilities if chosen is None else chosen, self.limits.people
+        people, is_blind = self.limits.people, self.is_blind and chosen is None
+        chosen = self.probabilities if chosen is None else chosen
         weight, found = people.size / people.size.sum(), {}
         for budget in self.limits.budgets:
             excess = float(weight @ (chosen * budget.values(people)).sum(-1)) - budget.rate
             found[budget.name] = excess, excess
         for guardrail, by_person in zip(self.guardrails, self.limits.by_person, strict=True):
+            guardrail = replace(guardrail, surcharge=0.0) if is_blind else guardrail
             found[guardrail.name] = guardrail.interval(by_person, weight, chosen)
         return found
 
@@ -119,22 +124,55 @@ def best_within(
 
     free = Within(limits, values, best(people, values), guardrails)
     if free.keeps_limits():
-        checked = [guardrail.checked(best, people, free.probabilities) for guardrail in guardrails]
+        shares, chosen = people.mean(free.probabilities), free.probabilities
+        checked = [
+            bound
+            if bound.log is None
+            else bound.raised(bound.check(best, people, chosen)[1], shares)
+            for bound in guardrails
+        ]
         if (free := replace(free, guardrails=_without_rows(checked))).keeps_limits():
             return free
-    found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
-    if found is None:
-        if guardrails:
-            return None
+    found = None
+    if not any(torch.as_tensor(bound.surcharge).isinf().any() for bound in guardrails):
+        found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
+    if found is None and not guardrails:
         raise limits.conflict()
-    prices, scale, zeros = (
-        found.prices,
-        found.scale * (found.prices.temper or 1),
-        values.new_zeros(values.shape[-1]),
+    within = found and _priced(found, values)
+    if people.design.shape[1] == 1 or (found is not None and not _is_surcharged(found)):
+        return within
+    # Telling people apart widens the bound, and may cost more than it gains.
+    mean = people.mean(values)
+    blind = replace(limits, blind=True).solved(
+        lambda rows, _: mean.expand(len(rows), -1), sharpness=SHARPNESS
     )
+    if blind is None:
+        return within
+    mix = blind.probabilities.expand_as(values)
+    if within is None:  # No surcharge is enough.
+        refused = [replace(bound, surcharge=math.inf) for bound in _without_rows(guardrails)]
+        within = Within(limits, values, mix, refused, blind.limits.hard.balanced)
+    elif people.size @ (values * (mix - within.probabilities)).sum(-1) <= 0:
+        return within
+    return replace(within, probabilities=mix, is_blind=True)
+
+
+def _is_surcharged(found: Solution) -> bool:
+    """Whether a guardrail binds, and does so the more for telling people apart."""
+    priced = {
+        x.name
+        for x, price in zip(found.feasible.limits, found.feasible.prices, strict=True)
+        if price > 0
+    }
+    return any(b.name in priced and torch.as_tensor(b.surcharge).any() for b in found.guardrails)
+
+
+def _priced(found: Solution, values: Tensor) -> Within:
+    limits, prices, zeros = found.limits, found.prices, values.new_zeros(values.shape[-1])
 
     def charges(rows: People) -> Tensor:
-        return prices.charged(0 * rows.design[:, :1] + zeros, rows, budgets, ()) / -scale
+        charged = prices.charged(0 * rows.design[:, :1] + zeros, rows, limits.budgets, ())
+        return charged / -(found.scale * (prices.temper or 1))
 
     probabilities, checked = found.probabilities.expand_as(values), _without_rows(found.guardrails)
     return Within(limits, values, probabilities, checked, limits.hard.balanced, charges)

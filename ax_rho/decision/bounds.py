@@ -100,7 +100,7 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
     if sample is None or residual is None or sample.people.alike:
         return guardrail
-    return replace(guardrail, log=Check(sample, residual, units, guardrail))
+    return replace(guardrail, log=Check(sample, residual, units))
 
 
 def _sum_of(first: Posterior, second: Posterior) -> Posterior:

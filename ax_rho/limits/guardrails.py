@@ -31,11 +31,11 @@ class Guardrail:
 
     For people with probabilities p, and so with the arms' shares q, the excess is at most
 
-        q @ expected + mean(p * by_person) + sigmas * sqrt(|q * own|^2 + |q @ shared|^2) + slack
+        q @ (expected + surcharge) + mean(p * by_person) + sigmas * sqrt(|q own|^2 + |q @ shared|^2)
 
     which is convex in p. The constraint holds if that is 0 or less. All but `by_person` comes
     from the randomisation. That term is the outcome model's, and steers an arm to those whom it
-    harms least; `checked` makes up for whatever it gets wrong.
+    harms least; `check` makes up for whatever it gets wrong.
 
     Attributes:
         name: The constraint, as the user wrote it.
@@ -49,7 +49,8 @@ class Guardrail:
         means: The arms' means of the metric, which `expected`, `own` and `shared` restate.
         belief: The outcome model's.
         slopes: (n_arms, n_columns) `by_person` on the belief's basis, if people have features.
-        log: What `checked` reads. Without it, this value holds no rows.
+        log: What `check` reads. Without it, this value holds no rows.
+        surcharge: (n_arms,) what `check` has found for the plan at hand.
         slack: Held back for the rounding of a draw.
     """
 
@@ -70,6 +71,7 @@ class Guardrail:
     belief: LinearBelief | None = None
     slopes: Tensor | None = None
     log: "Check | None" = None
+    surcharge: Tensor | float = 0.0
     slack: float = 0.0
 
     @classmethod
@@ -144,7 +146,8 @@ class Guardrail:
         excess, margin = float(shares @ self.expected), self.sigmas * self._at(shares)[0]
         if by_person is not None:
             excess += float(weight @ torch.einsum("na,na->n", probabilities, by_person))
-        return excess - margin, (excess + margin + self.slack if self.vouches else math.inf)
+        most = excess + margin + float((shares * self.surcharge).sum()) + self.slack
+        return excess - margin, most if self.vouches else math.inf
 
     def cut(
         self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
@@ -153,7 +156,7 @@ class Guardrail:
         if self.interval(by_person, weight, probabilities)[1] <= 0:
             return None
         error, gradient = self._at((weight @ probabilities).cpu())
-        by_arm = (self.expected + self.sigmas * gradient).to(probabilities)
+        by_arm = (self.expected + self.surcharge + self.sigmas * gradient).to(probabilities)
         cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
         if by_person is None or self.slopes is None or self.belief is None:
             return cut
@@ -171,35 +174,26 @@ class Guardrail:
     def for_all(self, by_person: Tensor | None, weight: Tensor) -> "Guardrail":
         """The bound for plans that treat all of these rows alike."""
         shift = 0 if by_person is None else (weight @ by_person).cpu()
-        return replace(self, expected=self.expected + shift, slopes=None, log=None)
+        return replace(self, expected=self.expected + shift, slopes=None, surcharge=0.0)
 
-    def checked(self, rule: Rule, people: People, probabilities: Tensor) -> "Guardrail":
-        """The bound, raised by what the log shows of the very people whom a plan gives each arm.
+    def check(self, rule: Rule, people: People, probabilities: Tensor) -> tuple[float, float]:
+        """What the log adds to each end of a plan's `interval`, from those whom it gives each arm.
 
-        A plan may single out those whom an arm harms, where the model does not see it. It may also
-        have been fitted to the log's own luck, so the log can only make the bound stricter.
+        A plan may single out the people whom an arm harms, where the model does not see it. It may
+        also have been fitted to the log's own luck, so the log can only make the bound stricter.
         """
         if self.log is None:
-            return self
+            return 0.0, 0.0
         shares = people.mean(probabilities).cpu()
         shift, variance = self.log.against(self, rule, people.mean(people.design), shares)
-        before, control = self.log.unchecked, self.baseline
-        shift = shift * (shift.sum() > 0)
-        # What the status quo adds comes of moving people off it, and so is charged to the others.
-        moved, common = torch.ones_like(shares), shares.new_zeros(())
-        if control is not None:
-            moved[control] = 0
-            exposed = (shares @ moved).clamp_min(TRACE)
-            shift = moved * (shift + shift[control] * shares / exposed)
-            variance, common = moved * variance, variance[control].sqrt() / exposed
-        shares = shares.clamp_min(TRACE)
-        expected, own = before.expected + shift / shares, before.own.hypot(variance.sqrt() / shares)
-        added = moved * common
-        if self.shared.shape != before.shared.shape:  # What an earlier check found still stands.
-            expected, own = expected.maximum(self.expected), own.maximum(self.own)
-            added = added.maximum(self.shared[:, -1])
-        shared = torch.column_stack([before.shared, added])
-        return replace(self, expected=expected, own=own, shared=shared)
+        error = self._at(shares)[0]
+        wider = self.sigmas * ((error**2 + variance) ** 0.5 - error)
+        return max(shift, 0) - wider, max(shift, 0) + wider
+
+    def raised(self, added: float, shares: Tensor) -> "Guardrail":
+        """The bound that is higher by `added` at these shares, for those off the status quo."""
+        moved = (torch.arange(len(shares)) != self.baseline) * torch.ones_like(self.expected)
+        return replace(self, surcharge=added * moved / (shares.cpu() @ moved).clamp_min(TRACE))
 
     def alarmed(self, arrived: Cells, noise: Tensor) -> "Guardrail":
         """The bound, with any arm that is worse in outcomes that do not count yet taken as such.
@@ -226,12 +220,11 @@ class Guardrail:
 
 @dataclass(frozen=True)
 class Check:
-    """Logged units with the model's residuals, and the bound that a check of a plan adds to."""
+    """Logged units with the model's residuals, on which a plan can be tried."""
 
     sample: LoggedSample
     residual: Tensor  # (n_units,)
     units: Tensor  # (n_arms,): behind each arm's mean
-    unchecked: Guardrail
 
     def _likeness(self, context: Tensor) -> Tensor:
         """Weights under which the logged units have the mean design row `context`.
@@ -247,8 +240,8 @@ class Check:
 
     def against(
         self, guardrail: Guardrail, rule: Rule, context: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """What each arm's residuals add to a plan's excess, and to its variance; (n_arms,) each.
+    ) -> tuple[float, float]:
+        """What the residuals add to a plan's excess, and to its variance.
 
         In the bound a logged unit has the weight `share of its arm * its part in that arm's mean`.
         Under the plan it has that times its chance of its own arm, normalised within the arm.
@@ -267,24 +260,24 @@ class Check:
         like, evenly = self._likeness(context), among(torch.ones_like(chances))
         baseline = guardrail.ratio * (torch.arange(n_arms) == guardrail.baseline)
         planned = shares[arm] * among(like * (chances + TRACE)) - baseline[arm] * among(like)
-        change = (planned - (shares - baseline)[arm] * evenly) * self.residual / sample.chance
+        plain = (shares - baseline)[arm] * evenly
+        change = (planned - plain) * self.residual / sample.chance
 
         def squares(values: Tensor) -> Tensor:
             """By arm, their sum over the draws."""
             totals = draw.bincount(values)
             return arm.bincount(values * totals[draw], n_arms)
 
-        def growth(size: Tensor) -> Tensor:
-            """Of the variance, for residuals of this size, as a multiple of the arm's mean's."""
-            size = size / sample.chance.sqrt()
-            return ratio(squares(planned * size), squares(evenly * size)) - (shares - baseline) ** 2
-
-        # Those whom the plan picks may be noisier, or may have shown no rare event only by luck.
-        grown = growth(self.residual).maximum(growth(torch.ones_like(like))).clamp_min(0)
+        # Each arm's variance under the plan, as a multiple of its mean's, less that in the bound.
+        kept = sample.chance.rsqrt()
+        grown = ratio(squares(planned * kept), squares(evenly * kept)) - (shares - baseline) ** 2
         assert guardrail.noise is not None
-        variance = grown * ratio(guardrail.noise, self.units)
-        variance += squares(change * (1 - sample.chance).sqrt())
-        return guardrail.sign * arm.bincount(change, n_arms), variance
+        variance = float(grown @ ratio(guardrail.noise, self.units))
+        # Those whom the plan picks may be noisier than the rest, and the sample adds its own error.
+        seen = squares(planned * kept * self.residual) - squares(plain * kept * self.residual)
+        variance = max(variance, float(seen.sum()), 0.0)
+        variance += float(squares(change * (1 - sample.chance).sqrt()).sum())
+        return guardrail.sign * float(change.sum()), variance
 
 
 def shown_unsafe(guardrails: Sequence[Guardrail], offered: Tensor) -> Tensor:

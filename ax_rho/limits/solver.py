@@ -5,6 +5,7 @@ mean is one on a total, so what earlier parts left unused passes on to the next.
 for the whole is at most the sum of its bounds for the parts, so the same serves there.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from ax_rho.data.arms import Arms
 from ax_rho.data.people import People
 from ax_rho.data.settings import Share
 from ax_rho.limits.budgets import Budget, HardLimits, harden
-from ax_rho.limits.guardrails import Guardrail, Rule
+from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit, listed
 from ax_rho.limits.shares import (
     THIS_BATCH,
@@ -33,9 +34,9 @@ Score = Callable[[People, Collection[str]], Tensor]
 
 # Where a share has to yield, scores are first cut to this range, so that its price can rule them.
 SCORE_RANGE = 15.0
-# A plan that fails its check is made again under the stricter bound, which moves its people and so
-# calls for a new check. So that this ends soon, a part of the bound's margin is then held back.
-MOST_CHECKS, HELD_BACK = 6, 0.05
+# The search for the least surcharge under which a plan passes its own check tries this many, and
+# is content to leave this part of what the check adds unused.
+MOST_CHECKS, NEAR_ENOUGH = 6, 0.15
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Limits:
         unprotected: (n_arms,) the arms for which no guardrail vouches, if there are guardrails.
         spare: For a part of a batch: by limit, the total that the earlier parts left unused.
         rounded: Whether arms will be drawn for these rows, so that limits need slack.
+        blind: Whether people's features are to have no bearing on their probabilities.
         gives_way: Whether steps, the floor and the status quo's exact share yield to the rest. So
             do a part's `shares`, for which later parts make up.
     """
@@ -75,6 +77,7 @@ class Limits:
     unprotected: Tensor | None = None
     spare: Mapping[str, float] | None = None
     rounded: bool = True
+    blind: bool = False
     gives_way: bool = False
 
     @cached_property
@@ -82,13 +85,19 @@ class Limits:
         return float(self.people.size.sum())
 
     @cached_property
-    def by_person(self) -> list[Tensor | None]:
+    def departures(self) -> list[Tensor | None]:
+        """Each guardrail's `by_person`."""
         return [guardrail.by_person(self.people.design) for guardrail in self.guardrails]
+
+    @property
+    def by_person(self) -> list[Tensor | None]:
+        """The same for the `bounds`."""
+        return [None] * len(self.guardrails) if self.blind else self.departures
 
     @cached_property
     def excesses(self) -> list[Tensor]:
         """A guardrail holds for the drawn arms too, so the draw is balanced on these."""
-        pairs = zip(self.guardrails, self.by_person, strict=True)
+        pairs = zip(self.guardrails, self.departures, strict=True)
         return [guardrail.values(by_person, self.people.size) for guardrail, by_person in pairs]
 
     @cached_property
@@ -100,7 +109,11 @@ class Limits:
     def rows(self) -> People:
         """The people less the arms that leave no room to round; one row if they are all alike."""
         rows = self.people.limited_to(self.hard.allowed)
-        return rows.take(torch.arange(1), self.n_units) if rows.alike else rows
+        if not (replace(rows, design=rows.design[:, :1]) if self.blind else rows).alike:
+            return rows
+        return replace(
+            rows.take(torch.arange(1), self.n_units), design=rows.mean(rows.design)[None]
+        )
 
     @cached_property
     def _weight(self) -> Tensor:
@@ -114,7 +127,10 @@ class Limits:
     def bounds(self) -> list[Guardrail]:
         """The guardrails, with the slack that the draw needs and the earlier parts left."""
         bounds = []
-        for guardrail, slack in zip(self.guardrails, self.hard.extra_slack, strict=True):
+        given = zip(self.guardrails, self.departures, self.hard.extra_slack, strict=True)
+        for guardrail, departures, slack in given:
+            if self.blind:
+                guardrail = guardrail.for_all(departures, self.people.size / self.n_units)
             if self.spare is not None:
                 # A few units cannot make up for a whole draw's luck; the rest is carried on.
                 room = max(-float(guardrail.by_arm()[1].min()), 0.0)
@@ -257,38 +273,47 @@ class Limits:
         if self.gives_way and self.spare is not None:
             top = scores.where(self.rows.allowed, -torch.inf).amax(-1, keepdim=True)
             scores = (scores - top).clamp_min(-SCORE_RANGE)
-        bounds, held = self.bounds, [0.0] * len(self.bounds)
-        for _ in range(MOST_CHECKS):
-            pairs = zip(bounds, held, strict=True)
-            feasible = self.feasible([replace(b, slack=b.slack + more) for b, more in pairs])
+
+        def attempt(bounds: Sequence[Guardrail]) -> Solution | None:
+            feasible = self.feasible(bounds)
             if sharpness is None:
                 probabilities, scale = feasible.try_project(scores), 1.0
             else:
                 probabilities, scale = feasible.maximise(scores, sharpness)
-            if probabilities is None:
-                return None
-            found = Solution(self, feasible, probabilities, scale, bounds)
-            rule = found.rule(score)
-            if any(self.tried(bound, rule, probabilities)[1][0] > 0 for bound in self.watched):
-                return None
-            pairs = zip(bounds, self.by_person, strict=True)
-            tried = [self.tried(bound, rule, probabilities, known) for bound, known in pairs]
-            bounds = [bound for bound, _ in tried]
-            if all(most <= 0 for _, (_, most) in tried):
-                return replace(found, guardrails=bounds)
-            held = [HELD_BACK * (most - least) / 2 for _, (least, most) in tried]
-        return None
+            return (
+                None
+                if probabilities is None
+                else Solution(self, feasible, probabilities, scale, score)
+            )
 
-    def tried(
-        self, guardrail: Guardrail, rule: Rule, probabilities: Tensor, known: Tensor | None = None
-    ) -> tuple[Guardrail, tuple[float, float]]:
-        """A guardrail once it is checked for a plan, and the least and most of the plan's excess.
+        if (first := attempt(self.bounds)) is None or first.is_shown_to_break():
+            return None
+        if first.miss <= 0:
+            return first
 
-        `probabilities` are the rule's for `rows`, and `known` is the guardrail's `by_person`.
-        """
-        by_person = guardrail.by_person(self.rows.design) if known is None else known
-        guardrail = guardrail.checked(rule, self.rows, probabilities)
-        return guardrail, guardrail.interval(by_person, self._weight, probabilities)
+        def surcharged(multiple: float) -> Solution | None:
+            pairs = zip(self.bounds, first.added, strict=True)
+            return attempt([bound.raised(multiple * added, first.shares) for bound, added in pairs])
+
+        return _least_that_passes(surcharged)
+
+
+def _least_that_passes(surcharged: Callable[[float], "Solution | None"]) -> "Solution | None":
+    """A plan that fails its check is made again under a multiple of what the check added.
+
+    That moves its people, and so calls for a new check. The multiple is found by bisection.
+    """
+    low, high, multiple, best = 0.0, math.inf, 1 + NEAR_ENOUGH / 2, None
+    for _ in range(MOST_CHECKS):
+        found = surcharged(multiple)
+        if found is not None and found.miss > 0:
+            low = multiple
+        else:
+            high, best = multiple, found or best
+        if found is not None and -NEAR_ENOUGH * max(found.added) <= found.miss <= 0:
+            break
+        multiple = min(2 * multiple, (low + high) / 2)
+    return best
 
 
 @dataclass(frozen=True)
@@ -300,14 +325,14 @@ class Solution:
         feasible: With the prices that give the probabilities.
         probabilities: One row if the people are all alike.
         scale: What the scores were multiplied by.
-        guardrails: As checked for this allocation.
+        score: Gives any people's.
     """
 
     limits: Limits
     feasible: FeasibleSet
     probabilities: Tensor
     scale: float
-    guardrails: Sequence[Guardrail]
+    score: Score
 
     @cached_property
     def prices(self) -> Prices:
@@ -318,18 +343,44 @@ class Solution:
     def shares(self) -> Tensor:
         return self.limits.rows.mean(self.probabilities)
 
-    def rule(self, score: Score) -> Rule:
-        """The same allocation, as a rule that applies to any other people."""
+    def rule(self, others: People) -> Tensor:
+        """The same allocation for any other people."""
         limits = self.limits
-        unpriced = [budget.name for budget in limits.hard.budgets]
+        others = only_where_possible(others, torch.atleast_2d(limits.rows.allowed).any(0))
+        scores = self.scale * self.score(others, [budget.name for budget in limits.hard.budgets])
+        scores = self.prices.charged(scores, others, limits.budgets, ())
+        return feasible_set(others, limits.set_aside).project(scores)
 
-        def rule(others: People) -> Tensor:
-            others = only_where_possible(others, torch.atleast_2d(limits.rows.allowed).any(0))
-            scores = score(others, unpriced) * self.scale
-            scores = self.prices.charged(scores, others, limits.budgets, ())
-            return feasible_set(others, limits.set_aside).project(scores)
+    def _interval(self, bound: Guardrail, by_person: Tensor | None) -> tuple[float, float]:
+        return bound.interval(by_person, self.feasible.weight, self.probabilities)
 
-        return rule
+    def _check(self, bound: Guardrail) -> tuple[float, float]:
+        return bound.check(self.rule, self.limits.rows, self.probabilities)
+
+    @cached_property
+    def added(self) -> list[float]:
+        """To each guardrail's bound by its check."""
+        return [self._check(bound)[1] for bound in self.limits.bounds]
+
+    @cached_property
+    def guardrails(self) -> list[Guardrail]:
+        """As checked for this allocation. Where there is no log, an earlier check stands."""
+        pairs = zip(self.limits.bounds, self.added, strict=True)
+        return [b if b.log is None else b.raised(added, self.shares) for b, added in pairs]
+
+    @cached_property
+    def miss(self) -> float:
+        """The most by which a checked bound is past its limit."""
+        pairs = zip(self.guardrails, self.limits.by_person, strict=True)
+        return max((self._interval(*pair)[1] for pair in pairs), default=0.0)
+
+    def is_shown_to_break(self) -> bool:
+        """Any of the bounds that are watched."""
+        design = self.limits.rows.design
+        return any(
+            self._interval(bound, bound.by_person(design))[0] + self._check(bound)[0] > 0
+            for bound in self.limits.watched
+        )
 
     @property
     def unprotected_share(self) -> float:
@@ -337,7 +388,9 @@ class Solution:
         if (arms := self.limits.unprotected) is None:
             return 0.0
         share = round(float(self.shares.cpu()[arms].sum()), 7)
-        return share or float(not self.guardrails)  # Then it is the status quo that is in doubt.
+        return share or float(
+            not self.limits.guardrails
+        )  # Then it is the status quo that is in doubt.
 
     def spare(self, arm: Tensor) -> dict[str, float]:
         """By limit, the total that the parts so far leave unused, once `arm` (n_rows,) is drawn."""

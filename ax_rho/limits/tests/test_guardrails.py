@@ -27,8 +27,8 @@ def terms_for(snapshot, crowd):
 
 
 def excess_under(guardrail, crowd, rule):
-    checked = guardrail.checked(rule, crowd, chosen := rule(crowd))
-    return checked.interval(checked.by_person(crowd.design), crowd.size / len(crowd), chosen)
+    rows = guardrail.by_person(crowd.design), crowd.size / len(crowd), rule(crowd)
+    return np.add(guardrail.interval(*rows), guardrail.check(rule, crowd, rule(crowd)))
 
 
 def harms_the_old(rows, rng):

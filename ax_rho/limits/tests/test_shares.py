@@ -54,5 +54,5 @@ def test_prices_give_the_projection_back_one_person_at_a_time():
     snapshot, rows = batch(features=["age"], shares=shares)
     slopes, floor = normal(seeded(0), 2, 3), Floor(torch.full((3,), 0.01, dtype=F64))
     limits = replace(limits_on(snapshot, rows, []), shares=shares, reserve=floor)
-    found = limits.solved(score := lambda others, _: others.design @ slopes)
-    torch.testing.assert_close(found.rule(score)(rows.take(slice(7, 8))), found.probabilities[7:8])
+    found = limits.solved(lambda others, _: others.design @ slopes)
+    torch.testing.assert_close(found.rule(rows.take(slice(7, 8))), found.probabilities[7:8])
