@@ -1,6 +1,7 @@
 """Problems to compare strategies on."""
 
 from ax_rho.comparison.problems import datasets
+from ax_rho.comparison.problems.campaign import Campaign
 from ax_rho.comparison.problems.featureless import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.labelled import LabelledTable
 from ax_rho.comparison.problems.low_rank import LowRank
@@ -11,6 +12,7 @@ from ax_rho.comparison.problems.studies import DayOfWeek, Personalization
 from ax_rho.comparison.problems.wrong_models import WrongModel
 
 __all__ = [
+    "Campaign",
     "DataExhaustedError",
     "DayOfWeek",
     "FixedArms",

@@ -73,6 +73,7 @@ class Limit:
         bound: The bound, or with `relative` its multiple of the status quo's mean.
         noise_sd: The spread of one unit's value about its mean.
         relative: Whether the bound is a multiple. The problem then needs a status quo.
+        is_rate: Whether a unit's value is 0 or 1, in place of `noise_sd`.
 
     Raises:
         InputError: If `op` is neither, or a number is not finite.
@@ -88,6 +89,7 @@ class Limit:
     bound: float
     noise_sd: float = 0.0
     relative: bool = False
+    is_rate: bool = False
 
     def __post_init__(self) -> None:
         if self.op not in ("<=", ">="):
@@ -97,6 +99,10 @@ class Limit:
             raise InputError(f"Limit {self.metric!r} needs a list of means, one for each arm.")
         if require_numbers(what, [*self.means, self.bound, self.noise_sd])[-1] < 0:
             raise InputError(f"Limit {self.metric!r} needs noise_sd >= 0.")
+        if self.is_rate and (self.noise_sd or not 0 <= min(self.means) <= max(self.means) <= 1):
+            raise InputError(
+                f"Limit {self.metric!r} is a rate: give means from 0 to 1, no noise_sd."
+            )
 
     @property
     def expression(self) -> str:
@@ -132,6 +138,8 @@ class World(ABC):
         self, limit: Limit, means: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """The latest batch's values (n_units,) of a limit's metric, given their true means."""
+        if limit.is_rate:
+            return (rng.random(len(means)) < means).astype(float)
         return means + limit.noise_sd * rng.standard_normal(len(means))
 
     def late(self, outcomes: np.ndarray) -> np.ndarray:
