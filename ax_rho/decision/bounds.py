@@ -98,6 +98,9 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
         slopes = guardrail.net(slopes)
     unknown = (units == 0) & (structure == Structure())
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
+    if ahead:  # A harm that has been growing is expected to go on growing.
+        growth = cells.worsening(guardrail.sign, noise, log.arms.status_quo)
+        guardrail = replace(guardrail, expected=guardrail.expected + growth)
     if sample is None or residual is None or sample.people.alike:
         return guardrail
     return replace(guardrail, log=Check(sample, residual, units))

@@ -83,6 +83,22 @@ class Cells:
         margin = step + (torch.from_numpy(t) ** 2 * variance / units + step**2).sqrt()
         return (units * (margin / z) ** 2).clamp_min(1e-18 * float(level) ** 2 + 1e-100)
 
+    def worsening(self, sign: float, noise: Tensor, control: int | None) -> Tensor:
+        """(n_arms,) by how much more harm each arm did in the latest batch than before, if any.
+
+        Arms are compared with the status quo, or else with the whole batch. A change d of variance
+        v counts for `d - 2 v / d`, so that luck counts for next to nothing.
+        """
+        precision = self.units / noise
+        weight = precision if control is None else precision * (torch.arange(len(noise)) == control)
+        total = weight.sum(1, keepdim=True)
+        effect = sign * (self.mean - ratio((weight * self.mean).sum(1, keepdim=True), total))
+        precision = ratio(precision * total, precision + total)
+        before = precision[:-1].sum(0)
+        change = effect[-1] - ratio((precision * effect)[:-1].sum(0), before)
+        variance = 1 / precision[-1] + 1 / before
+        return (change - 2 * variance / change.clamp_min(1e-150)).clamp_min(0)
+
 
 @dataclass(frozen=True)
 class LoggedSample:
@@ -188,7 +204,16 @@ def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float)
         ones = mean.new_ones(len(arm))
         sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
     widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
-    return fit_in_time(combine(sums), structure=widened)
+    fitted = fit_in_time(combine(sums), structure=widened)
+    if (drift := fitted.drift) is None:
+        return fitted
+    # With a Bayes factor of 1 or less for any move, what is left of the drift is the prior's.
+    shown = 1 - drift.any_evidence.maximum(drift.effect_evidence).clamp_min(0).neg().exp()
+    # A few batches say little of how large the next move is, so its tails are Student's.
+    tail = min(risk, 1 - stats.norm.cdf(1))
+    moves = drift.scaled(shown * stats.t.isf(tail, len(cells.labels)) / stats.norm.isf(tail))
+    drift = replace(moves, level_shift=shown * drift.level_shift, level_doubt=shown * drift.level_doubt)
+    return replace(fitted, drift=drift)
 
 
 @dataclass(frozen=True)
