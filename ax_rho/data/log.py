@@ -74,6 +74,18 @@ class Log:
         return self.settings.rule_columns
 
     @cached_property
+    def cluster(self) -> str | None:
+        """The column that joins units in results: the strategy's, or else an attached log's."""
+        logged = (batch.stored.get("log", {}).get("cluster") for batch in self.batches)
+        return self.settings.cluster or next(filter(None, logged), None)
+
+    @cached_property
+    def strata(self) -> tuple[str, ...]:
+        """The columns whose groups have levels of their own in results, from the same places."""
+        logged = (batch.stored.get("log", {}).get("strata") for batch in self.batches)
+        return tuple(self.settings.strata or next(filter(None, logged), ()))
+
+    @cached_property
     def setup(self) -> tuple:
         """Equal for logs whose strategy and arms call for the same terms in a model."""
         columns = self.settings.formula and self.encoding.columns

@@ -15,12 +15,12 @@ from ax_rho.data.tables.frames import UNIT_ID
 
 def cluster_keys(log: Log, part: BatchPart) -> np.ndarray:
     """A key for each unit, equal for those that were assigned together."""
-    return _keys_in(log, part, log.settings.cluster or UNIT_ID)
+    return _keys_in(log, part, log.cluster or UNIT_ID)
 
 
 def related_keys(log: Log) -> pd.Index:
     """The clusters, or without any the people, that hold more than one row."""
-    return _repeated_in(log, log.settings.cluster or UNIT_ID)
+    return _repeated_in(log, log.cluster or UNIT_ID)
 
 
 def _keys_in(log: Log, part: BatchPart, column: str) -> np.ndarray:
@@ -68,7 +68,7 @@ class Visits:
     @classmethod
     def of(cls, log: Log, batches: Sequence[Batch], column: str | None = None) -> "Visits":
         """By the ids in a `column`, if not those of the clusters."""
-        ids = column or log.settings.cluster or UNIT_ID
+        ids = column or log.cluster or UNIT_ID
         keys = _repeated_in(log, ids)
 
         def positions(part: BatchPart) -> np.ndarray:

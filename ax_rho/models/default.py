@@ -7,7 +7,7 @@ import torch
 
 from ax_rho.data.tables import codec
 from ax_rho.models.belief import LinearBelief, Observations, require_small
-from ax_rho.models.change import Cells, timeline
+from ax_rho.models.change import timeline
 from ax_rho.models.checkpoints import (
     amounts_of,
     bounds,
@@ -20,6 +20,7 @@ from ax_rho.models.curves.basis import CurvedBasis, Curves
 from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
+from ax_rho.models.moves import Cells
 from ax_rho.models.passing_arms import pooled_timeline
 from ax_rho.models.statistics import Statistics, in_periods
 
@@ -58,7 +59,7 @@ def fit_in_time(
         return LinearBelief(steady)
     cells = Cells.of(data, span, steady.mean, steady.noise_variance)
     account = timeline if structure.points is None else pooled_timeline
-    return LinearBelief.in_time(steady, account(cells, steady.batch_variance))
+    return LinearBelief.in_time(steady, account(cells))
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,14 @@ class DefaultModel:
             return LinearModel().fit(observations, generator)
         require_small(observations.n_arms, observations.encoding.width)
         basis, structure = basis_of(observations), observations.structure
-        # A guardrail is a bound on the mean, large values and all.
-        amounts = None if observations.cautious else amounts_of(observations)
+        amounts = amounts_of(observations)
         if basis is not None:
             terms = (CurveTerms(c.width, c.shared_size, c.arm_size) for c in basis.curves)
             structure = replace(structure, curves=tuple(terms))
         statistics = statistics_of(observations, basis, amounts)
         sample_ahead(observations)
         fitted = fit_in_time(
-            statistics,
-            structure=structure,
-            past_batches=observations.n_past_batches,
-            cautious=observations.cautious,
+            statistics, structure=structure, past_batches=observations.n_past_batches
         )
         totals = statistics.gram[:, 0].sum(0) if basis else None
         seen = None if totals is None else totals / totals[0]

@@ -2,6 +2,7 @@
 
 from ax_rho.comparison.problems import datasets
 from ax_rho.comparison.problems.campaign import Campaign
+from ax_rho.comparison.problems.factorial import Factorial
 from ax_rho.comparison.problems.featureless import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.labelled import LabelledTable
 from ax_rho.comparison.problems.low_rank import LowRank
@@ -15,6 +16,7 @@ __all__ = [
     "Campaign",
     "DataExhaustedError",
     "DayOfWeek",
+    "Factorial",
     "FixedArms",
     "LabelledTable",
     "Limit",
