@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
@@ -24,6 +24,7 @@ from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regre
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.two_way import ratio
 from ax_rho.models.belief import LinearBelief
+from ax_rho.models.change import WALK_CHANCE, WOBBLE_CHANCE
 from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import known_coefficients, linear_belief, structure_of
 from ax_rho.models.hierarchical import Structure
@@ -207,12 +208,15 @@ def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float)
     fitted = fit_in_time(combine(sums), structure=widened)
     if (drift := fitted.drift) is None:
         return fitted
-    # With a Bayes factor of 1 or less for any move, what is left of the drift is the prior's.
-    shown = 1 - drift.any_evidence.maximum(drift.effect_evidence).clamp_min(0).neg().exp()
+    # The sizes of moves owe something to their prior, so they count by the chance of any move.
+    evidence = drift.any_evidence.maximum(drift.effect_evidence)
+    shown = (evidence + special.logit(WALK_CHANCE + WOBBLE_CHANCE)).sigmoid()
     # A few batches say little of how large the next move is, so its tails are Student's.
     tail = min(risk, 1 - stats.norm.cdf(1))
     moves = drift.scaled(shown * stats.t.isf(tail, len(cells.labels)) / stats.norm.isf(tail))
-    drift = replace(moves, level_shift=shown * drift.level_shift, level_doubt=shown * drift.level_doubt)
+    drift = replace(
+        moves, level_shift=shown * drift.level_shift, level_doubt=shown * drift.level_doubt
+    )
     return replace(fitted, drift=drift)
 
 
