@@ -14,6 +14,7 @@ import pandas as pd
 from ax.exceptions.core import DataRequiredError
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 
+from ax_rho.ax_bridge.private import snapshot_of
 from ax_rho.client import BatchClient
 from ax_rho.comparison.ax_path import ThroughAx, client_seed, judge_snapshot, quiet
 from ax_rho.comparison.hypervolume import hypervolume_loss
@@ -29,6 +30,7 @@ from ax_rho.comparison.rivals import Rival
 from ax_rho.comparison.scoring import score
 from ax_rho.comparison.truth import Truth, stream
 from ax_rho.data.tables.frames import UNIT_ID
+from ax_rho.decision.bounds import guardrails_of
 from ax_rho.errors import InputError
 
 CHUNK_SIZE = 4
@@ -262,7 +264,12 @@ class Replication:
         except (DataRequiredError, InputError):  # No arm has enough data for an interval.
             winner = np.nan
         ends = {"power": winner, "pairwise_power": effects[self.best_arm]}
-        return {name: float(self.problem.sign * value > 0) for name, value in ends.items()}
+        shown = {name: float(self.problem.sign * value > 0) for name, value in ends.items()}
+        snapshot = snapshot_of(self.client.experiment)
+        if guardrails := guardrails_of(snapshot):
+            best = snapshot.arms.index({PARAMETER: self.best_arm})
+            shown["bound_shown"] = float(all(each.by_arm()[1][best] <= 0 for each in guardrails))
+        return shown
 
 
 def replicate(

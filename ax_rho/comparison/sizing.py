@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 from ax_rho.comparison.chunks import compare
 from ax_rho.comparison.problems.featureless import Scenario
 from ax_rho.comparison.problems.problem import (
+    Limit,
     Problem,
     require_count,
     require_positive,
@@ -32,7 +33,9 @@ from ax_rho.strategies import rho_strategy, uniform_strategy
 
 BOOTSTRAP_DRAWS = 200
 DESIGN = ["strategy", "batches"]
-CHANCES = ("right_pick", "power", "pairwise_power")
+CHANCES = ("right_pick", "power", "pairwise_power", "bound_shown")
+PRICES = ("cumulative_regret", "violations")  # of a guardrail, during the run
+MODES = {"rho": True, "rho, on_evidence": "on_evidence", "rho, unprotected": False}
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,13 @@ class Sizing:
 
     @property
     def metrics(self) -> list[str]:
-        """`regret` and `right_pick`; with a status quo, `power` and `pairwise_power` too."""
-        return [metric for metric in ("regret", *CHANCES) if metric in self.runs]
+        """`regret` and `right_pick`; with a status quo, `power` and `pairwise_power` too.
+
+        A guardrail adds `bound_shown`, the chance that the best arm which keeps it is shown to;
+        `cumulative_regret`, what the run itself loses; and `violations`, the share of batches
+        that break it.
+        """
+        return [metric for metric in ("regret", *CHANCES, *PRICES) if metric in self.runs]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -73,6 +81,7 @@ class Sizing:
         pairwise_power: float | None = None,
         right_pick: float | None = None,
         regret: float | None = None,
+        bound_shown: float | None = None,
     ) -> pd.DataFrame:
         """The total units that reach one target, for each strategy and batch count.
 
@@ -83,6 +92,7 @@ class Sizing:
             pairwise_power: The chance that the truly best arm's row in `estimate_effects` does.
             right_pick: The chance of picking the best arm.
             regret: The mean outcome that the pick loses.
+            bound_shown: The chance that the best arm which keeps the guardrail is shown to.
 
         Returns:
             `units`; `units_sem`, from resampling the replications; and a `note` where the
@@ -97,10 +107,10 @@ class Sizing:
             >>> Sizing(pd.DataFrame(runs)).units_needed(power=0.8)["units"].tolist()
             [900]
         """
-        targets = dict(zip(CHANCES, (right_pick, power, pairwise_power), strict=True))
+        targets = dict(zip(CHANCES, (right_pick, power, pairwise_power, bound_shown), strict=True))
         given = {name: x for name, x in (targets | {"regret": regret}).items() if x is not None}
         if len(given) != 1:
-            raise InputError("Give one target: power, pairwise_power, right_pick or regret.")
+            raise InputError(f"Give one target: {', '.join(CHANCES)} or regret.")
         ((metric, target),) = given.items()
         self._require_metric(metric)
         if metric == "regret":
@@ -174,7 +184,8 @@ class Sizing:
 
     def _require_metric(self, metric: str) -> None:
         if metric not in self.metrics:
-            remedy = "Name a status quo in the scenario." if metric in CHANCES else ""
+            needed = "a guardrail and " * (metric in ("bound_shown", *PRICES))
+            remedy = f"Name {needed}a status quo in the scenario." * (metric in CHANCES + PRICES)
             raise InputError(f"There is no {metric!r}, only {self.metrics}. {remedy}".strip())
 
 
@@ -183,6 +194,7 @@ def size_experiment(
     *,
     batches: Sequence[int],
     batch_sizes: Sequence[int],
+    guardrail: Limit | None = None,
     strategies: Callable[[int], Mapping[str, GenerationStrategy]] | None = None,
     replications: int | None = None,
     seed: int = 0,
@@ -199,10 +211,14 @@ def size_experiment(
             from the keywords `batches` and `batch_size`. Power needs a status quo in it.
         batches: The numbers of batches to try.
         batch_sizes: The units in a batch to try, with each number of batches.
+        guardrail: A bound on a second metric, with your guess of its mean on each arm. Each
+            strategy is then scored on its own pick, which must be shown to keep the bound.
         strategies: Makes the named strategies for a number of batches; by default RHO, and an
-            even split as "uniform".
+            even split as "uniform". With a guardrail, RHO runs under each mode of `protect`, and
+            the even split is unprotected.
         replications: Runs of each design. By default 500, or 1,600 with a status quo, which
-            puts the standard error of a power of 80% at one point.
+            puts the standard error of a power of 80% at one point. A guardrail's runs are slower,
+            and it takes 100.
         seed: As in `compare`.
         workers: As in `compare`. One by default: most designs take less than starting a process.
         executor: As in `compare`.
@@ -231,15 +247,23 @@ def size_experiment(
         raise InputError("scenario and strategies must be functions; see help(size_experiment).")
     grid = itertools.product(_levels("batches", batches), _levels("batch_sizes", batch_sizes))
     problems = [require_problem(scenario(batches=count, batch_size=size)) for count, size in grid]
+    if guardrail is not None:
+        problems = [problem.with_limits(*problem.limits, guardrail) for problem in problems]
     run = partial(compare, seed=seed, workers=workers, executor=executor, checkpoint=checkpoint)
     parts = []
     for problem in tqdm(problems, unit="design", disable=not progress):
         named = strategies(problem.batches) if strategies else _adaptive_and_uniform(problem)
         power = problem.status_quo is not None
-        count = (1600 if power else 500) if replications is None else replications
+        guarded = _has_guardrail(problem)
+        count = (
+            (100 if guarded else 1600 if power else 500) if replications is None else replications
+        )
         runs = run(problem, named, count, power=power, device=device, progress=False).runs
+        if guarded:  # The common judge is told which arms keep the bound, and a strategy is not.
+            runs = runs.assign(regret=runs["own_regret"], right_pick=runs["own_right_pick"])
+        kept = ["strategy", "replication", "regret", *CHANCES, *PRICES * guarded, "true_lift"]
         parts.append(
-            runs.filter(["strategy", "replication", "regret", *CHANCES, "true_lift"]).assign(
+            runs.filter(kept).assign(
                 batches=problem.batches,
                 batch_size=problem.batch_sizes[0],
                 units=sum(problem.batch_sizes),
@@ -254,9 +278,17 @@ def _levels(name: str, values: Sequence[int]) -> list[int]:
     return sorted({require_count(name, value) for value in values})
 
 
+def _has_guardrail(problem: Problem) -> bool:
+    known = problem.options.get("arms", ())
+    return any(limit.metric not in known for limit in problem.limits)
+
+
 def _adaptive_and_uniform(problem: Problem) -> dict[str, GenerationStrategy]:
-    rho = rho_strategy(batches=problem.batches, **problem.options)
-    return {"rho": rho, "uniform": uniform_strategy(**problem.options)}
+    rho = partial(rho_strategy, batches=problem.batches, **problem.options)
+    if not _has_guardrail(problem):
+        return {"rho": rho(), "uniform": uniform_strategy(**problem.options)}
+    modes = {name: rho(protect=mode) for name, mode in MODES.items()}
+    return modes | {"uniform": uniform_strategy(protect=False, **problem.options)}
 
 
 def _units_for(results: pd.DataFrame, metric: str, target: float) -> dict[str, object]:

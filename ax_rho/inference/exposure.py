@@ -24,7 +24,6 @@ from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regre
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.two_way import ratio
 from ax_rho.models.belief import LinearBelief
-from ax_rho.models.change import WALK_CHANCE, WOBBLE_CHANCE
 from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import known_coefficients, linear_belief, structure_of
 from ax_rho.models.hierarchical import Structure
@@ -33,6 +32,8 @@ from ax_rho.models.structure import kernel_structure
 
 # A plan that tells people apart is checked on about this many logged units at most.
 CHECKED_UNITS = 30_000
+# That a guardrail's metric moves at all between batches, before the data are seen.
+CHANCE_OF_DRIFT = 0.3
 
 
 @dataclass(frozen=True)
@@ -205,19 +206,22 @@ def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float)
         ones = mean.new_ones(len(arm))
         sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
     widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
-    fitted = fit_in_time(combine(sums), structure=widened)
+    return _with_shown_drift(fit_in_time(combine(sums), structure=widened), len(sums), risk)
+
+
+def _with_shown_drift(fitted: LinearBelief, n_batches: int, risk: float) -> LinearBelief:
+    """The model always allows for some drift. A bound counts it by the chance that there is any."""
     if (drift := fitted.drift) is None:
         return fitted
-    # The sizes of moves owe something to their prior, so they count by the chance of any move.
     evidence = drift.any_evidence.maximum(drift.effect_evidence)
-    shown = (evidence + special.logit(WALK_CHANCE + WOBBLE_CHANCE)).sigmoid()
+    shown = float((evidence + special.logit(CHANCE_OF_DRIFT)).sigmoid())
     # A few batches say little of how large the next move is, so its tails are Student's.
-    tail = min(risk, 1 - stats.norm.cdf(1))
-    moves = drift.scaled(shown * stats.t.isf(tail, len(cells.labels)) / stats.norm.isf(tail))
-    drift = replace(
-        moves, level_shift=shown * drift.level_shift, level_doubt=shown * drift.level_doubt
-    )
-    return replace(fitted, drift=drift)
+    z = max(stats.norm.isf(risk), 1.0)
+    moves = drift.scaled(shown * stats.t.isf(stats.norm.sf(z), n_batches) / z)
+    level = {"level_shift": shown * drift.level_shift, "level_doubt": shown * drift.level_doubt}
+    variance = fitted.posterior.own.square().sum(-1, keepdim=True)
+    own = (variance - (1 - shown) * drift.effect_doubt[:, None, None]).clamp_min(0).sqrt()
+    return LinearBelief(replace(fitted.posterior, own=own), drift=replace(moves, **level))
 
 
 @dataclass(frozen=True)

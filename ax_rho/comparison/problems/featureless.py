@@ -17,6 +17,7 @@ from scipy.special import gammaincinv
 from ax_rho.comparison.problems.columns import finite_numbers, labels, require_columns
 from ax_rho.comparison.problems.noise import NoiseLaw, queued_noise, require_law
 from ax_rho.comparison.problems.problem import (
+    Limit,
     Problem,
     Units,
     World,
@@ -262,6 +263,7 @@ def guessed_effect(
     noise_sd: float | None = None,
     rate: float | None = None,
     status_quo: bool = True,
+    guardrail: Limit | None = None,
 ) -> Scenario:
     """A scenario in which one arm is better than all the others, which are alike.
 
@@ -272,6 +274,8 @@ def guessed_effect(
         rate: For a 0/1 outcome, the other arms' rate.
         status_quo: Make the first arm the status quo, and never the better one. Without a
             status quo there is no lift, and so no power.
+        guardrail: A bound on a second metric, with your guess of its mean on each arm. The better
+            arm is then the last.
 
     Returns:
         A scenario for `size_experiment`.
@@ -291,6 +295,13 @@ def guessed_effect(
         raise InputError("Give either noise_sd, or for a 0/1 outcome its rate.")
     elif require_positive("rate", rate) + effect > 1:
         raise InputError(f"rate plus effect is {rate + effect:g}; it must be at most 1.")
+    if guardrail is not None:
+        first = "arm_0" if require_flag("status_quo", status_quo) else None
+        scenario = partial(
+            _fixed_arms, means[-1] + (rate or 0), first, guardrail, noise_sd=noise_sd
+        )
+        scenario(batches=1, batch_size=1)  # Refuses a bad guardrail now.
+        return scenario
     if require_flag("status_quo", status_quo):
         return partial(_fixed_arms, means[1:] + (rate or 0), "arm_0", noise_sd=noise_sd)
     return partial(FixedArms, means + (rate or 0), noise_sd=noise_sd)
@@ -345,6 +356,7 @@ def from_pilot(
     return scenario
 
 
-def _fixed_arms(means: np.ndarray, status_quo: object, **options: Any) -> Problem:
+def _fixed_arms(means: np.ndarray, status_quo: object, *limits: Limit, **options: Any) -> Problem:
     problem = FixedArms(means, **options)
-    return problem if status_quo is None else problem.with_status_quo(status_quo)
+    problem = problem if status_quo is None else problem.with_status_quo(status_quo)
+    return problem.with_limits(*limits)

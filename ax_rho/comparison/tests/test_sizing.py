@@ -5,6 +5,7 @@ from scipy import stats
 
 from ax_rho import uniform_strategy
 from ax_rho.comparison import Sizing, from_pilot, guessed_effect, size_experiment
+from ax_rho.comparison.problems import Limit
 from ax_rho.errors import InputError
 
 
@@ -107,3 +108,32 @@ def test_a_pilot_gives_uncertain_shrunken_means_and_its_noise():
     np.testing.assert_allclose(problem.sds[0, 0], 3, rtol=0.2)
     with pytest.raises(ValueError, match="too little variation in 'y'"):
         from_pilot(pilot.assign(y=0), arm="arm", outcome="y")
+
+
+def test_a_guardrail_is_priced_for_each_mode():
+    """With n people on each of two arms, the bound's margin is 2.33 * 2 * sqrt(2 / n), of 0.5."""
+    revenue = Limit("revenue", [10, 10], ">=", 0.95, noise_sd=2, relative=True)
+    sizing = size_experiment(
+        guessed_effect(n_arms=2, effect=1, noise_sd=1, guardrail=revenue),
+        batches=[1],
+        batch_sizes=[40, 10_000],
+        replications=4,
+        progress=False,
+    )
+    table = sizing.table.set_index(["units", "strategy"])
+    assert (table.loc[10_000, "bound_shown"] == 1).all() and table.loc[
+        40, "bound_shown"
+    ].mean() < 0.3
+    assert (table["regret"] == 1 - table["bound_shown"]).all()
+    lost = table.loc[10_000, "cumulative_regret"]
+    assert lost.tolist() == pytest.approx([8000, 5000, 5000, 5000], abs=1)
+
+
+def test_a_guardrail_can_be_added_to_any_scenario():
+    refunds = Limit("refund", [0.01, 0.2], "<=", 0.05, is_rate=True)
+    options = {"batches": [2], "batch_sizes": [1000], "replications": 2, "progress": False}
+    scenario = guessed_effect(n_arms=2, effect=1, noise_sd=1)
+    table = size_experiment(scenario, guardrail=refunds, **options).table.set_index("strategy")
+    assert table["violations"].tolist() == [0, 0.5, 1, 1] and (table["right_pick"] == 1).all()
+    with pytest.raises(InputError, match="needs a name of its own and 3 means"):
+        guessed_effect(n_arms=3, effect=1, noise_sd=1, guardrail=refunds)
