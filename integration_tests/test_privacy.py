@@ -1,7 +1,6 @@
 """Tries to read people back from every file that is meant to be passed on."""
 
 import html
-import json
 import re
 from dataclasses import fields, is_dataclass
 
@@ -169,20 +168,17 @@ def test_a_saved_policy_differs_only_for_those_with_a_rare_label(exported):
     assert people["region"][differs].tolist() == ["lone-island"]
 
 
-def test_an_earlier_releases_policy_is_saved_without_rare_labels_or_not_at_all(exported, tmp_path):
-    client, people, *_ = exported
+def test_an_earlier_releases_policy_is_refused_if_it_has_curves_or_rare_labels(exported, tmp_path):
+    client, path = exported[0], tmp_path / "policy.json"
 
-    def as_of_old(policy):
-        text = json.dumps(json.loads(codec.dumps(policy))).replace('"globex"', '"jane-roe-law"')
-        old, snapshot = (
-            codec.loads(text.replace('"legacy": false', '"legacy": true')),
-            client._snapshot(),
-        )
-        return with_rare_labels(old, snapshot, snapshot.batch())
+    def as_of_old(trial_index, label):
+        text = codec.dumps(client.get_policy(trial_index)).replace("globex", label)
+        old = codec.loads(text.replace('"legacy":false', '"legacy":true'))
+        return with_rare_labels(old, snapshot := client._snapshot(), snapshot.batch(trial_index))
 
-    with pytest.raises(InputError, match="earlier release"):
-        as_of_old(client.get_policy()).save(tmp_path / "curved.json")
-    as_of_old(first := client.get_policy(0)).save(path := tmp_path / "policy.json")
-    assert list(tmp_path.iterdir()) == [path] and "jane-roe" not in path.read_text()
-    loaded, common = BatchPolicy.load(path), people[people["region"] != "lone-island"]
-    pd.testing.assert_frame_equal(loaded.probabilities(common), first.probabilities(common))
+    for policy in (as_of_old(N_WEEKS, "globex"), as_of_old(0, "jane-roe-law")):
+        with pytest.raises(InputError, match="earlier release"):
+            policy.save(path)
+    assert not path.exists()
+    as_of_old(0, "globex").save(path)
+    assert "globex" in path.read_text()

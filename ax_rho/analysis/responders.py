@@ -13,18 +13,22 @@ from ax_rho.analysis.effects import DIFFERENCE, Reading, measure_of, objective_a
 from ax_rho.analysis.summaries import SHOWN_FEATURES, feature_bands
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.bands import Bands
+from ax_rho.data.evidence import evidence_of
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.decision import decide
 from ax_rho.inference.pools import Pools, estimate_pools
 from ax_rho.inference.tally import tally
+from ax_rho.models.fitting import linear_belief
 
 COLUMNS = ["feature", "group", "arm", *DIFFERENCE, "n_units", "p_adjusted"]
+# Measuring takes a pass over the log, so a feature in which the model sees next to nothing is left.
+LEAST_STRENGTH = 0.25
 TOGETHER = "the other arms together"
 
 
 class _Suggestion(NamedTuple):
-    strength: float
+    strength: float  # the chi-square that the model's differences between the groups would give
     bands: Bands
     arms: Tensor  # (n_arms,) those whose effect it is, taken as one
     n_tries: int  # tests that it stands for, since it was picked on the same data
@@ -40,7 +44,12 @@ def responders_table(snapshot: Snapshot) -> pd.DataFrame:
     `p_adjusted` tests that a feature's groups have one effect, allowing for all that were tried.
     """
     chosen = sorted(_suggestions(snapshot), key=lambda each: -each.strength)[:SHOWN_FEATURES]
-    rows = [row for each in chosen for row in _measured(snapshot, each)]
+    rows = [
+        row
+        for each in chosen
+        if each.strength > LEAST_STRENGTH
+        for row in _measured(snapshot, each)
+    ]
     table = pd.DataFrame(rows, columns=COLUMNS)
     return table.sort_values("p_adjusted", kind="stable", ignore_index=True)
 
@@ -55,16 +64,18 @@ def _suggestions(snapshot: Snapshot) -> Iterator[_Suggestion]:
         return
     effects = means[:, others] - means[:, base, None]
     effects = torch.cat([effects, effects.mean(1, keepdim=True)], 1)
-    # The variance of each of those effects, in units of the outcome's.
+    # The variance with which the log shows each of those effects.
     noise = n_units[others].reciprocal()
     noise = torch.cat([noise, noise.mean()[None] / n_others]) + 1 / n_units[base]
+    fitted = linear_belief(evidence_of(snapshot, snapshot.goals.objective))
+    noise *= float(fitted.posterior.noise_variance.mean())
     features = [bands for bands in feature_bands(snapshot) if len(bands.labels) > 1]
     for bands in features:
         group = torch.from_numpy(bands.split(people[bands.name])[0])
         size = torch.bincount(group).clamp_min(1)
         sums = effects.new_zeros(len(size), n_others + 1)
         sums.index_add_(0, group, effects - effects.mean(0))
-        strength, at = ((sums.square() / size[:, None]).sum(0) / noise).max(0)
+        strength, at = ((sums.square() / size[:, None]).sum(0) / len(group) / noise).max(0)
         is_pool = bool(at == n_others)
         arms = others if is_pool else others & (others.cumsum(0) == at + 1)
         # Half of the risk of a false alarm goes to the pool, and half to the single arms.

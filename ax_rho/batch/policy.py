@@ -17,7 +17,6 @@ from ax_rho.data.batches import FORMAT, Batch, BatchPart
 from ax_rho.data.log import Log, each_part
 from ax_rho.data.people import Group, People, PeopleReader
 from ax_rho.data.tables import codec
-from ax_rho.data.tables.features import Factor
 from ax_rho.data.tables.frames import levels, select
 from ax_rho.data.tables.rounding import Rounded
 from ax_rho.data.tables.samples import FEWEST_PEOPLE
@@ -118,37 +117,18 @@ class BatchPolicy:
         Example:
             >>> client.get_policy().save("policy.json")
         """
-        text = codec.dumps(self._without_rare_labels())
-        if '"class":"Curves"' in text and any(f.legacy for f in self.reader.encoding.features):
+        by_group = {g: price for g, price in self.prices.by_group.items() if g not in self.rare}
+        text = codec.dumps(replace(self, prices=replace(self.prices, by_group=by_group), rare=()))
+        old = [feature for feature in self.reader.encoding.features if feature.legacy]
+        names_any = any(set(feature.factors) & set(self.rare) for feature in old)
+        if names_any or (old and '"class":"Curves"' in text):
             raise InputError(
-                "An earlier release made this policy, and its curves may hold single people's "
-                "features. Export the policy of a batch that is assigned from now on."
+                "An earlier release made this policy, and single people's features could be read "
+                "from it. Export the policy of a batch that is assigned from now on."
             )
         policy = json.loads(text)
         checksum = zlib.crc32(json.dumps(policy, separators=(",", ":"), sort_keys=True).encode())
         write_json({"format": FORMAT, "crc32": checksum, "policy": policy}, filepath)
-
-    def _without_rare_labels(self) -> "BatchPolicy":
-        """A copy that takes the `rare` labels for ones that it has never seen."""
-        # No text folds to a label with a capital.
-        hidden: dict[Factor, str] = {pair: f"(Rare {n})" for n, pair in enumerate(self.rare)}
-        encoding, priced = self.reader.encoding, self.prices.by_group
-        features = tuple(
-            replace(f, labels=tuple(hidden.get((f.name, x), x) for x in f.labels))
-            if f.legacy
-            else f
-            for f in encoding.features
-        )
-        kept = {factor for feature in features for factor in feature.factors}
-        columns = tuple(
-            tuple(pair if pair in kept else (pair[0], hidden.get(pair, pair[1])) for pair in column)
-            for column in encoding.columns
-        )
-        reader = replace(
-            self.reader, encoding=replace(encoding, features=features, columns=columns)
-        )
-        prices = replace(self.prices, by_group={g: priced[g] for g in priced if g not in hidden})
-        return replace(self, reader=reader, prices=prices, rare=())
 
     @staticmethod
     def load(filepath: str | os.PathLike[str]) -> "BatchPolicy":
