@@ -32,7 +32,7 @@ def carries_over(log: Log, learned: Target) -> bool:
     """Whether last time's arm is shown to bear on a sum of metrics."""
     if log.settings.sticky:
         return False
-    trials = repeating_trials(log) if log.settings.cluster is None else None
+    trials = repeating_trials(log) if log.cluster is None else None
     batches = [
         b for b in log.batches[1:] if b.counted_parts and (trials is None or b.index in trials)
     ]

@@ -51,6 +51,7 @@ def require_evidence(snapshot: Snapshot) -> None:
 @once
 def decide(snapshot: Snapshot) -> "Decision":
     """The experiment's decision, which all the parts of one verb share."""
+    snapshot.goals.require_one()
     require_evidence(snapshot)
     return Decision(snapshot)
 

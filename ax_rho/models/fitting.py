@@ -54,24 +54,24 @@ def check_size(log: Log) -> None:
         require_small(len(log.arms), log.encoding.width)
 
 
-def belief(evidence: Evidence, *, cautious: bool = False) -> Belief:
+def belief(evidence: Evidence) -> Belief:
     """The model's belief of the evidence's target."""
-    fitted, known = _fit(evidence, cautious), known_coefficients(evidence.log, evidence.target)
+    fitted, known = _fit(evidence), known_coefficients(evidence.log, evidence.target)
     if isinstance(fitted, LinearBelief):
         return fitted.adjusted(evidence.scale, known)
     return _Adjusted(fitted, evidence.scale, known)
 
 
-def linear_belief(evidence: Evidence, *, cautious: bool = False) -> LinearBelief:
+def linear_belief(evidence: Evidence) -> LinearBelief:
     """The same belief as plain tensors: itself if it is a `LinearBelief`, or else a summary."""
-    fitted = _fit(evidence, cautious)
+    fitted = _fit(evidence)
 
     def summary() -> LinearBelief:
-        seen = observations_of(evidence, cautious=cautious)
+        seen = observations_of(evidence)
         return summarised(fitted, seen, evidence.log.generator("summary"))
 
     is_linear = isinstance(fitted, LinearBelief)
-    linear: Any = fitted if is_linear else evidence.kept(("summary", cautious), summary)
+    linear: Any = fitted if is_linear else evidence.kept("summary", summary)
     return linear.adjusted(evidence.scale, known_coefficients(evidence.log, evidence.target))
 
 
@@ -84,7 +84,7 @@ def target_context(log: Log, fitted: LinearBelief) -> Tensor:
     return fitted.context(mean_row, people.design, people.size)
 
 
-def observations_of(evidence: Evidence, *, cautious: bool = False) -> Observations:
+def observations_of(evidence: Evidence) -> Observations:
     """What a model is given. A stated prior describes the objective only."""
     log, weight = evidence.log, evidence.objective_weight
     return Observations(
@@ -94,19 +94,18 @@ def observations_of(evidence: Evidence, *, cautious: bool = False) -> Observatio
         structure=structure_of(log),
         prior=None if weight is None else log.settings.prior,
         weight=weight,
-        cautious=cautious,
         device=log.settings.device,
         memory=evidence.memory,
         cache=evidence.cache,
     )
 
 
-def _fit(evidence: Evidence, cautious: bool) -> Belief:
+def _fit(evidence: Evidence) -> Belief:
     def fit() -> Belief:
-        seen = observations_of(evidence, cautious=cautious)
+        seen = observations_of(evidence)
         return model_of(evidence.log).fit(seen, evidence.log.generator("belief"))
 
-    return evidence.kept(("belief", cautious), fit)
+    return evidence.kept("belief", fit)
 
 
 def structure_of(log: Log) -> Structure:

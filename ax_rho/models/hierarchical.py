@@ -32,7 +32,6 @@ MOST_SHARED_CURVES = 48
 NOISE_POOLING = 20.0
 # Noise-free data would otherwise make the precision infinite.
 LEAST_NOISE_SHARE = 1e-7
-CAUTIOUS_WIDENING = 5.0
 # Of a rate p, in multiples of p (1 - p). Batches and features explain a part of it.
 RATE_VARIANCE = 0.5, 1.1
 MAX_ITERATIONS = 30
@@ -89,7 +88,7 @@ class _Group(NamedTuple):
     by_arm: Tensor | None = None
     is_main: bool = False  # a main effect of one of the arms' parameters
     is_learned: bool = True
-    is_widened: bool = True  # in a cautious fit
+    is_widened: bool = True  # by `Structure.widening`
 
 
 def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Group]:
@@ -203,15 +202,12 @@ def fit(
     prior: Prior | None = None,
     structure: Structure = DEFAULT_STRUCTURE,
     past_batches: int = 0,
-    cautious: bool = False,
     noise_variance: float | None = None,
 ) -> Posterior:
     """The posterior given `data`, under `prior` or under scales learned by marginal likelihood.
 
     The first `past_batches` batches come from another experiment, and set the reported level
-    only while there is no other. `cautious` widens the learned scales before the last update:
-    a guardrail must not take an arm for safe because the others are. With `noise_variance`,
-    only the scales are learned.
+    only while there is no other. With `noise_variance`, only the scales are learned.
     """
     shifts = prior is None or prior.batch_effects > 0
     data = in_periods(data, past_batches, shifts=shifts)[0]
@@ -226,7 +222,7 @@ def fit(
     if prior is None:
         standard, mean, scale, variance = _standardised(data)
         with torch.inference_mode():  # It trims the overhead of each of many small steps.
-            fitted = _learn(layout, standard, variance, reference, cautious, noise_variance)
+            fitted = _learn(layout, standard, variance, reference, noise_variance)
         del standard
         parts = fitted.mean[..., None], fitted.own, fitted.shared
         coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
@@ -328,7 +324,6 @@ def _learn(
     data: Statistics,
     column_variance: Tensor,
     reference: Tensor,
-    cautious: bool,
     known_noise: float | None,
 ) -> Posterior:
     """Fisher scoring on the log variances of the groups, alternating with the noise."""
@@ -372,15 +367,6 @@ def _learn(
         update = None  # With many arms and columns, two would not fit in memory.
         log_variance = torch.where(settled, log_variance, log_variance + step)
         noise = torch.where(settled, noise, new_noise)
-    if cautious:
-        widened = log_variance.maximum(centre) + 2 * math.log(CAUTIOUS_WIDENING)
-        kept = [number for number, group in enumerate(layout.groups) if not group.is_widened]
-        widened[..., kept] = log_variance[..., kept]
-        posterior = update_at(widened, noise).posterior
-        # One batch shows nothing of drift, and a guess at it would swamp any absolute bound.
-        return replace(
-            posterior, batch_variance=posterior.batch_variance * (reference.shape[-1] > 1)
-        )
     if layout.widening != 1:
         widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
         update = update_at(log_variance + widened * math.log(layout.widening), noise)
