@@ -58,8 +58,10 @@ def served(path, table):
             feed[wanted.name] = column.fillna("").to_numpy(object)
         elif column.dtype.kind == "M":
             feed[wanted.name] = ((column - pd.Timestamp(0)) / pd.Timedelta(days=1)).to_numpy()
+        elif column.dtype.kind == "m":
+            feed[wanted.name] = (column / pd.Timedelta(days=1)).to_numpy()
         else:
-            feed[wanted.name] = column.to_numpy(float)
+            feed[wanted.name] = column.to_numpy(float, na_value=np.nan)
     return session.run(["arm_name"], feed)[0]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from ax_rho.data.bands import MINUTES_IN_A_DAY, written
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.features import Feature
-from ax_rho.data.tables.frames import levels, numbers
+from ax_rho.data.tables.frames import holds_numbers, is_time_of_day, levels, numbers
 from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.inference.tree import Tree, fit_tree
 
@@ -24,10 +25,10 @@ ValueOf = Callable[[Tensor], Tensor]  # from a design to each person's value und
 
 @dataclass(frozen=True)
 class HasLabel:
-    """A category's question: 1 for those who have the label, and 0 for the others."""
+    """A category's question: 1 for those who have one of the labels, and 0 for the others."""
 
     feature: Feature
-    label: str
+    labels: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class HowMuch:
 
     Attributes:
         stand_ins: The answers for a missing value, one far below the rest, and one far above.
-        steps: A time is answered in whole steps since 1970, of which a day has this many.
+        steps: A time is answered in whole steps since 1970 or midnight; a day has this many.
         is_flag: Whether the only values are 0 and 1.
     """
 
@@ -55,6 +56,9 @@ class HowMuch:
         return ((np.floor(given * self.steps + 1e-6) if self.steps else given) <= cut).tolist()
 
     def written(self, value: float) -> str:
+        """A value of the feature in words. A time of day is written as one on the first day."""
+        if self.steps and not self.feature.is_date:
+            return written(value, is_date=True).partition(" ")[2]
         return written(value, is_date=self.feature.is_date)
 
 
@@ -70,20 +74,27 @@ def _column(units: pd.DataFrame, name: str) -> pd.Series:
     return units[name] if name in units else pd.Series(np.nan, units.index, name=name)
 
 
-def _questions(feature: Feature, column: pd.Series) -> Iterator[Question]:
+def _label_questions(feature: Feature, column: pd.Series, best: np.ndarray) -> Iterator[Question]:
+    """Each common label alone, and together those whose people mostly have the same `best` arm."""
+    codes, labels = levels(column, fold=True)
+    by_arm = defaultdict(list)
+    for code in np.flatnonzero(np.bincount(codes) >= FEWEST_PEOPLE):
+        by_arm[np.bincount(best[codes == code]).argmax()].append(labels[code])
+        yield HasLabel(feature, (labels[code],))
+    yield from (HasLabel(feature, tuple(alike)) for alike in by_arm.values() if len(alike) > 1)
+
+
+def _number_questions(feature: Feature, column: pd.Series) -> Iterator[Question]:
     """Odd values may go to either side of a cut. Kinds that nobody has go as the model's do."""
-    if not feature.is_number:
-        codes, labels = levels(column, fold=True)
-        common = itertools.compress(labels, np.bincount(codes) >= FEWEST_PEOPLE)
-        yield from (HasLabel(feature, label) for label in common)
-        return
     values = feature.read(column)
     known, steps = values[~np.isnan(values)], 0
     if feature.is_date:
         # A midnight that has a zone may be written as the day before.
         is_day = (known % 1 == 0).all() and column.dropna().astype(str).str.len().max() <= 10
         steps = 1 if is_day else MINUTES_IN_A_DAY
-    usual, is_flag = [feature.value_at(0)], bool(np.isin(known, [0, 1]).all())
+    elif not holds_numbers(column) and is_time_of_day(column):
+        steps = MINUTES_IN_A_DAY
+    usual, is_flag = [feature.value_at(0)], not steps and bool(np.isin(known, [0, 1]).all())
     sides = ([math.inf, -math.inf] if odd.any() else usual for odd in _odd_kinds(feature, values))
     yield from (HowMuch(feature, each, steps, is_flag) for each in itertools.product(*sides))
 
@@ -101,7 +112,7 @@ def _answers(questions: Sequence[Question], asked: Sequence[int], units: pd.Data
             if isinstance(question := questions[at], HowMuch):
                 answers[at] = question.answers(values)
             else:
-                answers[at] = np.equal(labels, question.label, dtype=object)[codes]
+                answers[at] = pd.Index(labels).isin(question.labels)[codes]
     return torch.from_numpy(answers).T
 
 
@@ -130,15 +141,21 @@ def allowed_arms(snapshot: Snapshot, units: pd.DataFrame) -> Tensor:
 
 def tree_for(snapshot: Snapshot, value_of: ValueOf, people: pd.DataFrame, depth: int) -> TreeRule:
     """The tree that earns most of `value_of`. Each of its leaves holds ten or more of `people`."""
-    features = snapshot.encoding.features
     values = value_of(snapshot.encoding.design(people).to(snapshot.settings.device)).cpu()
-    questions = tuple(q for f in features for q in _questions(f, _column(people, f.name)))
-    answers = _answers(questions, range(len(questions)), people)
     in_use = snapshot.arms.live & values.isfinite().all(0)
     allowed = allowed_arms(snapshot, people) & in_use
     allowed = allowed.where(allowed.any(-1, keepdim=True), in_use)
+    best = values.where(allowed, -math.inf).argmax(-1).numpy()
+    questions: list[Question] = []
+    for feature in snapshot.encoding.features:
+        column = _column(people, feature.name)
+        if feature.is_number:
+            questions += _number_questions(feature, column)
+        else:
+            questions += _label_questions(feature, column, best)
+    answers = _answers(questions, range(len(questions)), people)
     tree = fit_tree(answers, values.where(in_use, -math.inf), depth, allowed, FEWEST_PEOPLE)
-    return TreeRule(tree, questions, len(snapshot.arms))
+    return TreeRule(tree, tuple(questions), len(snapshot.arms))
 
 
 def leaves_table(snapshot: Snapshot, rule: TreeRule) -> pd.DataFrame:
@@ -171,7 +188,7 @@ def leaves_table(snapshot: Snapshot, rule: TreeRule) -> pd.DataFrame:
 def _conditions(name: str, question: Question, cut: float) -> tuple[str, str]:
     """Words for those who go below a cut, and for those who go above it."""
     if isinstance(question, HasLabel):
-        label = question.label or "missing"
+        label = " or ".join(label or "missing" for label in question.labels)
         return f"{name} is not {label}", f"{name} is {label}"
     if cut == -math.inf:
         below, above = [], [f"{name} has a usual value"]

@@ -17,6 +17,7 @@ from ax_rho.analysis.tree_rules import allowed_arms, tree_for
 from ax_rho.data.headcount import sample_people
 from ax_rho.decision.decision import decide
 from integration_tests.helpers import new_client
+from integration_tests.random_tables import FEATURES, random_people
 from integration_tests.test_export import served
 
 SIZE, LEVELS = 600, 12
@@ -69,6 +70,7 @@ COLUMNS = {
     "zoned": lambda rng, level: times(rng, level).dt.tz_localize("UTC").dt.tz_convert("CET"),
     "iso": lambda rng, level: odd(rng, times(rng, level).dt.strftime("%Y-%m-%dT%H:%M"), ""),
     "offsets": with_offsets,
+    "clock": lambda rng, level: odd(rng, [f"{2 * x}:{rng.integers(60):02}" for x in level], ""),
 }
 
 
@@ -112,7 +114,7 @@ def engine(request):
         with sa.create_engine(url, poolclass=sa.NullPool).connect() as database:
             database.exec_driver_sql("SET TIME ZONE 'America/St_Johns'")
             table.to_sql("people", database, dtype={"rate": sa.REAL})
-            return database.exec_driver_sql(query).fetchall()  # Nothing is committed.
+            return database.connection.execute(query).fetchall()  # Nothing is committed.
 
     return in_postgresql
 
@@ -181,9 +183,52 @@ def test_onnx_gives_the_arms_of_recommend(tmp_path):
     for name in ("date", "zoned", "iso", "offsets"):
         table[name] = pd.to_datetime(table[name], utc=True, format="ISO8601").dt.tz_convert(None)
     table["price"], table["store"] = pd.to_numeric(table["price"]), table["store"].astype(str)
+    table["clock"] = pd.to_timedelta((table["clock"] + ":00").replace(":00", None))
     table["said"] = table["said"] != "false"
     assert (served(path, table) == expected).all()
     assert len(served(path, table[:0])) == 0
+
+
+def as_stored(table):
+    """SQLite's driver takes no decimals, and pandas would send them to PostgreSQL as text."""
+    return table.astype({"decimal": float}) if "decimal" in table else table
+
+
+@pytest.fixture(scope="module")
+def random_rules(tmp_path_factory):
+    """As `rules`, for every type of column that the manual accepts, but durations."""
+    found, rng = [], np.random.default_rng(2)
+    kinds = rng.permutation([name for name in FEATURES if name != "duration"]).tolist()
+    for names in itertools.pairwise(kinds):
+        people = random_people(rng, SIZE, names, "int")
+        gains = {arm: 2 * people.high[name] - 1.1 for arm, name in zip("BC", names, strict=True)}
+        client = trained(people.table("pandas"), gains)
+        client.export_recommendation(path := tmp_path_factory.mktemp("t") / "t.sql", tree_depth=3)
+        table = random_people(rng, SIZE, names, "int").table("pandas")
+        expected = by_tree(client, table, 3)
+        assert len(set(expected)) > 1
+        found.append((as_stored(table), path, expected))
+    return found
+
+
+def test_the_sql_reads_every_type_of_column(engine, random_rules):
+    for table, path, expected in random_rules:
+        assert (by_sql(engine, table, path) == expected).all(), list(table)
+
+
+def test_onnx_reads_every_type_of_column(tmp_path):
+    rng = np.random.default_rng(3)
+    people, others = (random_people(rng, SIZE, list(FEATURES), "int") for _ in range(2))
+    gains = {a: sum(rng.normal() * (high - 0.5) for high in people.high.values()) for a in "ABC"}
+    client, table = trained(people.table("pandas"), gains), others.table("pandas")
+    client.export_recommendation(path := tmp_path / "policy.onnx")
+    expected = client.recommend(table)["arm_name"]
+    assert expected.value_counts().min() > 50
+    for name in ("date", "zoned time", "date in text"):
+        table[name] = pd.to_datetime(table[name], utc=True).dt.tz_convert(None)
+    table["time of day"] = pd.to_timedelta(table["time of day"].map(str, na_action="ignore"))
+    table["number in text"] = pd.to_numeric(table["number in text"])
+    assert (served(path, table.astype({"category": object})) == expected).all()
 
 
 AGE = np.arange(SIZE) % 60 + 18
@@ -207,6 +252,15 @@ def test_a_policy_that_two_splits_can_say_is_found(shape, tmp_path):
     # The model may put each edge a year out, which is 1 in 60 people.
     assert (expected["arm"] != best).mean() <= 2 / 60
     assert (by_sql(in_sqlite, units, path) != expected["arm_name"]).mean() <= 2 / 60
+
+
+def test_labels_that_want_one_arm_take_one_split(tmp_path):
+    units = pd.DataFrame({"unit_id": range(SIZE), "region": [f"r{age % 12}" for age in AGE]})
+    client = trained(units, {"B": AGE % 2 - 0.5, "C": -9})
+    client.export_recommendation(path := tmp_path / "rule.sql", tree_depth=1)
+    assert (by_sql(in_sqlite, units, path) == client.recommend(units)["arm_name"]).all()
+    words = client.estimate_policy_value(tree_depth=1).tree["rule"]
+    assert words[1] == "region is r0 or r10 or r2 or r4 or r6 or r8"
 
 
 def test_one_arm_for_all_is_written_as_that_arm_also_under_a_budget(tmp_path):

@@ -7,6 +7,7 @@ text, which all three write alike, and is taken apart there.
 import json
 import math
 import unicodedata
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +73,7 @@ class _Writer:
             return self._first_allowed(node.ranking)
         below, above = self.expression(node.below), self.expression(node.above)
         if isinstance(question := self.rule.questions[node.column], HasLabel):
-            return _case([(self._has_label(question.feature.name, question.label), above)], below)
+            return _case([(self._has_label(question), above)], below)
         return _case([(self._goes_below(question, node.threshold), below)], above)
 
     def _first_allowed(self, ranking: tuple[int, ...]) -> Lines:
@@ -102,10 +103,11 @@ class _Writer:
         return " OR ".join(ways)
 
     def _value(self, question: HowMuch) -> str:
-        """A column as a number, or a time's day as text; NULL if it is missing."""
+        """A column as a number, a time of day in minutes, or a date as text; or NULL."""
         name = question.feature.name
         column = ordinary(self.seen[name]).infer_objects()
-        if column.dtype.kind == "m":
+        is_text = not (holds_numbers(column) or question.steps)
+        if column.dtype.kind == "m" or (is_text and as_strings(column).str.contains(":").any()):
             raise InputError(
                 f"The rule needs {name!r}, a duration, which each database holds in its own way. "
                 "Keep it as a number of days, and pass such a table as people=; or export ONNX."
@@ -116,7 +118,12 @@ class _Writer:
             return self._flag(name)
         if holds_numbers(column):
             return _name(name)
-        return f"CAST(NULLIF({_trimmed(_text(name))}, '') AS DOUBLE PRECISION)"
+        text = f"NULLIF({_trimmed(_text(name))}, '')"
+        if not question.steps:
+            return f"CAST({text} AS DOUBLE PRECISION)"
+        hour = f"RTRIM(SUBSTR({text}, 1, 2), ':')"
+        minute = f"SUBSTR(LTRIM({text}, '0123456789'), 2, 2)"
+        return f"(60 * CAST({hour} AS INTEGER) + CAST({minute} AS INTEGER))"
 
     def _time(self, name: str) -> str:
         """A time as text, which a database writes with an offset if it has a zone."""
@@ -131,7 +138,7 @@ class _Writer:
         return f"TRIM({_text(name)})"
 
     def _at_most(self, question: HowMuch, value: str, cut: float) -> str:
-        if not question.steps:
+        if not question.feature.is_date:
             return f"{value} <= {cut!r}"
         day, minutes = divmod(cut * MINUTES_IN_A_DAY / question.steps, MINUTES_IN_A_DAY)
         if question.steps == 1:
@@ -149,16 +156,19 @@ class _Writer:
         text = f"NULLIF(LOWER({_trimmed(_text(column))}), '')"
         return f"CAST({text} IN ('1', '1.0', 'true', 'yes') AS INTEGER)"
 
-    def _has_label(self, name: str, label: str) -> str:
-        text, values = _text(name), self.seen[name].drop_duplicates().dropna().astype(object)
-        if not label:
-            return f"COALESCE({_trimmed(text)}, '') = ''"
-        for letter in _left_by_lower(label, set("".join(map(str, values)))):
-            text = f"REPLACE({text}, {_literal(letter)}, {_literal(folded(letter))})"
-        forms = {label, decomposed(label), unicodedata.normalize("NFC", label)}
-        if holds_numbers(values):  # SQLite has no truth values but 0 and 1.
-            forms.add({"true": "1", "false": "0"}.get(label, f"{label}.0"))
-        return f"LOWER({_trimmed(text)}) IN ({', '.join(map(_literal, sorted(forms)))})"
+    def _has_label(self, question: HasLabel) -> str:
+        name = question.feature.name
+        values = self.seen[name].drop_duplicates().dropna().astype(object)
+        seen, forms = set("".join(map(str, values))), defaultdict(set)
+        for label in question.labels:
+            text = _text(name) if label else f"COALESCE({_text(name)}, '')"
+            for letter in _left_by_lower(label, seen):
+                text = f"REPLACE({text}, {_literal(letter)}, {_literal(folded(letter))})"
+            forms[text] |= {label, decomposed(label), unicodedata.normalize("NFC", label)}
+            if label and holds_numbers(values):  # SQLite has no truth values but 0 and 1.
+                forms[text].add({"true": "1", "false": "0"}.get(label, f"{label}.0"))
+        listed = {text: ", ".join(map(_literal, sorted(each))) for text, each in forms.items()}
+        return " OR ".join(f"LOWER({_trimmed(text)}) IN ({listed[text]})" for text in listed)
 
 
 def _left_by_lower(label: str, seen: set[str]) -> list[str]:
@@ -178,8 +188,8 @@ def _left_by_lower(label: str, seen: set[str]) -> list[str]:
 
 def _end(question: HowMuch, value: float) -> str | None:
     """A bound to compare a column's `_value` with; None if nothing can pass it."""
-    if not question.steps:
-        return repr(value) if math.isfinite(value) else None
+    if not question.feature.is_date:
+        return repr(value * (question.steps or 1)) if math.isfinite(value) else None
     in_range = _FIRST_DAY <= value <= _LAST_DAY
     return _literal(written(float(np.floor(value)), is_date=True)) if in_range else None
 

@@ -347,14 +347,6 @@ def levels(
     return position[codes], distinct.tolist()
 
 
-def spellings(column: pd.Series) -> dict[str, set[str]]:
-    """For each label of a category, as `levels` folds it, the ways in which a column writes it."""
-    found: dict[str, set[str]] = {}
-    for text in map(as_text, _factorized(column)[1]):
-        found.setdefault(folded(text), set()).add(text)
-    return found
-
-
 def storable(frame: pd.DataFrame) -> pd.DataFrame:
     """The frame, once it is known that every store gives its columns' types back."""
     require_storable(frame)
