@@ -159,7 +159,8 @@ class _Writer:
     def _has_label(self, question: HasLabel) -> str:
         name = question.feature.name
         values = self.seen[name].drop_duplicates().dropna().astype(object)
-        seen, forms = set("".join(map(str, values))), defaultdict(set)
+        seen = set("".join(map(str, values)))
+        forms: dict[str, set[str]] = defaultdict(set)
         for label in question.labels:
             text = _text(name) if label else f"COALESCE({_text(name)}, '')"
             for letter in _left_by_lower(label, seen):
