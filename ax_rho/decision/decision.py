@@ -24,7 +24,7 @@ from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import ArmMeans, arm_means, linear_means
 from ax_rho.decision.best_within import Within, best_within, greedy
 from ax_rho.decision.bounds import guardrails_of
-from ax_rho.decision.person_means import person_means
+from ax_rho.decision.person_means import modelled_means, person_means
 from ax_rho.decision.ratios import ValueOf, steepest_values, terms_of
 from ax_rho.decision.regret import chance_best
 from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
@@ -34,7 +34,7 @@ from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import InfeasibleLimits
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief
-from ax_rho.models.fitting import belief
+from ax_rho.models.fitting import linear_belief, target_context
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
 
@@ -84,13 +84,11 @@ class Decision:
 
     Attributes:
         snapshot: The experiment.
-        uses_features: If not, everyone is valued at the arms' overall means.
         checked: For Dask's workers, who cannot read the log: the guardrails as it showed them for
             the choice among a sample of the people. Empty if it confirmed no choice.
     """
 
     snapshot: Snapshot
-    uses_features: bool = True
     checked: Sequence[Guardrail] | None = None
 
     # One arm for everyone
@@ -157,6 +155,21 @@ class Decision:
         """The `best_arm`; if there is none, the arm that would be best without the constraints."""
         return int(self.means.mean.where(self.contenders, -math.inf).argmax())
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether the data show that the arms' differences have moved during the run."""
+        return linear_belief(evidence_of(self.snapshot, self.snapshot.goals.objective)).has_changed
+
+    @property
+    def run_leader(self) -> int:
+        """The arm that led on average over the run; the `leader`, unless effects have changed."""
+        if not self.has_changed:
+            return self.leader
+        fitted = linear_belief(evidence_of(self.snapshot, self.snapshot.goals.objective))
+        now, overall = fitted.posterior.mean, fitted.over_run().posterior.mean
+        earlier = ((overall - now) @ target_context(self.snapshot, fitted)).cpu()
+        return int((self.means.mean + earlier).where(self.contenders, -math.inf).argmax())
+
     @cached_property
     def chances(self) -> np.ndarray:
         """(n_arms,) each arm's probability of being the best of the `contenders`."""
@@ -187,16 +200,10 @@ class Decision:
         """The objective for any person under every arm."""
         return person_means(self.snapshot, self.snapshot.goals.objective)
 
-    @cached_property
-    def blind(self) -> "Decision":
-        """The decision that would be made without looking at anyone's features."""
-        return replace(self, uses_features=False)
-
     @property
     def is_personal(self) -> bool:
         """Whether a person's features bear on their arm."""
-        has_features = self.uses_features and self.snapshot.encoding.width > 1
-        return has_features and self.snapshot.settings.goal == "policy"
+        return self.snapshot.encoding.width > 1 and self.snapshot.settings.goal == "policy"
 
     @cached_property
     def value_of(self) -> ValueOf:
@@ -208,7 +215,7 @@ class Decision:
 
         def modelled(target: Target) -> ValueOf:
             if self.is_personal:
-                return belief(evidence_of(snapshot, target)).predict
+                return modelled_means(snapshot, target).predict
             return for_everyone(linear_means(snapshot, target).mean)
 
         if not (terms := terms_of(snapshot, objective)):
