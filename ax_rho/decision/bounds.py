@@ -99,6 +99,9 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
         slopes = guardrail.net(slopes)
     unknown = (units == 0) & (structure == Structure())
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
+    if ahead:  # A harm that has been growing is expected to go on growing.
+        growth = cells.worsening(guardrail.sign, noise, log.arms.status_quo)
+        guardrail = replace(guardrail, expected=guardrail.expected + growth)
     if isinstance(metric := log.derived.get(constraint.target[0][0]), Ratio) and metric.sizes:
         # An error in the status quo's ratio weighs on each arm by that arm's own denominator.
         shared = guardrail.shared.clone()
@@ -106,7 +109,7 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
         guardrail = replace(guardrail, shared=shared)
     if sample is None or residual is None or sample.people.alike:
         return guardrail
-    return replace(guardrail, log=Check(sample, residual, units, guardrail))
+    return replace(guardrail, log=Check(sample, residual, units))
 
 
 def _sum_of(first: Posterior, second: Posterior) -> Posterior:
