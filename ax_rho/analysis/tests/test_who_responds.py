@@ -169,7 +169,7 @@ def test_useless_features_earn_nothing_and_bad_input_is_named(client):
     for options in [{"cost": "y"}, {"at": [0.5, 2]}, {"at": []}, {"at": ["most"]}, {"level": 95}]:
         with pytest.raises(InputError, match=f"{next(iter(options))} is "):
             client.estimate_gain_curve(**options)
-    with pytest.raises(InputError, match="metric is 'cost'"):
+    with pytest.raises(InputError, match="metric 'cost' is not"):
         client.predict_effects(people(0), metric="cost")
     with pytest.raises(InputError, match="region"):
         client.predict_effects(people(0).drop(columns="region"))
