@@ -925,6 +925,7 @@ class BatchClient(Client):
             metrics: By default the objective and every metric with unit outcomes.
             reference: By default the status quo, or else the first arm.
             by: Features, or columns stored with `keep=`; each group of units gets its own rows.
+                A number with many values is cut into four bands.
             factors: Parameters whose levels get a row each, in place of the arms.
             pools: Sets of arms that get a row each, such as `{"any": ["short", "long"]}`.
             cost: The metric to price extra outcomes in; by default one that is known in advance.
@@ -985,9 +986,9 @@ class BatchClient(Client):
         trial_indices: Sequence[int] | None = None,
         level: float = 0.95,
     ) -> PolicyValue:
-        """The objective under a policy, against the best single arm and the status quo.
+        """Each metric under a policy, against the best single arm and the status quo.
 
-        Each batch scores the policy and the arm that the data before it would have recommended.
+        People score the policy and the arm that earlier people's data would have recommended.
 
         Args:
             rule: A function from a table of units to an arm for each, to score in place of the
@@ -997,7 +998,7 @@ class BatchClient(Client):
             level: The share of intervals that hold.
 
         Returns:
-            The table, and whether personalising helps.
+            The objective's table, that of all metrics, and whether personalising helps.
 
         Raises:
             InputError: If it is too early, or `rule` picks an arm that had probability 0.
