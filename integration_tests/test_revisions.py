@@ -79,7 +79,7 @@ def test_units_that_would_make_the_model_too_large_are_refused():
     client = new_client(top_two_strategy(features=["z"]), [f"a{i}" for i in range(100)])
     client.get_next_batch(people(0).assign(z="z0"), expected_units=5000)
     with pytest.raises(InputError, match="columns"):
-        client.add_units(people(1, 3000).assign(z=[f"z{i % 470}" for i in range(3000)]))
+        client.add_units(people(1, 4700).assign(z=[f"z{i % 470}" for i in range(4700)]))
     assert len(client.get_assignments()) == 200
 
 
