@@ -280,7 +280,7 @@ def changing_effects(snapshot: Snapshot) -> Finding:
     table = table[table["n_units"] > 0].reset_index(drop=True)
     if not linear_belief(evidence_of(snapshot, snapshot.goals.objective)).has_changed:
         return Finding(table, HealthcheckStatus.PASS, "The arms' effects show no sign of change.")
-    winner, labels = winner_of(snapshot, run=run), arm_labels(snapshot)
+    winner, labels = winner_of(snapshot), arm_labels(snapshot)
     metric = snapshot.shown(objective_as_stated(snapshot)[0])
     return Finding(
         table,
