@@ -76,10 +76,6 @@ class Encoding:
     def _is_cost(self, factor: Factor) -> bool:
         return factor[1] == AS_GIVEN and factor[0] in self.costs
 
-    def is_as_given(self, factor: Factor) -> bool:
-        """Whether other factors already say all that this one does, so that no rule needs it."""
-        return factor[1] in (STRAIGHT, OTHER) or self._is_cost(factor)
-
     def exact_column(self, name: str) -> tuple[int, float, float] | None:
         """(position, origin, scale) with cost = origin + scale * design[position], once seen."""
         if (feature := next((f for f in self._numbers if f.name == name), None)) is None:
