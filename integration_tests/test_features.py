@@ -182,3 +182,11 @@ def test_intervals_are_as_narrow_as_regression_adjustments(sigma, zeros, gaps):
     plain = sm.OLS(log["y"], sm.add_constant(columns[:, : 2 + (gaps > 0)])).fit(cov_type="HC1")
     width = found["difference_high"] - found["difference_low"]
     assert width < 1.05 * np.ptp(plain.conf_int().iloc[1])
+
+
+@pytest.mark.parametrize("kind", ["Object", "Int128"])
+def test_polars_ids_that_arrow_cannot_hold_come_back_equal(kind):
+    polars = pytest.importorskip("polars")
+    ids = [uuid.UUID(int=n) if kind == "Object" else 2**100 + n for n in range(5)]
+    units = polars.DataFrame({"unit_id": polars.Series(ids, dtype=getattr(polars, kind))})
+    assert new_client(uniform_strategy()).get_next_batch(units)["unit_id"].tolist() == ids

@@ -287,14 +287,17 @@ def test_only_tasks_read_the_rows(start, tmp_path, monkeypatch):
 @pytest.mark.parametrize("limited", [False, True])
 def test_results_can_be_assigned_to_a_table_that_was_read_from_files(start, tmp_path, limited):
     """Its partitions have one index, by which Dask would shuffle any table not made from it."""
-    units = people(0, 2400).assign(wide="x" * 200)
+    units = people(0, 2400).assign(**{f"unused {n}": np.arange(2400) / n for n in range(1, 9)})
     spread(units, 8).to_parquet(tmp_path / "units", write_index=False)
     lazy = dd.read_parquet(tmp_path / "units")
     strategy = top_two_strategy(features=["x"], arms=COSTS)
     client = start(strategy, constraints=["cost <= 1"] if limited else None)
     batch = client.get_next_batch(lazy)
     logged = client.get_assignments().set_index("unit_id").loc[units["unit_id"]].reset_index()
-    client.attach_outcomes(outcomes(units, logged))
+    client.attach_outcomes(batch.assign(y=(batch["arm"] == "B") * (lazy["x"] - 0.5)))
+    assert lazy.assign(arm=batch["arm"])[["age", "arm"]].compute()["arm"].tolist() == [
+        *logged["arm"]
+    ]
     best = client.recommend(lazy)
     joined = lazy.assign(arm=batch["arm"], best=best["arm"], whose=best["unit_id"])
     # Asking for fewer columns lets Dask merge the partitions.

@@ -47,15 +47,18 @@ class Table:
         positions = pd.DataFrame([range(len(frame.columns))], columns=frame.columns)
         found = select(positions, required, what, optional)
         # Selecting first lets Dask leave the other columns unread.
-        frame = frame[list(frame.columns[found.to_numpy(int)[0]])]
-        names = list(found.columns)
+        labels, names = list(frame.columns[found.to_numpy(int)[0]]), list(found.columns)
+        # Taken one by one, they stay in one read with any others that the user goes on to select.
+        columns = {name: frame[label] for name, label in zip(names, labels, strict=True)}
+        source = columns[names[0]].to_frame(names[0]).assign(**columns) if names else frame[[]]
+        frame = frame[labels]
         parts = [dask.delayed(_plain)(part, names) for part in frame.optimize().to_delayed()]
         categories = {
             name: frame[label].dtype if frame[label].cat.known else "category"
             for name, label in zip(names, frame.columns, strict=True)
             if isinstance(frame[label].dtype, pd.CategoricalDtype)
         }
-        return cls(parts, _plain(frame._meta, names), frame, categories)
+        return cls(parts, _plain(frame._meta, names), source, categories)
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame) -> "Table":
@@ -107,7 +110,10 @@ class Table:
                 known, columns = answers[bucket] or (~keys[rows[:1]], {})
                 at = known.searchsorted(keys[rows]).clip(max=len(known) - 1)
                 if (known[at] != keys[rows]).any():
-                    raise InputError("The table has changed since it was handed over.")
+                    raise InputError(
+                        "The table has changed since it was handed over, or Dask has moved its "
+                        "filter. Before you filter it by a result, assign that to it."
+                    )
                 for name, values in columns.items():
                     found[name][rows] = values[at]
             return shown(frame, found)

@@ -17,6 +17,7 @@ TINY = 30  # Fewer values than this show no shape.
 _SKEWED = 6.0
 # Values are capped, and then wild, this many usual ranges beyond the usual range.
 _CAPPED_AT, _WILD_AT = 0.5, 3.0
+_STRAIGHT_FOR = 50  # The same for a skewed number, in ranges without the logarithm.
 _RARE, _COMMON = 0.05, 0.3
 _LEVELS = np.linspace(0.01, 0.99, 50)
 
@@ -77,10 +78,12 @@ class Bulk:
         bulk = _above_a_floor(*usual) or (_unskewed(*usual, ends) if len(values) >= TINY else cls())
         step = power_of_two(np.ptp(ends := bulk.tamed(ends))) / 8
         low, high = step * math.floor(ends[0] / step), step * math.ceil(ends[1] / step)
-        # Under a logarithm the caps are far out already, and a straight line must end there.
-        capped = room * (high - low) * _CAPPED_AT
-        wild = capped if bulk.width else room * (high - low) * _WILD_AT
+        capped, wild = (room * (high - low) * ranges for ranges in (_CAPPED_AT, _WILD_AT))
         below, above = bulk.untamed(low - wild), bulk.untamed(high + wild)
+        if bulk.width:  # A logarithm puts those very far out, and the straight line must end.
+            start, end = bulk.untamed(low), bulk.untamed(high)
+            below = max(bulk.untamed(low - capped), start - _STRAIGHT_FOR * (end - start))
+            above = min(bulk.untamed(high + capped), end + _STRAIGHT_FOR * (end - start))
         # A stray value that recurs, such as -999, stands apart however near a logarithm brings it.
         if count[:first].max(initial=0) > 1:
             below = max(below, _between(distinct[first - 1], distinct[first]))
@@ -167,6 +170,6 @@ def _unskewed(distinct: np.ndarray, count: np.ndarray, ends: np.ndarray) -> Bulk
     centres = np.array([least, median, most])[:, None, None]
     widths = (high - low or power_of_two(np.ptp(ends))) * 2.0 ** np.arange(-20, 4)[:, None]
     tried = signed_log((quantiles - centres) / widths)
-    fit = tried @ ndtri(_LEVELS) / tried.std(-1)
+    fit = tried @ ndtri(_LEVELS) / (tried.std(-1) + 1e-9)  # A far centre makes them all equal.
     centre, width = np.unravel_index(fit.argmax(), fit.shape)
     return Bulk(centre=centres[centre].item(), width=widths[width].item())

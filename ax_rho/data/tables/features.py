@@ -24,6 +24,7 @@ OTHER = "(Other)"  # any label that too few people have
 FAR_BELOW, FAR_ABOVE = "(Far below)", "(Far above)"  # a wild number
 STRAIGHT = "(Straight)"  # a number that is on a log scale, without the logarithm
 _UNBOUNDED = Bulk()
+_LARGEST = 1e200  # Sums overflow where the largest float is a code for no value.
 
 
 def _origin_and_scale(values: np.ndarray, origin: float | None = None) -> tuple[float, float]:
@@ -107,7 +108,7 @@ class Feature:
             _refuse_ids(sample)
             return cls(name, False, n_values=int(sample.count()), legacy=False)
         feature = cls(name, True, scale=float(raw), is_date=kind == "date", legacy=False)
-        values = feature.read(sample)
+        values = feature.read(sample).clip(-_LARGEST, _LARGEST)
         values, rank = values[~np.isnan(values)], rank[~np.isnan(values)]
         feature = replace(feature, n_values=len(np.unique(rank)))
         if raw or feature.n_values < FEWEST_PEOPLE:  # The column is 0 until there are more.
@@ -198,7 +199,7 @@ class Feature:
 
 def _present(values: np.ndarray) -> np.ndarray:
     """Sorted, so that their sums do not depend on row order."""
-    return np.sort(values[~np.isnan(values)])
+    return np.sort(values[~np.isnan(values)]).clip(-_LARGEST, _LARGEST)
 
 
 def _all_read(column: pd.Series, *, dates: bool = False) -> bool:

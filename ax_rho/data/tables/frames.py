@@ -74,16 +74,29 @@ def as_pandas(table: Any, what: str, names: Sequence[str] | None = None) -> pd.D
     if isinstance(table, pd.DataFrame):
         return table
     try:
-        is_polars = hasattr(table, "get_column")
-        chosen = table[names].to_arrow() if is_polars else pa.table(table).select(names)
-        frame = chosen.to_pandas(integer_object_nulls=True, ignore_metadata=True)
+        if hasattr(table, "get_column"):
+            columns = {name: _from_polars(table.get_column(name)) for name in names}
+        else:
+            whole = pa.table(table)
+            columns = {name: _from_arrow(whole[name]) for name in names}
     except (pa.ArrowException, KeyError, ValueError) as error:
         raise InputError(f"{what} has a column that pandas cannot hold: {error}") from error
+    return pd.DataFrame(columns, copy=False)
+
+
+def _from_polars(column: Any) -> pd.Series:
+    if str(column.dtype) in ("Object", "Int128", "UInt128"):  # Arrow has no such types.
+        return pd.Series(column.to_list(), dtype=object)
+    return _from_arrow(pa.chunked_array([column.to_arrow()]))
+
+
+def _from_arrow(column: pa.ChunkedArray) -> pd.Series:
+    if str(column.type) == "extension<arrow.uuid>":
+        return pd.Series(column.to_pylist(), dtype=object)
     # Beside a null, whole numbers and truth values need pandas' nullable types.
-    for name, column in zip(names, chosen.columns, strict=True):
-        if column.null_count and (pa.types.is_integer(column.type) or column.type == pa.bool_()):
-            frame[name] = pd.array(frame[name], pd.array(column[:0].to_numpy()).dtype)
-    return frame
+    if column.null_count and (pa.types.is_integer(column.type) or column.type == pa.bool_()):
+        return pd.Series(pd.array(column[:0].to_numpy()).dtype.__from_arrow__(column))
+    return column.to_pandas(integer_object_nulls=True)
 
 
 def lacking(what: str, wanted: str, labels: Iterable[Any]) -> InputError:
