@@ -7,7 +7,7 @@ from ax.api.client import Client
 from ax.core.data import Data
 
 from ax_rho import BatchClient, InfeasibleLimits, Share, top_two_strategy, uniform_strategy
-from integration_tests.helpers import by_arm, choice, new_client, people, run
+from integration_tests.helpers import by_arm, choice, new_client, people, probabilities, run
 
 RELATIVE = ["z >= 0.95 * baseline"]
 
@@ -225,3 +225,136 @@ def test_many_limits_from_one_option_do_not_crowd_out_another():
     client = new_client(strategy, [f"a{i}" for i in range(20)], status_quo="a0")
     with pytest.raises(InfeasibleLimits, match=r"and 15 more from Share.*; control_share = 0.5"):
         client.get_next_batch(people(0))
+
+
+def harms_from(batch):
+    return lambda rows: 10 - 3.0 * (rows["arm"] == "B") * (rows["trial_index"] >= batch)
+
+
+def reported(client, number, true_mean, size=2000):
+    """A batch's rows with their outcomes, none of which is attached."""
+    rows, rng = client.get_next_batch(people(number, size)), np.random.default_rng(number)
+    return rows.assign(y=rng.normal(rows["arm"] == "B"), z=rng.normal(true_mean(rows)))
+
+
+@pytest.mark.parametrize("constraint", ["z >= 0.95 * baseline", "z >= 9.5"])
+@pytest.mark.parametrize("missing", [1, 600])
+def test_outcomes_that_do_not_count_yet_raise_an_alarm(constraint, missing):
+    client, _ = guarded(top_two_strategy(coin=1), harms_from(3), 3, constraints=[constraint])
+    rows = reported(client, 3, harms_from(3))
+    client.attach_outcomes(rows.assign(z=rows["z"].mask(rows.index < missing)))
+    assert harms_from(3)(client.get_next_batch(people(4, 2000))).mean() >= 9.5
+    assert client.get_best_parameterization()[0] == {"arm": "A"}
+
+
+def test_events_that_arrive_before_their_zeros_raise_no_alarm():
+    client = new_client(uniform_strategy(), "AB", constraints=["z <= 0.05"], status_quo="A")
+    run(client, 2, 2000, y=by_arm(), z=lambda rows, rng: rng.random(len(rows)) < 0.02)
+    client.attach_outcomes(client.get_next_batch(people(2, 2000))[:40].assign(z=1.0))
+    assert client.get_next_batch(people(3, 2000))["arm"].eq("B").mean() == 0.5
+    assert client.get_plans()["unprotected_share"].iloc[-1] == 0
+
+
+def test_stale_evidence_protects_nothing():
+    client, _ = guarded(uniform_strategy(), harms_from(9), batches=2)
+    for number in range(2, 5):
+        client.attach_outcomes(reported(client, number, harms_from(9)).drop(columns="z"))
+    assert client.get_plans()["unprotected_share"].tolist() == pytest.approx([0.2, 0, 0, 0, 0.2])
+
+
+@pytest.mark.parametrize("features", [[], ["age"]])
+def test_on_evidence_explores_fully_until_a_batch_is_shown_to_break_the_bound(features):
+    strategy = uniform_strategy(protect="on_evidence", features=features)
+    client, rows = guarded(strategy, harms_from(2))
+    shares = rows["arm"].eq("B").groupby(rows["trial_index"]).mean()
+    assert shares[:3].tolist() == [0.5] * 3 and 0 < shares[3] < 0.5 / 3
+    assert client.get_best_parameterization()[0] == {"arm": "A"}
+
+
+def test_on_evidence_is_alarmed_by_a_first_batch_that_is_still_waiting():
+    strategy = uniform_strategy(protect="on_evidence")
+    client = new_client(strategy, "ABC", constraints=RELATIVE, status_quo="A")
+    client.attach_outcomes(reported(client, 0, harms_from(0))[1:])
+    given = client.get_next_batch(people(1, 2000))["arm"].value_counts(normalize=True)
+    assert given.to_dict() == {"A": 0.5, "C": 0.5}
+
+
+def test_a_floor_that_the_status_quo_breaks_is_kept_by_a_mix():
+    def true_mean(rows):
+        return 10 + 1.0 * (rows["arm"] == "B")
+
+    strategy = top_two_strategy(features=["age"])
+    client, rows = guarded(strategy, true_mean, 3, constraints=["z >= 1.07 * baseline"])
+    assert protected_means(client, rows, true_mean).min() >= 10.7
+    assert 10.7 <= true_mean(advised(client, people(9, 2000))).mean() < 10.95
+
+
+@pytest.mark.parametrize("how", ["open", "sticky", "dask"])
+def test_every_protected_draw_is_balanced_on_its_guardrail(how, tmp_path):
+    """Drawn independently, the harm's total would miss its mean by 3 * sqrt(n p (1 - p)), or 20."""
+
+    def true_mean(rows):
+        return 10 - 3.0 * rows["x"] * (rows["arm"] == "B")
+
+    strategy = uniform_strategy(features=["x"], sticky=how == "sticky")
+    client, _ = guarded(strategy, true_mean, batches=2)
+    client.store_rows_in(tmp_path)
+    units = pd.concat(
+        [people(1, 2000)[: 10 * (how == "sticky")], people(2, 1200)], ignore_index=True
+    )
+    if how == "dask":
+        client.get_next_batch(pytest.importorskip("dask.dataframe").from_pandas(units, 2))
+    else:
+        client.get_next_batch(units[:600], expected_units=len(units))
+        client.add_units(units[600:])
+    logged = client.get_assignments(2).set_index("unit_id")["arm"]
+    chance = probabilities(client, 2)["B"]
+    logged, chance = (t.compute() if hasattr(t, "compute") else t for t in (logged, chance))
+    harmed = units.set_index("unit_id")["x"][logged.index].to_numpy() * (logged.index >= 2 * 10**7)
+    assert client.get_plans()["unprotected_share"].iloc[-1] == 0
+    assert abs(harmed @ (logged.eq("B").to_numpy() - chance.to_numpy())) < 4
+
+
+def test_like_arms_vouch_for_an_untried_one():
+    doses = [choice("dose", list(range(21)), ordered=True)]
+    table = pd.DataFrame({"dose": [dose for dose in range(21) if dose not in (3, 17)]})
+    client = BatchClient(random_seed=0)
+    client.configure_experiment(doses)
+    client.set_status_quo({"dose": 0})
+    client.configure_optimization("y", RELATIVE)
+    client.set_generation_strategy(uniform_strategy(arms=table, protect=False))
+    outcomes = {"y": lambda rows, rng: rng.normal(0.1 * rows["dose"])}
+    run(client, 1, 8000, z=lambda rows, rng: rng.normal(10 - rows["dose"] ** 2 / 200), **outcomes)
+    client.set_generation_strategy(uniform_strategy(arms=pd.DataFrame({"dose": [0, 3, 17]})))
+    assert client.get_best_parameterization()[0] == {"dose": 3}
+
+
+def test_a_plain_mix_is_advised_where_telling_people_apart_would_only_widen_the_bound():
+    client = new_client(
+        uniform_strategy(features=["age"], protect=False),
+        "AB",
+        constraints=["z <= 0.015"],
+        status_quo="A",
+    )
+    events = lambda rows, rng: rng.random(len(rows)) < 0.005 + 0.045 * (rows["arm"] == "B")  # noqa: E731
+    run(client, 1, 8000, y=by_arm(B=1), z=events)
+    units = people(9, 4000)
+    given = client.recommend(units)["arm"].eq("B")
+    assert 0.13 < given.mean() < 0.01 / 0.045 and abs(given.corr(units["age"])) < 0.1
+
+
+def test_a_bound_is_as_tight_as_a_plain_test_and_breaks_as_seldom():
+    """Only 30% of the people can have B. The margin of a plain 99% bound leaves 24.9% on it."""
+    shares = []
+    for seed in range(40):
+        client = new_client(
+            uniform_strategy(protect=False),
+            "AB",
+            constraints=["z >= 0.97 * baseline"],
+            status_quo="A",
+            seed=seed,
+        )
+        run(client, 1, 500, seed, y=by_arm(B=1), z=by_arm(A=10, B=9))
+        shares.append(client.recommend(people(9, 2000))["arm"].eq("B").mean())
+    # One run's share has an sd of 1.8%. Three of 40 pass the bound less than once in 100 times.
+    assert np.mean(shares) == pytest.approx(0.249, abs=0.01) and sum(np.array(shares) > 0.3) < 3
