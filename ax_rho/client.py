@@ -771,7 +771,8 @@ class BatchClient(Client):
 
         Returns:
             Row for row: `unit_id` if it was given, `arm_name`, each parameter, and the `mean` and
-            `sem` of the objective for that person on that arm.
+            `sem` of the objective for that person on that arm. If nothing is shown to keep a
+            guardrail, everyone gets the status quo, with a warning.
 
         Raises:
             DataRequiredError: If no outcome of the objective counts yet.

@@ -144,6 +144,15 @@ def test_every_verb_says_when_nothing_keeps_a_bound(goal):
     assert client.estimate_winner()["verdict"].startswith("No arm is shown to keep")
 
 
+def test_a_bound_that_nothing_keeps_for_these_people_is_not_passed_over():
+    strategy = uniform_strategy(features=["x"], protect=False)
+    client = new_client(strategy, constraints=["z >= 9"], status_quo="A")
+    run(client, 1, 3000, y=by_arm(B=1), z=lambda rows, rng: rng.normal(8 + 4 * rows["x"]))
+    assert set(client.recommend(people(9))["arm"]) == {"B"}
+    with pytest.warns(UserWarning, match="Nothing is shown to keep z >= 9"):
+        assert set(client.recommend(people(9).assign(x=0))["arm"]) == {"A"}
+
+
 def test_the_opening_gives_a_mixs_effect_on_every_metric():
     strategy = uniform_strategy(arms=PRICES)
     client = new_client(strategy, "ABCD", constraints=["cost <= 0.25"], status_quo="A")

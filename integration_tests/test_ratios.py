@@ -72,7 +72,7 @@ def test_a_ratio_of_an_even_split_is_the_delta_methods(even):
         # Ours are a little wider, for the outcomes' skewness.
         assert 0.99 < (row["ci_high"] - row["ci_low"]) / (3.92 * error) < 1.06
         width = 3.92 * np.hypot(error, base_error) * (arm != "A")
-        assert row["difference_high"] - row["difference_low"] == pytest.approx(width, rel=0.04)
+        assert row["difference_high"] - row["difference_low"] == pytest.approx(width, rel=0.01)
         in_ax = data.set_index("arm_name").loc[row["arm_name"], ["mean", "sem"]]
         np.testing.assert_allclose(in_ax.astype(float), [ratio, error], rtol=1e-3)
     assert "order_value" not in log

@@ -10,7 +10,7 @@ from ax_rho.analysis.effects import DIFFERENCE, MEAN, measure_of, named_targets
 from ax_rho.analysis.held_out import Cell, estimate_rules
 from ax_rho.analysis.policy_value import values_and_ends
 from ax_rho.data.blocks import Logged, LoggedUnits, read_blocks
-from ax_rho.data.headcount import sample_people
+from ax_rho.data.headcount import SAMPLE_PEOPLE, sample_people
 from ax_rho.data.log import once
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.population import stated_target
@@ -28,6 +28,8 @@ def rollout_of(snapshot: Snapshot) -> Rollout:
     if people is None and set(snapshot.rule_columns) <= set(units):
         units = units.dropna(subset=snapshot.rule_columns)
         people = PeopleReader.of(snapshot).read(units) if len(units) else None
+    elif people is not None:
+        people = people.resampled(2 * SAMPLE_PEOPLE)
     return decide(snapshot).rollout(people)
 
 

@@ -77,10 +77,8 @@ class StoppingSummary:
 
 def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     """See `BatchClient.get_stopping_summary`."""
-    winner, fitted = (
-        winner_of(snapshot),
-        linear_belief(evidence_of(snapshot, snapshot.goals.objective)),
-    )
+    winner = winner_of(snapshot)
+    fitted = linear_belief(evidence_of(snapshot, snapshot.goals.objective))
     order = np.argsort(-winner.chances - (np.arange(len(snapshot.arms)) == winner.arm), stable=True)
     arms = arm_columns(snapshot, ["probability_best"]).assign(probability_best=winner.chances)
     arms = arms.take(order[snapshot.arms.live.numpy()[order]])
@@ -88,7 +86,8 @@ def stopping_summary(snapshot: Snapshot) -> StoppingSummary:
     decision = decision_to_improve(snapshot, fitted, None)
     weight, means = _weights_and_means(fitted, decision)
     regret = modelled = _worth_of_learning(fitted, decision, 1.0)
-    if snapshot.settings.goal == "best_arm":
+    all_alike = len(means) == 1 and snapshot.encoding.width == 1 and not snapshot.goals.constraints
+    if snapshot.settings.goal == "best_arm" or all_alike:
         checked = decide(snapshot).means
         means = checked.mean.to(means).where(means.isfinite(), means)
         regret = float(expected_regret(means[0].cpu(), checked.covariance))

@@ -28,7 +28,7 @@ from ax_rho.decision.person_means import modelled_means, person_means
 from ax_rho.decision.ratios import ValueOf, steepest_values, terms_of
 from ax_rho.decision.regret import chance_best
 from ax_rho.decision.rule import FinalPolicy, for_everyone, without_draws
-from ax_rho.decision.within import Standing, affordable_arms, fit_for, standings
+from ax_rho.decision.within import Standing, affordable_arms, standings
 from ax_rho.limits.draw import draw
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import InfeasibleLimits
@@ -117,9 +117,11 @@ class Decision:
 
         Failing any, the status quo stays if it is affordable; `unshown` tells the two cases apart.
         """
-        people, _ = target_population(self.snapshot, None)
+        return self._candidates(target_population(self.snapshot, None)[0], self.standings)
+
+    def _candidates(self, people: People, known: list[Standing]) -> Tensor:
         safe = stays = affordable_arms(self.snapshot, people).cpu()
-        for standing in self.standings:
+        for standing in known:
             safe = safe & standing.keeps
         control = self.snapshot.arms.status_quo
         return (
@@ -129,7 +131,10 @@ class Decision:
     @cached_property
     def ranking(self) -> Tensor:
         """The `candidates`, best first. There may be none."""
-        arms = self.candidates.nonzero()[:, 0]
+        return self._ranked(self.candidates)
+
+    def _ranked(self, candidates: Tensor) -> Tensor:
+        arms = candidates.nonzero()[:, 0]
         if len(arms) < 2:
             return arms
         return arms[self.means.mean[arms].argsort(descending=True, stable=True)]
@@ -179,13 +184,14 @@ class Decision:
         """The `chances` that other means would give, such as those of an earlier day."""
         return chance_best(means.mean.where(self.contenders, -math.inf), means.covariance).numpy()
 
-    def unshown(self, arm: int) -> tuple[str, ...]:
-        """The guardrails that an arm is not shown to keep if everyone gets it."""
-        return tuple(each.constraint.name for each in self.standings if not each.keeps[arm])
+    def unshown(self, arm: int, people: People | None = None) -> tuple[str, ...]:
+        """The guardrails that an arm is not shown to keep for all, or for all of `people`."""
+        known = standings(self.snapshot, self.guardrails, people)
+        return tuple(each.constraint.name for each in known if not each.keeps[arm])
 
-    def warn_if_unshown(self, arm: int) -> None:
+    def warn_if_unshown(self, arm: int, people: People | None = None) -> None:
         """Say so if an arm is given only because nothing is shown to keep a guardrail."""
-        if arm == self.snapshot.arms.status_quo and (names := "; ".join(self.unshown(arm))):
+        if arm == self.snapshot.arms.status_quo and (names := "; ".join(self.unshown(arm, people))):
             message = f"Nothing is shown to keep {names}, not even the status quo."
             warnings.warn(f"{message} This gives everyone the status quo.", stacklevel=5)
 
@@ -271,7 +277,7 @@ class Decision:
         if isinstance(best := self._best_for(people, self.value_of), Within):
             return without_draws(self.value_of, best, people)
         if self.standings:
-            self.warn_if_unshown(int(best.choose(people)[0]))
+            self.warn_if_unshown(int(best.choose(people)[0]), people)
         return best
 
     def rollout(self, people: People | None = None) -> Rollout:
@@ -284,7 +290,8 @@ class Decision:
             return Rollout(people, best.probabilities)
         arm = best.choose(people)
         given = torch.nn.functional.one_hot(arm, len(self.snapshot.arms)).to(people.design)
-        return Rollout(people, given, self.unshown(int(arm[0])))
+        stays = int(arm[0]) == self.snapshot.arms.status_quo
+        return Rollout(people, given, self.unshown(int(arm[0]), people) if stays else ())
 
     def _best_for(self, people: People, value_of: ValueOf) -> FinalPolicy | Within:
         if self.snapshot.settings.goal == "best_arm":
@@ -302,9 +309,9 @@ class Decision:
 
     def _last_resort(self, people: People) -> FinalPolicy:
         """Where no mix is shown to keep the guardrails, the best single arm that may be given."""
-        return self._by_rank(
-            people, self.ranking[fit_for(self.snapshot, self.guardrails, people)[self.ranking]]
-        )
+        # These people may be unlike the target population, so it must be safe for both.
+        known = [*self.standings, *standings(self.snapshot, self.guardrails, people)]
+        return self._by_rank(people, self._ranked(self._candidates(people, known)))
 
     def _by_rank(self, people: People, ranking: Tensor) -> FinalPolicy:
         """Each person gets the first arm of `ranking` that is open to them."""
@@ -324,11 +331,11 @@ class Decision:
         elif self.guardrails:
             found = self._search(people := sample(), self.value_of)
             if found is None:
-                self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]))
+                self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]), people)
             checked = found.guardrails if found else ()
-        parts = ["belief", "value_of", *["means"] * (not self.is_personal)]
-        parts += ["guardrails"] * (not checked)
-        parts += ["ranking"] * (checked is not None or self.snapshot.settings.goal == "best_arm")
+        parts = ["belief", "value_of", *["guardrails"] * (not checked)]
+        if checked is not None or not self.is_personal:
+            parts += ["means", "standings", "ranking"]
         ready = replace(self, checked=checked)
         vars(ready).update({part: getattr(self, part) for part in parts})  # as if it had read them
         return ready

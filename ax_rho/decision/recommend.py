@@ -52,8 +52,9 @@ def recommend(snapshot: Snapshot, people: pd.DataFrame) -> pd.DataFrame:
     decision, columns = decide(snapshot), [*snapshot.features, *snapshot.rule_columns]
     frame = select(people, columns, "The people table", id_columns(snapshot))
     table = recommendations(decision, frame, with_new_labels(snapshot, frame))
-    if snapshot.goals.constraints and len(arms := table["arm_name"].unique()) == 1:
-        decision.warn_if_unshown(snapshot.arms.names.index(arms[0]))
+    if decision.guardrails and len(arms := table["arm_name"].unique()) == 1:
+        arm = snapshot.arms.names.index(arms[0])
+        decision.warn_if_unshown(arm, PeopleReader.of(snapshot).read(frame))
     return table
 
 

@@ -15,7 +15,7 @@ from ax_rho.limits.guardrails import Guardrail
 
 @dataclass(frozen=True)
 class Standing:
-    """What is known of a guardrail if the whole target population gets one arm.
+    """What is known of a guardrail if a whole population gets one arm.
 
     Attributes:
         constraint: The guardrail.
@@ -38,8 +38,13 @@ def affordable_arms(snapshot: Snapshot, people: People) -> Tensor:
     return affordable
 
 
-def standings(snapshot: Snapshot, guardrails: Sequence[Guardrail]) -> list[Standing]:
-    """One for each constraint on a learned metric."""
+def standings(
+    snapshot: Snapshot, guardrails: Sequence[Guardrail], people: People | None = None
+) -> list[Standing]:
+    """One for each guardrail, for the target population or for these `people`."""
+    if people is not None:
+        weight = people.size / people.size.sum()
+        guardrails = [each.for_all(each.by_person(people.design), weight) for each in guardrails]
     learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
     return [_standing(snapshot, *pair) for pair in zip(learned, guardrails, strict=True)]
 
@@ -51,15 +56,3 @@ def _standing(snapshot: Snapshot, constraint: Constraint, guardrail: Guardrail) 
         keeps[snapshot.arms.status_quo] = constraint.sign * constraint.change >= 0
         breaks[snapshot.arms.status_quo] = constraint.sign * constraint.change < 0
     return Standing(constraint, keeps, breaks)
-
-
-def fit_for(snapshot: Snapshot, guardrails: Sequence[Guardrail], people: People) -> Tensor:
-    """The arms (n_arms,) that suit these people too, who may be unlike the target population."""
-    fit = affordable_arms(snapshot, people).cpu()
-    is_control = torch.arange(len(fit)) == (snapshot.arms.status_quo or 0)
-    for guardrail in guardrails:
-        here = guardrail.for_all(
-            guardrail.by_person(people.design), people.size / people.size.sum()
-        )
-        fit = fit & ((here.by_arm()[1] <= 0) | is_control)
-    return fit

@@ -66,6 +66,16 @@ def test_no_equal_arm_stands_out_and_the_leaders_mean_is_one_that_gifts_allow():
     assert 0 <= winner["ci_low"] < 1 < winner["ci_high"]
 
 
+def test_a_near_tie_of_two_arms_does_not_pull_the_winner_down_to_the_others():
+    client = new_client(uniform_strategy(), "ABCD")
+    batch = client.get_next_batch(people(0, 1200))
+    noise = pd.Series(np.random.default_rng(0).normal(size=1200))
+    noise -= noise.groupby(batch["arm"]).transform("mean")
+    means = batch["arm"].map({"A": 0, "B": 0, "C": 2, "D": 2.002})
+    client.attach_outcomes(batch.assign(y=means + noise))
+    assert 2 <= client.estimate_winner()["mean"] <= 2.002
+
+
 def test_the_winner_of_a_minimised_metric_keeps_its_lift():
     client = new_client(top_two_strategy(features=["age"]), objective="-y", status_quo="A")
     run(client, 2, 600, y=by_arm(A=10, B=8, C=10))
