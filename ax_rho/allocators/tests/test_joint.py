@@ -19,6 +19,8 @@ SIGMAS = 2.33
 
 def choice(objectives, guardrails=(), targets=ONE, **options):
     single = torch.ones(len(objectives[0].posterior.mean), dtype=torch.bool)
+    for budget in options.get("budgets", ()):
+        single &= budget[0] <= 0
     return FinalChoice(targets, stakes=Stakes(objectives, guardrails, single, **options))
 
 
@@ -43,7 +45,7 @@ def futures(stake, units, seed, count=4000):
 
 def constrained_value(stakes, units):
     """The best of all single arms, or of a fine grid of mixes, that keeps the limits."""
-    mixes = grid(len(units), 30 if stakes.mixes else 1)
+    mixes = grid(len(units), 40 if stakes.mixes else 1)
     for budget in stakes.budgets:
         mixes = mixes[mixes @ budget[0].numpy() <= 1e-12]
     (guardrail,), gain = stakes.guardrails, futures(stakes.objectives[0], units, 0)[0]
