@@ -100,7 +100,8 @@ class JointLookahead:
     def __init__(self, contenders: Contenders, unit: Tensor, pending: Tensor | None) -> None:
         """The worth is given in a `unit` of the objective. `pending` units come under any plan."""
         stakes, generator, like = contenders.stakes, contenders.generator, contenders.weight.float()
-        self.width, self.pending = contenders.decision.targets.shape[-1], pending
+        targets, self.pending = contenders.decision.targets, pending
+        self.moments = targets.T * contenders.weight @ targets
         self.count = count = len(stakes.objectives)
         self.metrics = [_Forecast(stake, contenders) for stake in stakes.all]
         self.sigmas = [guardrail.sigmas for guardrail in stakes.guardrails]
@@ -190,4 +191,10 @@ class JointLookahead:
         """
         slopes = zip(self.metrics, torch.autograd.grad(outlook.worth, outlook.left), strict=True)
         each = [m.pull @ (slope + slope.T) @ m.pull.mT * m.precision / -2 for m, slope in slopes]
-        return torch.stack([pad_to(part, self.width, self.width) for part in each]).sum(0)
+        width = len(self.moments)
+        form = torch.stack([pad_to(part, width, width) for part in each]).sum(0)
+        if not self.sigmas:
+            return form
+        # A bound rests on means that are weighted by probabilities, and widens if those differ
+        # between people. So all people get the mean slope, and with it the same shares.
+        return pad_to((form * self.moments).sum((1, 2), keepdim=True), width, width)
