@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
 from ax_rho.data.blocks import LoggedUnits, map_blocks
+from ax_rho.data.carry_over import carries_over
 from ax_rho.data.evidence import Evidence
 from ax_rho.data.observations import PAST, UnitRows
 from ax_rho.data.people import People, PeopleReader
@@ -32,6 +33,8 @@ from ax_rho.models.structure import kernel_structure
 
 # A plan that tells people apart is checked on about this many logged units at most.
 CHECKED_UNITS = 30_000
+# That a guardrail's metric moves at all between batches, before the data are seen.
+CHANCE_OF_DRIFT = 0.3
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,22 @@ class Cells:
         step = (2 * z**2 + 1) / 6 * event / units
         margin = step + (torch.from_numpy(t) ** 2 * variance / units + step**2).sqrt()
         return (units * (margin / z) ** 2).clamp_min(1e-18 * float(level) ** 2 + 1e-100)
+
+    def worsening(self, sign: float, noise: Tensor, control: int | None) -> Tensor:
+        """(n_arms,) by how much more harm each arm did in the latest batch than before, if any.
+
+        Arms are compared with the status quo, or else with the whole batch. A change d of variance
+        v counts for `d - 2 v / d`, so that luck counts for next to nothing.
+        """
+        precision = self.units / noise
+        weight = precision if control is None else precision * (torch.arange(len(noise)) == control)
+        total = weight.sum(1, keepdim=True)
+        effect = sign * (self.mean - ratio((weight * self.mean).sum(1, keepdim=True), total))
+        precision = ratio(precision * total, precision + total)
+        before = precision[:-1].sum(0)
+        change = effect[-1] - ratio((precision * effect)[:-1].sum(0), before)
+        variance = 1 / precision[-1] + 1 / before
+        return (change - 2 * variance / change.clamp_min(1e-150)).clamp_min(0)
 
 
 @dataclass(frozen=True)
@@ -188,7 +207,22 @@ def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float)
         ones = mean.new_ones(len(arm))
         sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
     widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
-    return fit_in_time(combine(sums), structure=widened)
+    return _with_shown_drift(fit_in_time(combine(sums), structure=widened), len(sums), risk)
+
+
+def _with_shown_drift(fitted: LinearBelief, n_batches: int, risk: float) -> LinearBelief:
+    """The model always allows for some drift. A bound counts it by the chance that there is any."""
+    if (drift := fitted.drift) is None:
+        return fitted
+    evidence = drift.any_evidence.maximum(drift.effect_evidence)
+    shown = float((evidence + special.logit(CHANCE_OF_DRIFT)).sigmoid())
+    # A few batches say little of how large the next move is, so its tails are Student's.
+    z = max(stats.norm.isf(risk), 1.0)
+    moves = drift.scaled(shown * stats.t.isf(stats.norm.sf(z), n_batches) / z)
+    level = {"level_shift": shown * drift.level_shift, "level_doubt": shown * drift.level_doubt}
+    variance = fitted.posterior.own.square().sum(-1, keepdim=True)
+    own = (variance - (1 - shown) * drift.effect_doubt[:, None, None]).clamp_min(0).sqrt()
+    return LinearBelief(replace(fitted.posterior, own=own), drift=replace(moves, **level))
 
 
 @dataclass(frozen=True)
@@ -204,12 +238,13 @@ class _Batch:
 
     def cells(self, context: Tensor) -> Tensor:
         """The tensors of `Cells`, stacked."""
-        weight, total, weight_square, square, cube, draws = self.totals[:6]
-        count, assigned, opened, inverse = self.totals[6:]
+        weight, weight_square, weight_cube, total, draws, mass, square, cube = self.totals[:8]
+        count, assigned, opened, inverse = self.totals[8:]
         # Units of low probability may not have been drawn, and yet the mean lacks them.
         units = ratio(weight**2, weight_square).minimum(ratio(opened**2, inverse))
-        variance = ratio(square, weight_square) * self.overfit**2 * ratio(draws, draws - 1)
-        third = variance * ratio(cube * weight, square * weight_square)
+        # A rare event could have fallen on any weight, so the moments of the two are taken apart.
+        variance = ratio(square, mass) * self.overfit**2 * ratio(draws, draws - 1)
+        third = ratio(cube, mass) * ratio(weight_cube * weight, weight_square**2)
         mean = context @ self.slopes + self.offsets + ratio(total, weight)
         return torch.stack([mean, units, units * variance, units * third, count, assigned])
 
@@ -275,26 +310,27 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
         line = sums.products[0, :width], slopes[:width], offsets + open_level
         return _Batch(*line, totals, float(overfit), sample)
 
-    key = batch.counted_version, log.encoding, log.setup
+    carried = carries_over(log, evidence.learned)
+    key = batch.version_for(dict(target)), log.encoding, log.setup, carried
     return evidence.cache.get(("exposure", target, batch.index), key, read)
 
 
 def _summed(rows: Sequence[tuple], n_arms: int, cluster: str | None) -> Tensor:
-    """By arm, the sums of W, R, W^2, R^2, R^3 and 1 over the draws.
+    """By arm, the sums of W, W^2, W^3, W r, 1, V, V r^2 and V r^3 over the draws.
 
-    W is the weight of a unit or of a whole cluster, and R its weighted residual.
+    W is the weight of a unit or of a whole cluster, r its mean residual, and V is W times its size.
     """
     keys, *columns = zip(*rows, strict=True)
     arm, weight, residual = map(torch.cat, columns)
-    residual = weight * residual
+    size = (weight > 0).double()
     if cluster is not None:
-        draw = torch.from_numpy(
-            pd.factorize(mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64"))[0]
-        )
-        weight, residual = draw.bincount(weight), draw.bincount(residual)
-        arm = torch.empty_like(weight, dtype=torch.long).scatter_(0, draw, arm)
-    terms = weight, residual, weight**2, residual**2, residual**3, (weight > 0).double()
-    return torch.stack([arm.bincount(term, n_arms) for term in terms])
+        pairs = mix(np.concatenate(keys), 0) + arm.numpy().astype("uint64")
+        draw = torch.from_numpy(pd.factorize(pairs)[0])
+        weight, total, size = (draw.bincount(each) for each in (weight, weight * residual, size))
+        residual, arm = ratio(total, weight), arm.new_empty(len(size)).scatter_(0, draw, arm)
+    terms = weight, weight**2, weight**3, weight * residual, size.clamp_max(1)
+    moments = (weight * size * residual**power for power in (0, 2, 3))
+    return torch.stack([arm.bincount(term, n_arms) for term in (*terms, *moments)])
 
 
 def _of_means(evidence: Evidence, rows: UnitRows, context: Tensor) -> Tensor:
