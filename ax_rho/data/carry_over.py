@@ -56,7 +56,7 @@ def _tested(log: Log, batch: Batch, learned: Target) -> Tensor:
         return torch.stack(workers.each(test, _groups(batch), batch.partitioned)).sum(0)
 
     earlier = [other.index for other in earlier_batches(log, batch.index)]
-    key = batch.counted_version, earlier, log.encoding, log.strategy, len(log.arms)
+    key = batch.version_for(dict(learned)), earlier, log.encoding, log.strategy, len(log.arms)
     return log.cache.get(("carried over", batch.index, learned), key, add_up)
 
 
