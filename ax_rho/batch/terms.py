@@ -13,7 +13,7 @@ from ax_rho.data.people import People
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.frames import as_text
-from ax_rho.decision.bounds import budgets_of, guardrails_of, limits_on
+from ax_rho.decision.bounds import budgets_of, guardrails_of, latest_of, limits_on
 from ax_rho.inference.exposure import exposure_of
 from ax_rho.limits.budgets import Budget
 from ax_rho.limits.guardrails import Guardrail, unreachable
@@ -59,7 +59,8 @@ def protection_of(snapshot: Snapshot, trial_index: int) -> Protection | None:
     unanswered = sum(isinstance(trial, BatchTrial) and counts(trial) for trial in since)
     guardrails = guardrails_of(snapshot, 1 + unanswered)
     return Protection(
-        *(guardrails, snapshot.arms.live.cpu(), control, settings.pilot_share, min(seen)),
+        *(guardrails, guardrails_of(snapshot), latest_of(snapshot), snapshot.arms.live.cpu()),
+        *(control, settings.pilot_share, min(seen)),
         throttles=settings.protect != "on_evidence",
         is_stale=unanswered > MOST_UNANSWERED,
     )
@@ -81,7 +82,7 @@ def under_policy(snapshot: Snapshot, policy: BatchPolicy, trial_index: int) -> P
             added = guardrail.check(policy.applied, people, chosen)[1]
             return guardrail.raised(added, people.mean(chosen))
 
-        given = codec.dumps(policy), guardrail.expected.tolist(), guardrail.own.tolist()
+        given = codec.dumps(policy), guardrail.by_arm()[1].tolist()
         evidence = evidence_of(snapshot, guardrail.target)
         return evidence.kept(("under policy", guardrail.name), compute, given=given)
 
@@ -108,7 +109,7 @@ def batch_ways(
     reserve = Floor(limits.reserve.floor, snapshot.arms.status_quo or 0, settings.control_share)
     if protection is not None:
         if not protection.in_doubt.any():
-            raise unreachable(protection.guardrails, protection.live)
+            raise unreachable(protection.lasting, protection.live)
         if protection.throttles and settings.floor is None and floor:
             floor = max(floor, PROTECTED_FLOOR)
     limits = replace(limits, reserve=reserve, shares=settings.shares, floor=floor, rounded=rounded)

@@ -1,6 +1,7 @@
 """An experiment's constraints and the evidence on them, as the frozen values that limits take."""
 
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from scipy.special import ndtri
@@ -14,7 +15,7 @@ from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import as_arrived
-from ax_rho.inference.exposure import arm_forecast, arm_structure, exposure_of
+from ax_rho.inference.exposure import Cells, arm_forecast, arm_structure, exposure_of
 from ax_rho.limits.budgets import Budget, constraint_budgets
 from ax_rho.limits.guardrails import Check, Guardrail
 from ax_rho.limits.shares import Causes, Floor
@@ -45,23 +46,48 @@ def guardrails_of(snapshot: Snapshot, ahead: int = 0) -> list[Guardrail]:
 
     It is for a lasting decision, or for the batch so many `ahead` of the latest evidence.
     """
-    learned = (constraint for constraint in snapshot.goals.constraints if not constraint.known)
-    return [_with_alarm(evidence_of(snapshot, c.target), c, ahead) for c in learned]
+    found = []
+    for evidence, constraint in _learned(snapshot):
+        guardrail = _guardrail(evidence, constraint, ahead)
+        found.append(reduce(Guardrail.alarmed, _waiting(evidence, constraint), guardrail))
+    return found
 
 
-def _with_alarm(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardrail:
-    """Outcomes that have arrived but do not count yet vouch for nothing, but can raise an alarm."""
-    log, guardrail = evidence.log, _guardrail(evidence, constraint, ahead)
-    if (waiting := as_arrived(log, evidence.learned)) is None:
-        return guardrail
-    only_those = replace(evidence, log=waiting, readings=evidence.readings[:0], history=())
-    if (arrived := exposure_of(only_those)) is None:
-        return guardrail
-    if guardrail.means is None:
-        guardrail = _unproven(log, constraint, arrived.cells.mean[-1])
-    # An alarm rests on the end of each interval that does no harm.
-    noise = arrived.cells.noise(-guardrail.harmful, 1 - log.settings.confidence)
-    return guardrail.alarmed(arrived.cells, noise)
+def latest_of(snapshot: Snapshot) -> list[Guardrail]:
+    """The same bounds from single batches: the latest that counts, and any that is waiting."""
+    found = []
+    for (evidence, constraint), guardrail in zip(
+        _learned(snapshot), guardrails_of(snapshot), strict=True
+    ):
+        if (exposure := exposure_of(evidence)) is not None:
+            counted = replace(exposure.cells, assigned=exposure.cells.count)
+            found.append(
+                guardrail.in_batch(counted, -1, _noise_of_alarm(evidence.log, guardrail, counted))
+            )
+        found += _waiting(evidence, constraint)
+    return found
+
+
+def _learned(snapshot: Snapshot) -> list[tuple[Evidence, Constraint]]:
+    return [(evidence_of(snapshot, c.target), c) for c in snapshot.goals.constraints if not c.known]
+
+
+def _noise_of_alarm(log: Log, guardrail: Guardrail, cells: Cells) -> Tensor:
+    """An alarm rests on the end of each interval that does no harm."""
+    return cells.noise(-guardrail.harmful, 1 - log.settings.confidence)
+
+
+def _waiting(evidence: Evidence, constraint: Constraint) -> list[Guardrail]:
+    """A bound from each batch whose outcomes have begun to arrive, and do not count yet."""
+    if (log := as_arrived(evidence.log, evidence.learned)) is None:
+        return []
+    arrived = exposure_of(replace(evidence, log=log, readings=evidence.readings[:0], history=()))
+    if arrived is None:
+        return []
+    cells = arrived.cells
+    guardrail = _unproven(log, constraint, (cells.units * cells.mean).sum(0))
+    noise = _noise_of_alarm(log, guardrail, cells)
+    return [guardrail.in_batch(cells, position, noise) for position in range(len(cells.labels))]
 
 
 def _unproven(log: Log, constraint: Constraint, means: Tensor) -> Guardrail:
@@ -100,8 +126,9 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
     unknown = (units == 0) & (structure == Structure())
     guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
     if ahead:  # A harm that has been growing is expected to go on growing.
-        growth = cells.worsening(guardrail.sign, noise, log.arms.status_quo)
-        guardrail = replace(guardrail, expected=guardrail.expected + growth)
+        guardrail = replace(
+            guardrail, feared=cells.worsening(guardrail.sign, noise, log.arms.status_quo)
+        )
     if isinstance(metric := log.derived.get(constraint.target[0][0]), Ratio) and metric.sizes:
         # An error in the status quo's ratio weighs on each arm by that arm's own denominator.
         shared = guardrail.shared.clone()

@@ -31,7 +31,8 @@ class Guardrail:
 
     For people with probabilities p, and so with the arms' shares q, the excess is at most
 
-        q @ (expected + surcharge) + mean(p * by_person) + sigmas * sqrt(|q own|^2 + |q @ shared|^2)
+        q @ (expected + feared + surcharge) + mean(p * by_person)
+            + sigmas * sqrt(|q * own|^2 + |q @ shared|^2)
 
     which is convex in p. The constraint holds if that is 0 or less. All but `by_person` comes
     from the randomisation. That term is the outcome model's, and steers an arm to those whom it
@@ -44,12 +45,13 @@ class Guardrail:
         shared: (n_arms, n_factors) loadings on the errors that arms have in common.
         sigmas: The standard errors that the confidence calls for.
         unknown: (n_arms,) arms of which the bound says nothing. It takes them for the status quo.
-        vouches: False without evidence that counts. Only an alarm can then be trusted.
+        vouches: False without evidence that counts. Only its lower end can then be trusted.
         noise: (n_arms,) the variance of one unit's outcome.
         means: The arms' means of the metric, which `expected`, `own` and `shared` restate.
         belief: The outcome model's.
         slopes: (n_arms, n_columns) `by_person` on the belief's basis, if people have features.
         log: What `check` reads. Without it, this value holds no rows.
+        feared: (n_arms,) more harm, of which there has been bad news but no proof.
         surcharge: (n_arms,) what `check` has found for the plan at hand.
         slack: Held back for the rounding of a draw.
     """
@@ -71,6 +73,7 @@ class Guardrail:
     belief: LinearBelief | None = None
     slopes: Tensor | None = None
     log: "Check | None" = None
+    feared: Tensor | float = 0.0
     surcharge: Tensor | float = 0.0
     slack: float = 0.0
 
@@ -130,7 +133,7 @@ class Guardrail:
 
     def values(self, by_person: Tensor | None, like: Tensor) -> Tensor:
         """Each row's expected excess under each arm, or one row (n_arms,) for all."""
-        return self.expected.to(like) + (0 if by_person is None else by_person)
+        return (self.expected + self.feared).to(like) + (0 if by_person is None else by_person)
 
     def _at(self, shares: Tensor) -> tuple[float, Tensor]:
         """The standard error at the arms' `shares`, and its gradient."""
@@ -146,7 +149,7 @@ class Guardrail:
         excess, margin = float(shares @ self.expected), self.sigmas * self._at(shares)[0]
         if by_person is not None:
             excess += float(weight @ torch.einsum("na,na->n", probabilities, by_person))
-        most = excess + margin + float((shares * self.surcharge).sum()) + self.slack
+        most = excess + margin + float((shares * (self.feared + self.surcharge)).sum()) + self.slack
         return excess - margin, most if self.vouches else math.inf
 
     def cut(
@@ -156,7 +159,8 @@ class Guardrail:
         if self.interval(by_person, weight, probabilities)[1] <= 0:
             return None
         error, gradient = self._at((weight @ probabilities).cpu())
-        by_arm = (self.expected + self.surcharge + self.sigmas * gradient).to(probabilities)
+        by_arm = self.expected + self.feared + self.surcharge + self.sigmas * gradient
+        by_arm = by_arm.to(probabilities)
         cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
         if by_person is None or self.slopes is None or self.belief is None:
             return cut
@@ -165,11 +169,18 @@ class Guardrail:
         basis = self.belief.basis
         return replace(cut, values=by_person + by_arm, coefficients=coefficients, basis=basis)
 
+    @property
+    def errors(self) -> Tensor:
+        """(n_arms,) the standard errors of `expected`."""
+        return self.own.hypot(self.shared.norm(dim=-1))
+
     def by_arm(self) -> tuple[Tensor, Tensor]:
         """The least and most (n_arms,) that the excess could be if everyone got one arm."""
-        margin = self.sigmas * (self.own**2 + self.shared.square().sum(-1)).sqrt()
-        least = (self.expected - margin).masked_fill(self.unknown, -math.inf)
-        return least, (self.expected + margin).where(~self.unknown & self.vouches, math.inf)
+        margin = self.sigmas * self.errors
+        least, most = self.expected - margin, self.expected + self.feared + margin
+        return least.where(~self.unknown, -math.inf), most.where(
+            ~self.unknown & self.vouches, math.inf
+        )
 
     def for_all(self, by_person: Tensor | None, weight: Tensor) -> "Guardrail":
         """The bound for plans that treat all of these rows alike."""
@@ -195,27 +206,28 @@ class Guardrail:
         moved = (torch.arange(len(shares)) != self.baseline) * torch.ones_like(self.expected)
         return replace(self, surcharge=added * moved / (shares.cpu() @ moved).clamp_min(TRACE))
 
-    def alarmed(self, arrived: Cells, noise: Tensor) -> "Guardrail":
-        """The bound, with any arm that is worse in outcomes that do not count yet taken as such.
+    def in_batch(self, cells: Cells, position: int, noise: Tensor) -> "Guardrail":
+        """The bound from one batch's plain means alone. It vouches for nothing, but may alarm.
 
-        Those who report first are no random sample. The rest may be like them, or may have had no
-        event, so an arm must look worse either way.
+        Those who have reported are no random sample. The rest may be like them, or may have had no
+        event. The kinder reading is `expected`, and the other is `feared`.
         """
-        expected, own, unknown = self.expected, self.own, self.unknown
-        doubt = (self.own**2 + self.shared.square().sum(-1)) * ~unknown
-        for mean, units, count, assigned in zip(
-            arrived.mean, arrived.units, arrived.count, arrived.assigned, strict=True
-        ):
-            excess = self.net(mean).minimum(self.net(mean * ratio(count, assigned))) - self.bound
-            variance = noise / units
-            if self.ratio and (control := self.baseline) is not None:
-                variance = variance + self.ratio**2 * variance[control]
-                variance[control] = (1 - self.ratio) ** 2 * noise[control] / units[control]
-            worse = excess - self.expected > self.sigmas * (variance + doubt).sqrt()
-            worse &= excess > expected
-            expected, unknown = excess.where(worse, expected), unknown & ~worse
-            own = self.own.hypot(variance.sqrt()).where(worse, own)
-        return replace(self, expected=expected, own=own, unknown=unknown)
+        mean, units = cells.mean[position], cells.units[position]
+        error = ratio(noise, units).sqrt()[:, None, None]
+        unknown = (units == 0) | bool(self.ratio and units[self.baseline] == 0)
+        plain = Posterior(mean[:, None], error, 0 * error, noise, noise.new_zeros(()))
+        alike = self.given(plain, noise, unknown)
+        zeros = self.net(mean * ratio(cells.count, cells.assigned)[position]) - self.bound
+        expected = alike.expected.minimum(zeros.where(~unknown, alike.expected))
+        feared = alike.expected - expected
+        return replace(alike, expected=expected, feared=feared, vouches=False, log=None)
+
+    def alarmed(self, batch: "Guardrail") -> "Guardrail":
+        """The bound, fearing the worst of each arm that `in_batch` shows to have got worse."""
+        gap, error = batch.expected - self.expected, batch.errors
+        worse = (gap > self.sigmas * error.hypot(self.errors)) & ~batch.unknown
+        feared = worse * (gap + batch.feared + self.sigmas * error)
+        return replace(self, feared=feared.clamp_min(self.feared))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ class Protection:
     """What the evidence allows the next batch, whoever its people are.
 
     Attributes:
-        guardrails: All of the experiment's.
+        guardrails: All of the experiment's, for this batch.
+        lasting: The same as things stand, which show what is unsafe.
+        latest: From the latest batches, each by itself, which may show it sooner.
         live: (n_arms,) the arms in use.
         control: The status quo's position.
         pilot_share: The share that may explore where the evidence does not vouch for it.
@@ -34,6 +36,8 @@ class Protection:
     """
 
     guardrails: Sequence[Guardrail]
+    lasting: Sequence[Guardrail]
+    latest: Sequence[Guardrail]
     live: Tensor
     control: int | None
     pilot_share: float
@@ -44,7 +48,11 @@ class Protection:
     @cached_property
     def in_doubt(self) -> Tensor:
         """(n_arms,) the arms in use that have not been shown to break a guardrail."""
-        return self.live & ~shown_unsafe(self.guardrails, self.live)
+        in_doubt = self.live & ~shown_unsafe(self.lasting, self.live)
+        lately = in_doubt & ~shown_unsafe(self.latest, in_doubt)
+        if self.control is not None:  # One bad batch can tell against every arm.
+            lately[self.control] = in_doubt[self.control]
+        return lately if lately.any() else in_doubt
 
     @cached_property
     def _moved(self) -> Tensor | None:
@@ -67,12 +75,15 @@ class Protection:
 
     def without_rows(self) -> "Protection":
         """The same with no logged units to check a plan on, so that workers can take it."""
-        return replace(self, guardrails=[replace(bound, log=None) for bound in self.guardrails])
+        now, lasting = (
+            [replace(b, log=None) for b in bounds] for bounds in (self.guardrails, self.lasting)
+        )
+        return replace(self, guardrails=now, lasting=lasting)
 
     def ways(self, limits: Limits) -> list[Limits]:
         """The other `limits` with each way to assign the batch, in order of preference."""
         everyone = torch.ones_like(self.live)
-        free = replace(limits, watched=self.guardrails, unprotected=everyone)
+        free = replace(limits, watched=[*self.lasting, *self.latest], unprotected=everyone)
         ways = [] if self.throttles else [free]
         if not self.is_stale and all(guardrail.vouches for guardrail in self.guardrails):
             protected = self._protected(limits)
@@ -98,7 +109,10 @@ class Protection:
     def _pilot(self, limits: Limits, share: float) -> Limits:
         """The arms in doubt get up to a `share` of the batch, and the status quo the rest."""
         names = " or ".join(guardrail.name for guardrail in self.guardrails)
-        people = only_where_possible(limits.people, self.in_doubt)
+        arms = self.in_doubt.clone()
+        if any(guardrail.ratio for guardrail in self.guardrails):  # The baseline must be measured.
+            arms[self.control] = self.live[self.control]
+        people = only_where_possible(limits.people, arms)
         unsafe = {f"{names}, which some arms break": limits.people.allowed & ~people.allowed}
         exposed = torch.ones_like(self.live) if self._moved is None else self._moved
         causes = limits.causes.with_barred(unsafe)
