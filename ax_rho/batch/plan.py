@@ -216,7 +216,7 @@ class Planning:
         if settings.prior is not None and not informed:
             # With nothing seen and nothing assumed of single arms, any tilt would be noise.
             pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
-            informed = pending or bool(structure_of(snapshot).terms)
+            informed = pending or bool(structure_of(snapshot).terms or settings.prior.coefficients)
         return NextBatch(
             live=snapshot.arms.live,
             n_units=self.n_units,

@@ -9,6 +9,7 @@ levels now, over the run and ahead, and whether effects have changed.
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from ax_rho.models.moves import Cells, weigh_jumps, weigh_sizes
@@ -87,6 +88,7 @@ class Timeline:
     drift: Drift
 
 
+@torch.inference_mode()  # It trims the overhead of each of many small steps.
 def timeline(cells: Cells) -> Timeline:
     """What the model makes of a steady fit's `cells`.
 
@@ -95,17 +97,24 @@ def timeline(cells: Cells) -> Timeline:
     """
     seen, own_gaps = Likelihood.of(cells.residual, cells.precision), cells.own_gaps
     own_start, start = cells.starts
+    first = weigh_sizes(cells, own_start)
+    smooth = Paths(
+        seen,
+        cells.law(own_gaps, first.own[..., None, :], own_start),
+        cells.law(cells.gaps, first.shared, start),
+    )
+    own_jumps, shared_jumps, jump_evidence = weigh_jumps(cells, smooth)
+    own_jumps, shared_jumps = own_start + own_jumps, start + shared_jumps
+
+    # One arm's move must not pass for all arms'. So what they have in common is weighed again
+    # beside the jumps, and an arm that was seen to take larger steps keeps those.
+    step, wobble = weigh_sizes(cells, own_jumps, first.shared).own[..., None, :].unbind(-1)
+    seen_step = smooth.own_steps()[..., 1:].square().sum(-1) / own_gaps.sum(-1).clamp_min(1)
+    step, wobble = seen_step.maximum(step), wobble.expand_as(seen_step)
+    own = cells.law(own_gaps, torch.stack([step, wobble], -1), own_jumps)
+    paths = Paths(seen, own, cells.law(cells.gaps, first.shared, shared_jumps))
     still = Law(own_start, 0 * own_start)
-    sizes = weigh_sizes(cells, seen.without(still.covariance).pooled())
-    own, shared = sizes.own, sizes.shared
-
-    def moving(own_jumps: Tensor, shared_jumps: Tensor) -> Paths:
-        by_arm = cells.law(own_gaps, own[..., None, :], own_jumps)
-        return Paths(seen, by_arm, cells.law(cells.gaps, shared, shared_jumps))
-
-    own_jumps, shared_jumps, jump_evidence = weigh_jumps(cells, moving(own_start, start))
-    paths = moving(own_start + own_jumps, start + shared_jumps)
-    steady = Paths(seen, still, cells.law(cells.gaps, sizes.shared_if_still, start + shared_jumps))
+    steady = Paths(seen, still, cells.law(cells.gaps, first.shared_if_still, shared_jumps))
 
     run = cells.precision.sum(-2) / cells.precision.sum((-2, -1))[..., None]
     now, in_use = cells.span.isinf().to(run), cells.in_use
@@ -116,17 +125,15 @@ def timeline(cells: Cells) -> Timeline:
         Correction(found.mean - before.mean, (found.variance - before.variance).clamp_min(0))
         for found in (at_now, over_run)
     ]
-    # An arm that is seen to move more than the others is expected to go on doing so.
-    own_step = paths.own_steps()[..., 1:].square().sum(-1) / own_gaps.sum(-1).clamp_min(1)
     drift = Drift(
-        effect_step=own_step.maximum(own[..., :1]),
-        effect_wobble=own[..., 1:].expand_as(own_step),
+        effect_step=step,
+        effect_wobble=wobble,
         effect_doubt=corrections[0].variance,
-        level_step=shared[..., 0],
-        level_wobble=shared[..., 1],
+        level_step=first.shared[..., 0],
+        level_wobble=first.shared[..., 1],
         level_shift=(latest.mean - at_now.mean)[..., 0],
         level_doubt=(latest.common_variance - before.common_variance).clamp_min(0),
-        effect_evidence=sizes.effect_evidence.logaddexp(jump_evidence) - math.log(2),
-        any_evidence=sizes.any_evidence,
+        effect_evidence=first.effect_evidence.logaddexp(jump_evidence) - math.log(2),
+        any_evidence=first.any_evidence,
     )
     return Timeline(*corrections, drift)

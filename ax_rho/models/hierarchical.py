@@ -203,11 +203,13 @@ def fit(
     structure: Structure = DEFAULT_STRUCTURE,
     past_batches: int = 0,
     noise_variance: float | None = None,
+    stated: tuple[Tensor, Tensor] | None = None,
 ) -> Posterior:
     """The posterior given `data`, under `prior` or under scales learned by marginal likelihood.
 
     The first `past_batches` batches come from another experiment, and set the reported level
     only while there is no other. With `noise_variance`, only the scales are learned.
+    `stated` is what `stated_terms` makes of the prior's named coefficients.
     """
     shifts = prior is None or prior.batch_effects > 0
     data = in_periods(data, past_batches, shifts=shifts)[0]
@@ -230,15 +232,20 @@ def fit(
         return Posterior(coefficients[..., 0], own, shared, noise, batch)
     variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
     variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
-    stated = layout.prior(
+    scales = layout.prior(
         data.gram.new_tensor(variances).sqrt().expand(*data.centre.shape, -1),
         torch.full_like(data.square, prior.noise_variance),
         torch.full_like(data.centre, prior.mean),
     )
-    posterior = condition(stated, data, reference).posterior
+    mean = torch.zeros_like(data.moment)
+    if stated is not None:
+        mean, loadings = (part.to(mean) for part in stated)
+        loadings = loadings.expand(*scales.shared.shape[:-1], -1)
+        scales, data = replace(scales, shared=torch.cat([scales.shared, loadings], -1)), data.less(mean)
+    posterior = condition(scales, data, reference).posterior
     # Factors that the prior leaves out would only slow the planner.
     used = posterior.shared.flatten(0, -2).any(0)
-    return replace(posterior, shared=posterior.shared[..., used])
+    return replace(posterior, mean=posterior.mean + mean, shared=posterior.shared[..., used])
 
 
 def _with_surface(

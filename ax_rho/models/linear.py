@@ -13,6 +13,7 @@ from ax_rho.models.amounts import Amounts
 from ax_rho.models.belief import LinearBelief, Observations, require_small
 from ax_rho.models.curves.basis import CurvedBasis
 from ax_rho.models.hierarchical import fit, no_data
+from ax_rho.models.stated import stated_terms
 from ax_rho.models.statistics import Statistics, combine, summarise
 
 # A batch's own sums are kept, against a change in an earlier one, if they are about this small
@@ -28,9 +29,13 @@ class LinearModel:
 
     def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
         require_small(observations.n_arms, observations.encoding.width)
+        prior, stated = observations.prior, None
+        if prior is not None and prior.coefficients:
+            stated = stated_terms(prior, observations.arms, observations.encoding)
         posterior = fit(
             statistics_of(observations),
-            prior=observations.prior,
+            prior=prior,
+            stated=stated,
             structure=observations.structure,
             past_batches=observations.n_past_batches,
         )

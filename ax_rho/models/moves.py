@@ -8,6 +8,7 @@ out, so doubt about a dropped arm grows.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -69,13 +70,13 @@ class Cells:
         span, gaps = pad(span, (0, 1), value=math.inf), pad((span[:-1] + span[1:]) / 2, (1, 1))
         return cls(residual, precision, span, gaps, level, own_jump, shared_jump)
 
-    @property
+    @cached_property
     def own_gaps(self) -> Tensor:
         """`gaps` for each arm, whose path starts when it is first seen."""
         seen = (self.precision > 0).to(self.span)
         return self.gaps * (seen.cumsum(-1) > seen)
 
-    @property
+    @cached_property
     def in_use(self) -> Tensor:
         """Each arm's share of the latest batch, (..., 1, n_arms)."""
         return _shares(self.precision[..., None, :, -2], -1)
@@ -84,12 +85,12 @@ class Cells:
         """A path's law, from the variances of a step and a wobble (..., 2), and of `jumps`."""
         return Law(sizes[..., :1] * gaps + jumps, sizes[..., 1:] / self.span)
 
-    @property
+    @cached_property
     def repeated(self) -> Tensor:
         """Each arm's precision outside the period in which it has most, (..., n_arms)."""
         return self.precision.sum(-1) - self.precision.amax(-1)
 
-    @property
+    @cached_property
     def starts(self) -> tuple[Tensor, Tensor]:
         """`jumps` for the arms' paths and the shared one, if they make none after they start.
 
@@ -123,7 +124,9 @@ def _jump_sizes(residual: Tensor, precision: Tensor, level: Tensor) -> list[Tens
 
 def _log_factor(log_chance: Tensor, prior: Tensor) -> Tensor:
     """The log Bayes factor of all hypotheses on the last axis but the first, against the first."""
-    return log_chance[..., 1:].logsumexp(-1) - log_chance[..., 0] - (1 / prior[0] - 1).log()
+    return (
+        log_chance[..., 1:].logsumexp(-1) - log_chance[..., 0] - (prior.sum() / prior[0] - 1).log()
+    )
 
 
 def _grid(cells: Cells, largest: Tensor) -> Tensor:
@@ -143,38 +146,37 @@ class Sizes(NamedTuple):
     any_evidence: Tensor  # (...,): and for any move
 
 
-def weigh_sizes(cells: Cells, still: Likelihood) -> Sizes:
+def weigh_sizes(cells: Cells, jumps: Tensor, known: Tensor | None = None) -> Sizes:
     """Weigh every pair of a law for the arms' paths and a law for the shared one.
 
     The arms stay still, walk or wobble. The shared path may do both, and each is as likely as not.
-    `still` is the likelihood of the shared path if the arms stay still.
+    The variances of the arms' `jumps` are given, and `Sizes.shared` may be `known` too.
     """
-    like, sizes, none = cells.span, list(range(1, N_SIZES + 1)), [0] * N_SIZES
-    own = _grid(cells, cells.own_jump)[
-        ..., torch.tensor([[0, *sizes, *none], [0, *none, *sizes]]).T
-    ]
-    shared = _grid(cells, cells.shared_jump)[
-        ..., torch.cartesian_prod(*[torch.arange(N_SIZES + 1)] * 2)
-    ]
+    like, grid = cells.span, _grid(cells, cells.own_jump)
+    own = torch.stack([pad(grid, (0, N_SIZES)), pad(grid[..., 1:], (N_SIZES + 1, 0))], -1)
     moving = [WALK_CHANCE / N_SIZES] * N_SIZES + [WOBBLE_CHANCE / N_SIZES] * N_SIZES
     own_prior = like.new_tensor([1 - WALK_CHANCE - WOBBLE_CHANCE, *moving])
-    either = like.new_tensor([N_SIZES] + [1] * N_SIZES) / (2 * N_SIZES)
-    prior = own_prior.outer(either.outer(either).flatten())
+    if known is None:
+        pairs = torch.cartesian_prod(*[torch.arange(N_SIZES + 1, device=like.device)] * 2)
+        shared = _grid(cells, cells.shared_jump)[..., pairs]
+        prior = own_prior.outer(like.new_tensor([N_SIZES] + [1] * N_SIZES)[pairs].prod(-1))
+    else:
+        shared, prior = known.sqrt()[..., None, :], own_prior[:, None]
 
-    own_start, start = cells.starts
+    still = Likelihood.of(cells.residual, cells.precision).without(Law(jumps, 0 * jumps).covariance)
     judged = cells.repeated.argsort(dim=-1, descending=True, stable=True)[..., :MOST_ARMS, None]
-    residual, precision, gaps, own_start = (
+    residual, precision, gaps, jumps = (
         part.take_along_dim(judged, -2).unsqueeze(-3)
-        for part in (cells.residual, cells.precision, cells.own_gaps, own_start)
+        for part in (cells.residual, cells.precision, cells.own_gaps, jumps)
     )
-    laws = cells.law(gaps, own.square().unsqueeze(-2), own_start)
+    laws = cells.law(gaps, own.square().unsqueeze(-2), jumps)
     found = Likelihood.of(residual, precision).without(laws.covariance).pooled()
     # The arms that are not judged stay still under every law.
-    pairs = zip(found.parts, still.parts, strict=True)
+    both = zip(found.parts, still.pooled().parts, strict=True)
     by_law = Likelihood(
-        *((part - part[..., :1, :, :] + rest.unsqueeze(-3)).unsqueeze(-3) for part, rest in pairs)
+        *((part - part[..., :1, :, :] + rest.unsqueeze(-3)).unsqueeze(-3) for part, rest in both)
     )
-    laws = cells.law(cells.gaps, shared.square(), start.unsqueeze(-2))
+    laws = cells.law(cells.gaps, shared.square(), cells.starts[1].unsqueeze(-2))
     evidence = by_law.without(laws.covariance.unsqueeze(-4), constant_only=True).constant
     joint = evidence[..., 0, 0] + prior.log()
     of_own = joint.logsumexp(-1)

@@ -42,6 +42,16 @@ class Statistics:
             batch_outcome=self.batch_outcome + shift[..., None] * self.batch_design[..., 0, :],
         )
 
+    def less(self, slopes: Tensor) -> "Statistics":
+        """The sums of the outcomes less `x' slopes[arm]`. `spread` is left as it was."""
+        taken = (self.gram @ slopes[..., None])[..., 0]
+        return replace(
+            self,
+            moment=self.moment - taken,
+            square=self.square + (slopes * (taken - 2 * self.moment)).sum(-1),
+            batch_outcome=self.batch_outcome - (slopes[..., None] * self.batch_design).sum(-2),
+        )
+
     def reordered(self, columns: Tensor) -> "Statistics":
         return replace(
             self,

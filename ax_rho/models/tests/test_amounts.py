@@ -71,3 +71,22 @@ def test_the_unit_and_sign_do_not_matter(factor):
     for other in (learned(arm, factor * size), amounts.scaled(factor)):
         torch.testing.assert_close(other(factor * size), factor * amounts(size))
         assert other.arm_doubt == pytest.approx(factor**2 * amounts.arm_doubt)
+
+
+def with_plans(seed, arms):
+    """The first arm has a quarter more small orders, and `arms` each sell one plan of 100 times."""
+    arm, size = orders(seed, 0.4, [0.1, 0.08, 0.08, 0.08])
+    plans = torch.tensor(np.random.default_rng(seed).normal(100, 5, len(arms)))
+    return torch.cat([arm, torch.tensor(arms)]), torch.cat([size, plans])
+
+
+def test_a_few_large_orders_on_one_arm_count_in_full():
+    runs = [with_plans(seed, [3] * 4) for seed in range(20)]
+    assert wins(runs) == (20, 20)
+    assert min(learned(*run).by_size for run in runs) > 0.95
+
+
+def test_large_orders_that_fall_as_luck_would_have_it_do_not():
+    runs = [with_plans(seed, [0, 0, 1, 1, 2, 2, 3, 3, 3]) for seed in range(20)]
+    steadied, plain = wins(runs)
+    assert steadied < 5 and plain > 15

@@ -2,8 +2,10 @@ from dataclasses import fields
 
 import pytest
 import torch
+from scipy import stats
 from torch.distributions import MultivariateNormal
 
+from ax_rho.comparison.learner import stacked
 from ax_rho.data.prior import Prior
 from ax_rho.models import statistics
 from ax_rho.models.default import fit_in_time
@@ -98,6 +100,44 @@ def test_neither_a_shared_trend_nor_a_wobble_is_chased(path):
     )
 
 
+def test_doubt_grows_for_as_long_as_an_arm_is_unwatched_and_no_longer():
+    def sd(counts):
+        return gap(fit_in_time(sums_of([[0.5, 0]] * len(counts), counts)).posterior)[1]
+
+    watched, unwatched = [[500, 500]], [[1000, 0]]
+    doubts = [sd(2 * watched + n * unwatched) for n in (0, 2, 12)]
+    assert doubts == sorted(doubts) and doubts[0] < 0.06 and doubts[-1] > 0.5 / 2.5
+    assert sd(2 * watched + 12 * unwatched + watched) < 0.08
+
+
+def test_one_arms_fall_leaves_the_others_forecasts_tight():
+    fitted = fit_in_time(sums_of([[5, 5 - (t > 0), 5] for t in range(4)], [[300] * 3] * 4))
+    ahead, constant = fitted.ahead(), torch.ones(1, 1, dtype=F64)
+    sd = ahead.variance(constant)[0].sqrt()
+    assert ((ahead.predict(constant)[0] - torch.tensor([5, 4, 5])).abs() < 2 * sd).all()
+    assert sd[1] > 2 * sd[[0, 2]].max()
+
+
+def test_the_forecast_covers_a_level_that_walks():
+    """Each of 200 runs is covered with a chance of 0.9, so the share has an error of 0.021."""
+    level = (0.2 * normal(seeded(1), 200, 9)).cumsum(-1)
+    runs = [sums_of([[x, x] for x in path[:8].tolist()], [[50, 50]] * 8, i) for i, path in enumerate(level)]
+    ahead = fit_in_time(stacked(runs)).ahead().posterior
+    error = (ahead.mean[:, 0, 0] - level[:, 8]) / ahead.arm_covariance()[:, 0, 0, 0].sqrt()
+    # The steps' size is estimated from 7 of them.
+    assert (error.abs() < stats.t.ppf(0.95, 7)).double().mean() == pytest.approx(0.9, abs=3 * 0.021)
+
+
+def test_arms_that_pass_through_are_known_as_well_as_before():
+    effect, level = 0.2 * normal(seeded(2), 70), 0.2 * normal(seeded(3), 6)
+    counts = [[300 * (0 <= arm - 10 * t < 20) for arm in range(70)] for t in range(6)]
+    data = sums_of((effect + level[:, None]).tolist(), counts)
+    steady, fitted = fit(data), fit_in_time(data)
+    before, after = (p.arm_covariance()[:, 0, 0] for p in (steady, fitted.posterior))
+    assert not fitted.has_changed and (after / before).median() < 1.5
+    assert ((fitted.posterior.mean - steady.mean)[:, 0].square() < before).all()
+
+
 def test_wobbles_leave_the_lasting_effect_in_doubt():
     data = sums_of([[0, 0.3 * (-1) ** t] for t in range(12)], [[1000] * 2] * 12)
     assert gap(fit_in_time(data).posterior)[1] > 3 * gap(fit(data))[1]
@@ -105,10 +145,7 @@ def test_wobbles_leave_the_lasting_effect_in_doubt():
 
 def test_runs_fitted_together_are_fitted_as_if_alone():
     runs = [sums_of([[0, 0]] * 3 + [[0, jump]] * 3, [[400] * 2] * 6, 1) for jump in (0, 1, 0.5)]
-    stacked = Statistics(
-        *(torch.stack([getattr(r, f.name) for r in runs]) for f in fields(runs[0]))
-    )
-    together = fit_in_time(stacked)
+    together = fit_in_time(stacked(runs))
     assert together.drift.effects_changed.tolist() == [False, True, True]
     for index, run in enumerate(runs):
         alone = fit_in_time(run).posterior
