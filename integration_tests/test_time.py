@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ax_rho import real_strategy, rho_strategy, uniform_strategy
+from ax_rho.allocators.interface import default_floor
 from ax_rho.models.low_rank import model as low_rank
 from ax_rho.models.tests.test_default import belief_of
 from integration_tests.helpers import new_client, people, run
@@ -16,13 +17,15 @@ def test_a_leader_that_was_overtaken_unseen_does_not_stand_out(strategy):
         late = (rows["arm"] == "D") * (rows["trial_index"] >= 5)
         return rng.normal(0.6 * (rows["arm"] == "B") + 1.2 * late)
 
+    tried = 0
     for seed in range(3):
         client = new_client(strategy(batches=16), "ABCD", seed=seed)
         rows = run(client, 16, 600, seed, y=overtaken)
         winner = client.estimate_winner()
         assert winner["arm"] == "D" or not winner["stands_out"]
-        # The floor alone would give the other arms 4 units in these batches.
-        assert (rows.query("trial_index >= 6")["arm"] != "B").sum() > 12
+        tried += (rows.query("trial_index >= 6")["arm"] != "B").sum()
+    from_floor = 3 * sum(600 * default_floor(number, earn=1) * 3 / 4 for number in range(7, 17))
+    assert tried > from_floor + 4 * from_floor**0.5
 
 
 def test_a_new_mix_of_people_is_no_change_of_effects():

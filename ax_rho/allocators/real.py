@@ -38,7 +38,7 @@ FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 # A refit waits until the units have grown by a share that rises with its cost, up to a cap.
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
-MORE_DOUBT = 3.0  # Tempering would hide the doubt that an unwatched arm has gathered.
+MORE_DOUBT = 5.0  # Tempering would hide the doubt that an unwatched arm has gathered.
 RECENT_BATCHES = 4  # On either side of the last fit, which waits only while nothing has moved.
 
 

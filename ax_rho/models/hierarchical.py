@@ -241,7 +241,10 @@ def fit(
     if stated is not None:
         mean, loadings = (part.to(mean) for part in stated)
         loadings = loadings.expand(*scales.shared.shape[:-1], -1)
-        scales, data = replace(scales, shared=torch.cat([scales.shared, loadings], -1)), data.less(mean)
+        scales, data = (
+            replace(scales, shared=torch.cat([scales.shared, loadings], -1)),
+            data.less(mean),
+        )
     posterior = condition(scales, data, reference).posterior
     # Factors that the prior leaves out would only slow the planner.
     used = posterior.shared.flatten(0, -2).any(0)

@@ -6,9 +6,11 @@ python -m benchmarks models.model_quality [heavy_tails] [change] [no_change]
 import numpy as np
 import pandas as pd
 
-from ax_rho import rho_strategy, top_two_strategy
+from ax_rho import real_strategy, rho_strategy, top_two_strategy
 from ax_rho.comparison import EvenSplit, replicate
+from ax_rho.comparison.ax_path import client_for
 from ax_rho.comparison.problems import TimeSeries
+from ax_rho.comparison.problems.problem import OUTCOME, PARAMETER
 from benchmarks.support.reporting import Bench, show
 from benchmarks.support.workload import quiet
 
@@ -67,49 +69,68 @@ def heavy_tails(bench):
     show(f"The right arm, in percent of {len(runs)} runs of four batches of 3,000", rows)
 
 
+def earners(batches, **options):
+    return {
+        "Thompson": top_two_strategy(coin=1, **options),
+        "RHO, earn=1": rho_strategy(batches=batches, earn=1, **options),
+        "REAL": real_strategy(batches=batches, **options),
+    }
+
+
+def winner_after(problem, strategy, seed):
+    """`estimate_winner` after a run of the problem's rates."""
+    client, rng = client_for(problem, strategy, seed), np.random.default_rng(seed)
+    world = problem.world(rng)
+    for number, size in enumerate(problem.batch_sizes):
+        means = world.next_batch().means[0]
+        batch = client.get_next_batch(pd.DataFrame({"unit_id": number * size + np.arange(size)}))
+        rate = means[pd.Index(problem.arms).get_indexer(batch[PARAMETER])]
+        client.attach_outcomes(batch.assign(**{OUTCOME: rng.random(size) < rate}))
+    return client.estimate_winner()
+
+
 def change(bench):
     worlds = {
-        "A and B swap": ([0.15, 0.1, 0.1], [0.1, 0.15, 0.1], 2000),
-        "the same, batches of 500": ([0.15, 0.1, 0.1], [0.1, 0.15, 0.1], 500),
-        "B rises past a steady A": ([0.15, 0.1, 0.1], [0.15, 0.2, 0.1], 2000),
+        "A and B swap": [0.1, 0.15, 0.1],
+        "B rises past a steady A": [0.15, 0.2, 0.1],
+        "nothing changes": [0.15, 0.1, 0.1],
     }
     rows, runs = {}, range(bench.count(24))
-    for name, (before, after, size) in worlds.items():
-        problem, row = rates([before] * 10 + [after] * 10, size), {}
-        strategies = {
-            "Thompson": top_two_strategy(coin=1),
-            "Thompson, linear": top_two_strategy(coin=1, model="linear"),
-            "RHO, earn=1": rho_strategy(batches=30, earn=1),
-        }
-        for label, strategy in strategies.items():
-            shares = [replicate(problem, strategy, run).shares["B"].iloc[-1] for run in runs]
-            row[label] = text(shares)
+    for name, after in worlds.items():
+        problem, row = rates([[0.15, 0.1, 0.1]] * 8 + [after] * 12, 2000), {}
+        for label, strategy in earners(20).items():
+            found = pd.DataFrame([winner_after(problem, strategy, run) for run in runs])
+            right, sure = found[PARAMETER] == "ABC"[np.argmax(after)], found["stands_out"]
+            row[label] = " / ".join(map(text, (right, right & sure, ~right & sure)))
         rows[name] = pd.Series(row)
-    show(f"B's share of the tenth batch after the change, in percent; {len(runs)} runs", rows)
+    show(
+        f"Winners that are right / right and stand out / wrong and stand out; {len(runs)} runs",
+        rows,
+    )
 
 
 def no_change(bench):
     season = 0.05 + 0.1 * np.sin(np.arange(25) / 5)[:, None]
     worlds = {
-        "a clear leader": rates([[0.15, 0.1, 0.1]] * 25, 2000),
-        "close arms": rates([[0.11, 0.1, 0.095, 0.09]] * 25, 2000),
-        "rare events": rates([[0.015, 0.01, 0.012, 0.008]] * 25, 2000),
-        "a season that all share": rates(season + np.array([0.15, 0.1, 0.12]), 2000),
-    }
-    kinds = {
-        "Thompson": lambda model: top_two_strategy(coin=1, model=model),
-        "RHO, earn=1": lambda model: rho_strategy(batches=25, earn=1, model=model),
+        "a clear leader": np.tile([0.15, 0.1, 0.1], (25, 1)),
+        "close arms": np.tile([0.11, 0.1, 0.095, 0.09], (25, 1)),
+        "rare events": np.tile([0.015, 0.01, 0.012, 0.008], (25, 1)),
+        "a season that all share": season + np.array([0.15, 0.1, 0.12]),
     }
     rows = {}
-    for name, problem in worlds.items():
-        row = {}
-        for label, strategy in kinds.items():
-            result = bench.compare(problem, {model: strategy(model) for model in MODELS}, 128)
-            regret = result.runs.groupby("strategy")["cumulative_regret"]
+    for name, means in worlds.items():
+        problem, row = rates(means, 2000), {}
+        for label in earners(25):
+            strategies = {model: earners(25, model=model)[label] for model in MODELS}
+            runs = bench.compare(problem, strategies, 128).runs
+            regret = runs.groupby("strategy")["cumulative_regret"]
             default, linear = (regret.get_group(model).to_numpy() for model in MODELS)
-            row[label] = text((default - linear) / linear.mean())
+            even = 2000 * (means.max(1) - means.mean(1)).sum()
+            row[label] = text((default - linear) / (even - linear.mean()), 1)
         rows[name] = pd.Series(row)
-    show(f"Percent added to cumulative regret in 25 batches; {bench.count(128)} runs", rows)
+    show(
+        f"Percent lost of the gain over an even split in 25 batches; {bench.count(128)} runs", rows
+    )
 
 
 if __name__ == "__main__":

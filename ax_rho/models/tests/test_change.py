@@ -1,5 +1,3 @@
-from dataclasses import fields
-
 import pytest
 import torch
 from scipy import stats
@@ -11,7 +9,7 @@ from ax_rho.models import statistics
 from ax_rho.models.default import fit_in_time
 from ax_rho.models.hierarchical import fit
 from ax_rho.models.paths import Law, Likelihood, Paths
-from ax_rho.models.statistics import Statistics, combine, in_periods, summarise
+from ax_rho.models.statistics import combine, in_periods, summarise
 from ax_rho.models.tests.reference import F64, dense_covariance, normal, seeded
 
 
@@ -121,7 +119,10 @@ def test_one_arms_fall_leaves_the_others_forecasts_tight():
 def test_the_forecast_covers_a_level_that_walks():
     """Each of 200 runs is covered with a chance of 0.9, so the share has an error of 0.021."""
     level = (0.2 * normal(seeded(1), 200, 9)).cumsum(-1)
-    runs = [sums_of([[x, x] for x in path[:8].tolist()], [[50, 50]] * 8, i) for i, path in enumerate(level)]
+    runs = [
+        sums_of([[x, x] for x in path[:8].tolist()], [[50, 50]] * 8, i)
+        for i, path in enumerate(level)
+    ]
     ahead = fit_in_time(stacked(runs)).ahead().posterior
     error = (ahead.mean[:, 0, 0] - level[:, 8]) / ahead.arm_covariance()[:, 0, 0, 0].sqrt()
     # The steps' size is estimated from 7 of them.

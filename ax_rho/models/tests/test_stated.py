@@ -41,7 +41,9 @@ def test_the_posterior_is_that_of_bayesian_regression(tmp_path):
     for position, arm in enumerate("ABC"):
         x = terms(rows.assign(arm=arm))
         np.testing.assert_allclose(belief.predict(design)[:, position], x @ mean, atol=1e-8)
-        np.testing.assert_allclose(belief.variance(design)[:, position], (x @ after * x).sum(1), 1e-6)
+        np.testing.assert_allclose(
+            belief.variance(design)[:, position], (x @ after * x).sum(1), 1e-6
+        )
 
 
 @pytest.mark.parametrize("strategy", [rho_strategy, top_two_strategy])
