@@ -73,6 +73,7 @@ def write_log(snapshot: Snapshot, path: str | os.PathLike[str]) -> None:
     ending = Path(path).suffix.lower()
     if ending not in (".csv", ".parquet"):
         raise InputError(f"{os.fspath(path)!r} must end in .csv or .parquet.")
+    tables: Iterator[pa.Table]
     if ending == ".csv":
         frames = (_inert(_with_text(frame, "biufM")) for frame in log_parts(snapshot))
         tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in frames)

@@ -356,8 +356,8 @@ def _require_other_rows(earlier: Batch, rows: LogRows, chosen: np.ndarray, label
 
 
 def _has_made_up_ids(part: BatchPart) -> bool:
-    first = part.units[UNIT_ID].iloc[0]
-    return isinstance(first, np.signedinteger) and first < 0 and -first % _IDS_IN_A_PART == 1
+    first = part.units[UNIT_ID].iloc[:1].tolist()[0]
+    return isinstance(first, int) and first < 0 and -first % _IDS_IN_A_PART == 1
 
 
 def _units(

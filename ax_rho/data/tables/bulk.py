@@ -119,7 +119,7 @@ def _usual_range(distinct: np.ndarray, count: np.ndarray) -> np.ndarray:
 
 def _blurred(values: np.ndarray, value: float) -> float:
     """The mean of the `FEWEST_PEOPLE` sorted values around one, or itself if so many share it."""
-    middle = (values.searchsorted(value) + values.searchsorted(value, "right")) // 2
+    middle = int(values.searchsorted(value) + values.searchsorted(value, "right")) // 2
     start = max(0, min(middle - FEWEST_PEOPLE // 2, len(values) - FEWEST_PEOPLE))
     return float(value + (values[start : start + FEWEST_PEOPLE] - value).mean())
 
