@@ -53,7 +53,6 @@ def person_effects(
     shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
     arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
 
-    @explaining_lack_of_memory(FEWER)
     def effects(frame: pd.DataFrame) -> pd.DataFrame:
         # Beside the arm's own columns, a row has its index, its id, the effect and its error.
         require_table(len(frame) * len(arms), arms.shape[1] + 4, FEWER)
@@ -73,7 +72,8 @@ def person_effects(
         size, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
         return rows.assign(effect=factor * size, sem=abs(factor) * sem)
 
-    return effects(outline) if table is None else table.lazily(effects)
+    with explaining_lack_of_memory(FEWER):
+        return effects(outline) if table is None else table.lazily(effects)
 
 
 def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:

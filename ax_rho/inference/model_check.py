@@ -14,9 +14,10 @@ from torch import Tensor
 from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.evidence import Evidence
 from ax_rho.data.visits import related_keys
+from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
 from ax_rho.inference.exposure import arm_structure
-from ax_rho.inference.scores import Scores, score_arms
+from ax_rho.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.inference.sums import stack_sums
 from ax_rho.inference.two_way import ratio
 from ax_rho.linalg import identity_like
@@ -68,12 +69,13 @@ def model_check(evidence: Evidence) -> Correction | None:
 
 
 def _checked(evidence: Evidence, fitted: LinearBelief, context: Tensor) -> Correction | None:
-    each_part, noise = _errors(evidence, fitted), fitted.posterior.noise_variance.cpu()
+    each_part = _errors(evidence, fitted)
     by_batch = sum_batches(each_part)[None]
     sums = stack_sums([by_batch[label] for label in sorted(by_batch)])
     # Units of low probability may not have been drawn, and yet an arm's mean lacks them.
     drawn = ratio(sums.weight.square(), sums.weight_square)
     units = drawn.minimum(ratio(sums.units.square(), sums.expected_square))
+    noise = _noise(sums, drawn)
     if len(related_keys(evidence.log)):
         noise = noise * _design_effect(each_part, noise)
     units = units * ((units > 0).sum(1, keepdim=True) > 1)  # An arm alone shows only the level.
@@ -94,6 +96,16 @@ def _checked(evidence: Evidence, fitted: LinearBelief, context: Tensor) -> Corre
     shift = torch.full_like(mean, float(found.shift.mean())).index_put((seen,), found.shift)
     doubt = torch.zeros_like(model).index_put(among, found.covariance)
     return Correction(shift, doubt, found.p_value)
+
+
+def _noise(sums: ScoreSums, drawn: Tensor) -> Tensor:
+    """(n_arms,) the errors' variance within batches, drawn a little toward that of all arms."""
+    spread = sums.weighted_square - ratio(sums.weighted_residual.square(), sums.weight)
+    squares = (ratio(spread, sums.weight) * drawn).sum(0).clamp(min=0)
+    freedom = (drawn - 1).clamp(min=0).sum(0)
+    overall = ratio(sums.weighted_square.sum(), sums.weight.sum())
+    pooled = (squares.sum() + overall) / (freedom.sum() + 1)
+    return (squares + NORMAL_UNITS * pooled) / (freedom + NORMAL_UNITS)
 
 
 def _over_batches(evidence: Evidence, means: Tensor, units: Tensor, noise: Tensor) -> Posterior:
