@@ -17,15 +17,17 @@ def people(number):
     return pd.DataFrame({"unit_id": np.arange(600) + 600 * number, "age": ages})
 
 
-def client_after_three_batches(email):
+def client_after_three_batches(email, objective="visit"):
     client, rng = ax_rho.BatchClient(random_seed=0), np.random.default_rng(0)
     client.configure_experiment(name="spring", parameters=[email])
     client.set_status_quo({"email": "none"})
-    client.configure_optimization(objective="visit")
+    client.configure_optimization(objective=objective)
     client.set_generation_strategy(ax_rho.rho_strategy(batches=5, features=["age"]))
     for number in range(3):
         batch = client.get_next_batch(people(number))
-        client.attach_outcomes(batch.assign(visit=rng.random(600) < batch["email"].map(RATES)))
+        rates = batch["email"].map(RATES).astype(float)
+        names = client.experiment.optimization_config.objective.metric_names
+        client.attach_outcomes(batch.assign(**{name: rng.random(600) < rates for name in names}))
     return client
 
 
@@ -40,5 +42,7 @@ def names_for_examples(request):
     names |= {"np": np, "pd": pd, "email": email, "people": people(0), "new_people": people(3)}
     if "client" in example.docstring:
         names["client"] = client_after_three_batches(email)
+    if "two_objectives." in example.docstring:
+        names["two_objectives"] = client_after_three_batches(email, "visit, -complaint")
     request.getfixturevalue("doctest_namespace").clear()
     request.getfixturevalue("doctest_namespace").update(names)

@@ -26,6 +26,7 @@ from ax_rho.analysis.person_effects import arm_model, person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report.page import render_report
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
+from ax_rho.analysis.tradeoff import tradeoff
 from ax_rho.analysis.winner import winner_row
 from ax_rho.ax_bridge import catalogue
 from ax_rho.ax_bridge import definitions as derived
@@ -92,7 +93,8 @@ class BatchClient(Client):
 
     It is Ax's `Client`, so Ax's verbs work too, and threads may share it. In the examples of its
     methods, `client` has run three batches of `people` over the e-mails "none" (the status quo),
-    "short" and "long", where "long" does best on the metric "visit".
+    "short" and "long", where "long" does best on the metric "visit". `two_objectives` is the same
+    run under the objective "visit, -complaint", and more visits come with more complaints.
 
     Args:
         storage_config: A SQLite or PostgreSQL database. A call then returns only once its change
@@ -876,9 +878,8 @@ class BatchClient(Client):
             UnsupportedError: If there is only one objective.
 
         Example:
-            >>> client.configure_optimization(objective="visit, spend")
-            >>> client.get_pareto_frontier()[0][0]
-            {'email': 'long'}
+            >>> [arm["email"] for arm, *_ in two_objectives.get_pareto_frontier()]
+            ['long', 'short', 'none']
         """
         if not use_model_predictions:
             raise UnsupportedError(RAW_MEANS)
@@ -984,6 +985,7 @@ class BatchClient(Client):
         tree_depth: int | None = None,
         trial_indices: Sequence[int] | None = None,
         level: float = 0.95,
+        weights: Mapping[str, float] | None = None,
     ) -> PolicyValue:
         """The objective under a policy, against the best single arm and the status quo.
 
@@ -995,6 +997,7 @@ class BatchClient(Client):
             tree_depth: Also score a decision tree of this depth that stands in for the policy.
             trial_indices: The batches to score; by default all.
             level: The share of intervals that hold.
+            weights: With several objectives, as in `recommend`.
 
         Returns:
             The table, and whether personalising helps.
@@ -1006,9 +1009,35 @@ class BatchClient(Client):
             >>> client.estimate_policy_value().helps
             False
         """
+        snapshot = self._snapshot().weighted(weights)
         return policy_value(
-            self._snapshot(), rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
+            snapshot, rule, tree_depth=tree_depth, trial_indices=trial_indices, level=level
         )
+
+    def estimate_tradeoff(
+        self, weights: Sequence[Mapping[str, float]] | None = None, *, level: float = 0.95
+    ) -> pd.DataFrame:
+        """With several objectives, what `recommend` would achieve in each as their weights vary.
+
+        Every policy is scored on people who had no part in choosing it.
+
+        Args:
+            weights: The weightings to score, each as `recommend` takes it. By default a spread.
+            level: The share of intervals that hold.
+
+        Returns:
+            A row for each weighting, and one for the status quo: each objective's `_weight`, its
+            mean with `_low` and `_high`, and whether the row is `on_frontier`.
+
+        Raises:
+            InputError: If it is too early, or there are no units to hold out.
+            UnsupportedError: If there is only one objective.
+
+        Example:
+            >>> two_objectives.estimate_tradeoff([{"visit": 1}])["visit"].round(1).tolist()
+            [0.6, 0.1]
+        """
+        return tradeoff(self._snapshot(), weights, level)
 
     def predict_effects(
         self,

@@ -175,8 +175,8 @@ def test_the_botorch_model_agrees_with_recommend():
 
 
 def test_what_is_not_handled_is_refused_by_name(strategy):
-    with pytest.raises(UnsupportedError, match=r"Scalarise .* constrain"):
-        new_client(strategy(), objective="y, z").get_next_batch(people(0))
+    with pytest.raises(UnsupportedError, match="must be a single metric"):
+        new_client(strategy(), objective="y + w, z").get_next_batch(people(0))
     with pytest.raises(InputError, match="featurs"):
         strategy(featurs=["x"])
 

@@ -65,13 +65,12 @@ class Reading:
 
 def objective_as_stated(snapshot: Snapshot) -> tuple[str, Target, float]:
     """The objective's name, its weights as reported, and +1 or -1 for which way is better."""
+    snapshot.goals.require_one()
     objective = snapshot.goals.objective
     if len(objective) == 1:
         ((name, weight),) = objective
         return name, target_of(name), float(np.sign(weight))
-    config = snapshot.experiment.optimization_config
-    assert config is not None
-    return config.objective.expression, objective, 1.0
+    return snapshot.goals.expression, objective, 1.0
 
 
 def effects_table(
@@ -133,11 +132,12 @@ def _banded(snapshot: Snapshot, name: str) -> str | Bands:
 
 def named_targets(snapshot: Snapshot, metrics: Sequence[str] | None = None) -> dict[str, Target]:
     """By default the objective, and then every metric that has unit outcomes."""
-    name, objective, _ = objective_as_stated(snapshot)
     observed = {metric: target_of(metric) for metric in reported_metrics(snapshot)}
     if not observed:
         raise NoOutcomes.in_(snapshot)
-    available = {name: objective} | observed
+    available = (
+        {} if snapshot.goals.several else dict([objective_as_stated(snapshot)[:2]])
+    ) | observed
     wanted = _names(metrics) or list(available)
     if unknown := [metric for metric in wanted if metric not in available]:
         raise InputError(f"{unknown[0]!r} has no unit outcomes; these have: {list(observed)}.")
@@ -242,7 +242,10 @@ def with_costs(
     """`table` with the totals had all the units it describes got the arm, and the cost of each."""
     if name == cost or costs is None or isinstance(snapshot.derived.get(name), Ratio):
         return table
-    objective, _, sign = objective_as_stated(snapshot)
+    goals = snapshot.goals
+    is_minimised = (goals.several or len(goals.objective) == 1) and dict(goals.objective).get(
+        name, 0
+    ) < 0
     gains, spent = table[DIFFERENCE].to_numpy().T, costs[DIFFERENCE].to_numpy().T
     if cost in snapshot.known_metrics:
         exact = np.where(
@@ -250,7 +253,7 @@ def with_costs(
         )
         spent = np.stack([exact] * 3)
     n_units = table[_N_DESCRIBED].to_numpy()
-    each = _cost_of_each(spent, -gains[[0, 2, 1]] if name == objective and sign < 0 else gains)
+    each = _cost_of_each(spent, -gains[[0, 2, 1]] if is_minimised else gains)
     columns = {
         **dict(zip(EXTRA, gains * n_units, strict=True)),
         "extra_cost": spent[0] * n_units,

@@ -78,6 +78,8 @@ def person_effects(
 
 def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
     """See `BatchClient.get_model`."""
+    if metric is None:
+        snapshot.goals.require_one()
     target = snapshot.goals.objective if metric is None else _observed(snapshot, metric)
     beliefs = person_means(snapshot, target), linear_belief(evidence_of(snapshot, target))
     return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)
@@ -92,7 +94,9 @@ def _observed(snapshot: Snapshot, metric: str) -> Target:
 
 def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:
     """What to fit, and the factor that turns it into the metric as the user named it."""
-    if metric is None or metric == objective_as_stated(snapshot)[0]:
+    if metric is None or (
+        not snapshot.goals.several and metric == objective_as_stated(snapshot)[0]
+    ):
         require_evidence(snapshot)
         return snapshot.goals.objective, snapshot.goals.reporting_sign
     if not evidence_of(snapshot, _observed(snapshot, metric)).exists:

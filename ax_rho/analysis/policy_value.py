@@ -14,6 +14,7 @@ from torch import Tensor
 from ax_rho.analysis.effects import (
     NoOutcomes,
     Reading,
+    cost_measure,
     measure_of,
     named_targets,
     objective_as_stated,
@@ -108,6 +109,9 @@ def policy_value(
     batches = [batch for batch in snapshot.batches if chosen is None or batch.index in chosen]
     targets = named_targets(snapshot)
     measures = {name: measure_of(snapshot, target) for name, target in targets.items()}
+    for name in filter(snapshot.experiment.metrics.__contains__, snapshot.known_metrics):
+        targets[name] = targets[objective]
+        measures[name] = cost_measure(snapshot, name, targets[objective])
     control = snapshot.arms.status_quo
     names = ["policy", "blind", *["control"] * (control is not None), *["tree"] * bool(tree_depth)]
     smallest = torch.full((len(names),), torch.inf, dtype=torch.float64)

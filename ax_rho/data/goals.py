@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 
@@ -29,7 +29,7 @@ def target_of(metric: str) -> Target:
 
 
 def _written(target: Target) -> str:
-    return " ".join(f"{'+' if sign > 0 else '-'} {name}" for name, sign in target).lstrip("+ ")
+    return " + ".join(f"{weight:g}*{name}" for name, weight in target).replace("+ -", "- ")
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Goals:
         objective: Larger is better. With `several`, their sum, which serves only to find the
             units that have them all.
         required: Metrics whose outcomes a batch waits for.
+        expression: The objective as it is written.
         several: The objectives, if there is more than one: each metric, with 1 or -1.
         thresholds: The least that is of interest in any of those.
     """
@@ -87,6 +88,7 @@ class Goals:
     objective: Target
     constraints: tuple[Constraint, ...]
     required: tuple[str, ...]
+    expression: str = ""
     several: Target = ()
     thresholds: tuple[Constraint, ...] = ()
 
@@ -102,7 +104,7 @@ class Goals:
                 f"configure_optimization one weighted sum, such as {_written(self.several)!r}."
             )
 
-    def weighted(self, weights: Mapping[str, float]) -> "Goals":
+    def weighted(self, weights: Mapping[str, float], known: Collection[str]) -> "Goals":
         """One objective, the weighted sum of the several. Their thresholds become constraints."""
         signs = dict(self.several)
         if not signs:
@@ -118,11 +120,10 @@ class Goals:
         objective = tuple(
             (n, sign * float(weights[n])) for n, sign in self.several if weights.get(n)
         )
-        if not objective:
-            raise InputError("At least one of the weights must be above 0.")
-        constraints = self.constraints + self.thresholds
-        return replace(
-            self, objective=objective, constraints=constraints, several=(), thresholds=()
+        if all(name in known for name, _ in objective):
+            raise InputError("Some metric that is learned must have a weight above 0.")
+        return Goals(
+            objective, self.constraints + self.thresholds, self.required, _written(objective)
         )
 
     @property
@@ -183,4 +184,6 @@ class Goals:
             raise InputError(f"total_budget needs a column {unpriced[0]!r} in the arms table.")
         if settings.control_share is not None and experiment.status_quo is None:
             raise InputError("control_share needs a status quo; call set_status_quo first.")
-        return cls(objective, tuple(bounds), required, several, thresholds)
+        return cls(
+            objective, tuple(bounds), required, config.objective.expression, several, thresholds
+        )

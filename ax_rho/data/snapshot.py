@@ -129,7 +129,9 @@ class Snapshot(Log):
 
     def weighted(self, weights: Mapping[str, float] | None) -> "Snapshot":
         """A view whose one objective is a weighted sum of the several, within their thresholds."""
-        return self if weights is None else replace(self, other_goals=self.goals.weighted(weights))
+        if weights is None:
+            return self
+        return replace(self, other_goals=self.goals.weighted(weights, self.known_metrics))
 
     @cached_property
     def log(self) -> Log:

@@ -1,7 +1,6 @@
 """Several objectives: their scales, the weightings that span them, and the arms on the frontier."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -81,7 +80,7 @@ def weighted_for_batch(snapshot: Snapshot) -> Snapshot:
         return snapshot
     turn = 0 if getattr(snapshot.allocator, "plans_frontier", False) else snapshot.batches_run()
     weights = spread_weights(snapshot, TURNS)[max(turn - 1, 0) % TURNS]
-    return replace(snapshot, other_goals=goals.weighted(weights))
+    return snapshot.weighted(weights)
 
 
 def frontier_arms(snapshot: Snapshot) -> list[int]:

@@ -10,6 +10,7 @@ from ax.generation_strategy.generation_strategy import GenerationStrategy
 
 from ax_rho.analysis.cards.card import ExperimentAnalysis
 from ax_rho.analysis.cards.findings import EffectsCard, ProbabilityBestCard
+from ax_rho.analysis.cards.frontiers import TradeoffCard
 from ax_rho.analysis.cards.opening import DecisionCard
 from ax_rho.analysis.cards.run import HealthChecks, LimitsCard, SharesCard
 from ax_rho.analysis.cards.targeting import (
@@ -39,6 +40,7 @@ __all__ = [
     "RespondersCard",
     "SegmentsCard",
     "SharesCard",
+    "TradeoffCard",
 ]
 
 IN_ORDER = (
@@ -52,6 +54,14 @@ IN_ORDER = (
     SharesCard,
     LimitsCard,
     LowRankCard,
+    HealthChecks,
+)
+FOR_SEVERAL_OBJECTIVES = (
+    DecisionCard,
+    TradeoffCard,
+    EffectsCard,
+    SharesCard,
+    LimitsCard,
     HealthChecks,
 )
 
@@ -76,7 +86,9 @@ def compute_cards(
 
 def _default_analyses(snapshot: Snapshot) -> list[Analysis]:
     """Those of our cards that apply, with Ax's overview where there are no units."""
-    experiment, cards = snapshot.experiment, (kind().reading(snapshot) for kind in IN_ORDER)
+    experiment = snapshot.experiment
+    kinds = FOR_SEVERAL_OBJECTIVES if experiment.is_moo_problem else IN_ORDER
+    cards = (kind().reading(snapshot) for kind in kinds)
     analyses: list[Analysis] = [c for c in cards if not c.validate_applicable_state(experiment)]
     if not snapshot.batches:
         # Ax's overview fails on an experiment with no data; ours says what is lacking.

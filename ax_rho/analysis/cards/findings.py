@@ -41,9 +41,12 @@ class EffectsCard(ExperimentAnalysis):
         return self._group("Effects", [self._metric(snapshot, str(n), rows) for n, rows in metrics])
 
     def _metric(self, snapshot: Snapshot, metric: str, table: pd.DataFrame) -> AnalysisCard:
-        objective, _, sign = objective_as_stated(snapshot)
+        several = dict(snapshot.goals.several)
+        objective, _, sign = (None, (), 1.0) if several else objective_as_stated(snapshot)
         if metric != objective:
-            sign = -1 if snapshot.experiment.metrics[metric].lower_is_better else 1
+            sign = several.get(
+                metric, -1 if snapshot.experiment.metrics[metric].lower_is_better else 1
+            )
         labels = dict(zip(snapshot.arms.names, arm_labels(snapshot), strict=True))
         rank, doses = (-sign * table["mean"]).where(table["ci_low"].notna()), _doses(snapshot)
         best = table["arm_name"][rank.sort_values().index[0]]

@@ -8,6 +8,7 @@ from ax.analysis.healthcheck.healthcheck_analysis import HealthcheckStatus
 from ax.core.analysis_card import AnalysisCardBase
 
 from ax_rho.analysis.cards.card import ExperimentAnalysis, scale_of
+from ax_rho.analysis.cards.frontiers import frontier_in_words
 from ax_rho.analysis.cards.run import broken_limit, has_limits, health_findings
 from ax_rho.analysis.cards.targeting import personalising, scored_policy
 from ax_rho.analysis.cards.worth import Line, Worth, has_ratio, is_gain, worth_of_arm, worth_of_mix
@@ -67,6 +68,8 @@ def _checks(snapshot: Snapshot, status: HealthcheckStatus) -> dict[str, str]:
 def _decision(snapshot: Snapshot) -> tuple[str, list[Line]]:
     if not evidence_of(snapshot, snapshot.goals.objective).exists:
         return "There is nothing to decide yet: no outcome counts so far.", []
+    if snapshot.goals.several:
+        return frontier_in_words(snapshot)
     winner = winner_of(snapshot)
     try:
         rollout = rollout_of(snapshot)

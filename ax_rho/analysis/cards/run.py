@@ -3,7 +3,10 @@
 import html
 import re
 
-from ax.analysis.healthcheck.healthcheck_analysis import create_healthcheck_analysis_card
+from ax.analysis.healthcheck.healthcheck_analysis import (
+    HealthcheckStatus,
+    create_healthcheck_analysis_card,
+)
 from ax.core.analysis_card import AnalysisCard, AnalysisCardBase
 
 from ax_rho.analysis import health
@@ -80,7 +83,14 @@ class LimitsCard(ExperimentAnalysis):
 
 @once
 def health_findings(snapshot: Snapshot) -> dict[str, health.Finding]:
-    return {title: check(snapshot) for title, check in health.CHECKS.items()}
+    """With several objectives, each check's worst finding on any of those that are learned."""
+    learned = [name for name, _ in snapshot.goals.several if name not in snapshot.known_metrics]
+    views = [snapshot.weighted({name: 1}) for name in learned] or [snapshot]
+
+    def gravity(finding: health.Finding) -> tuple[bool, bool]:
+        return finding.status == HealthcheckStatus.FAIL, finding.status == HealthcheckStatus.WARNING
+
+    return {title: max(map(check, views), key=gravity) for title, check in health.CHECKS.items()}
 
 
 class HealthChecks(ExperimentAnalysis):

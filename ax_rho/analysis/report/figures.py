@@ -226,6 +226,27 @@ def gain_figure(table: pd.DataFrame, x: Panel, y: Panel) -> go.Figure:
     return _figure(traces, xaxis=xaxis, yaxis=yaxis, legend={"traceorder": "reversed"})
 
 
+def tradeoff_figure(table: pd.DataFrame, panels: Sequence[Panel]) -> go.Figure:
+    """The second objective, and any third, against the first; grey where not `on_frontier`."""
+    across, *others = panels
+    points = {
+        "mode": "markers+text",
+        "text": table["policy"].where(table["policy"] == "status quo", ""),
+        "textposition": "top right",
+        "marker": {"color": [BLUE if on else GREY for on in table["on_frontier"]], "size": 9},
+        "name": "",
+    }
+    traces, axes = [], {}
+    for panel, suffix, domain in _side_by_side(others, 0.12):
+        for along, (value, low, high) in {"x": across.columns, "y": panel.columns}.items():
+            bars = {"array": table[high] - table[value], "arrayminus": table[value] - table[low]}
+            points |= {along: table[value], f"error_{along}": bars | {"color": GREY, "width": 0}}
+        traces.append(go.Scatter(points, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
+        axes[f"xaxis{suffix}"] = across.axis | {"domain": domain, "anchor": f"y{suffix}"}
+        axes[f"yaxis{suffix}"] = panel.axis | {"anchor": f"x{suffix}"}
+    return _figure(traces, showlegend=False, **axes)
+
+
 def limits_figure(table: pd.DataFrame) -> go.Figure:
     """For each `limit`, its `value` and `bound` by `trial_index`; rows not `within` are red."""
     panels = list(table.groupby("limit", sort=False))[:MAX_PANELS]

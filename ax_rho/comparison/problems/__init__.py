@@ -2,7 +2,6 @@
 
 from ax_rho.comparison.problems import datasets
 from ax_rho.comparison.problems.campaign import Campaign
-from ax_rho.comparison.problems.factorial import Factorial
 from ax_rho.comparison.problems.featureless import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.labelled import LabelledTable
 from ax_rho.comparison.problems.low_rank import LowRank
@@ -16,7 +15,6 @@ __all__ = [
     "Campaign",
     "DataExhaustedError",
     "DayOfWeek",
-    "Factorial",
     "FixedArms",
     "LabelledTable",
     "Limit",
