@@ -62,7 +62,7 @@ def test_the_frontier_and_each_weighting_keep_to_the_thresholds(strategy):
     assert set(picks(client, margin=1, churn=2)) == {"D"}
     # Margin alone would give F to all. The threshold on churn holds it to a part of a mix.
     for_margin = picks(client, margin=1)
-    assert for_margin.map(MARGIN).mean() >= 4 and for_margin.map(CHURN).mean() <= 6
+    assert for_margin.map(MARGIN).mean() > MARGIN["C"] and for_margin.map(CHURN).mean() <= 6
 
 
 @STRATEGIES
