@@ -53,7 +53,6 @@ def person_effects(
     shown = snapshot.arms.live & (torch.arange(len(snapshot.arms)) != base)
     arms = arm_columns(snapshot, ["effect", "sem"])[shown.numpy()]
 
-    @explaining_lack_of_memory(FEWER)
     def effects(frame: pd.DataFrame) -> pd.DataFrame:
         # Beside the arm's own columns, a row has its index, its id, the effect and its error.
         require_table(len(frame) * len(arms), arms.shape[1] + 4, FEWER)
@@ -73,11 +72,14 @@ def person_effects(
         size, sem = (x.cpu()[:, shown].flatten().numpy() for x in (effect, variance.sqrt()))
         return rows.assign(effect=factor * size, sem=abs(factor) * sem)
 
-    return effects(outline) if table is None else table.lazily(effects)
+    with explaining_lack_of_memory(FEWER):
+        return effects(outline) if table is None else table.lazily(effects)
 
 
 def arm_model(snapshot: Snapshot, metric: str | None) -> ArmModel:
     """See `BatchClient.get_model`."""
+    if metric is None:
+        snapshot.goals.require_one()
     target = snapshot.goals.objective if metric is None else _observed(snapshot, metric)
     beliefs = person_means(snapshot, target), linear_belief(evidence_of(snapshot, target))
     return ArmModel(*beliefs, snapshot.encoding, snapshot.arms.names)
@@ -92,7 +94,9 @@ def _observed(snapshot: Snapshot, metric: str) -> Target:
 
 def _target(snapshot: Snapshot, metric: str | None) -> tuple[Target, float]:
     """What to fit, and the factor that turns it into the metric as the user named it."""
-    if metric is None or metric == objective_as_stated(snapshot)[0]:
+    if metric is None or (
+        not snapshot.goals.several and metric == objective_as_stated(snapshot)[0]
+    ):
         require_evidence(snapshot)
         return snapshot.goals.objective, snapshot.goals.reporting_sign
     if not evidence_of(snapshot, _observed(snapshot, metric)).exists:
