@@ -13,6 +13,7 @@ from ax_rho.analysis.effects import DIFFERENCE, Reading, measure_of, objective_a
 from ax_rho.analysis.summaries import SHOWN_FEATURES, feature_bands
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.bands import Bands
+from ax_rho.data.batches import BatchPart
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.snapshot import Snapshot
@@ -69,7 +70,9 @@ def _suggestions(snapshot: Snapshot) -> Iterator[_Suggestion]:
     noise = torch.cat([noise, noise.mean()[None] / n_others]) + 1 / n_units[base]
     fitted = linear_belief(evidence_of(snapshot, snapshot.goals.objective))
     noise *= float(fitted.posterior.noise_variance.mean())
-    features = [bands for bands in feature_bands(snapshot) if len(bands.labels) > 1]
+    # A feature that was added on the way cannot be measured in the batches before.
+    stored = set.intersection(*snapshot.per_part("columns", _columns, outcomes=False))
+    features = [b for b in feature_bands(snapshot) if len(b.labels) > 1 and b.name in stored]
     for bands in features:
         group = torch.from_numpy(bands.split(people[bands.name])[0])
         size = torch.bincount(group).clamp_min(1)
@@ -81,6 +84,10 @@ def _suggestions(snapshot: Snapshot) -> Iterator[_Suggestion]:
         # Half of the risk of a false alarm goes to the pool, and half to the single arms.
         n_tries = len(features) * min(n_others, 2) * (1 if is_pool else n_others)
         yield _Suggestion(float(strength), bands, arms, n_tries)
+
+
+def _columns(part: BatchPart) -> set[str]:
+    return set(part.units)
 
 
 def _measured(snapshot: Snapshot, suggestion: _Suggestion) -> Iterator[tuple]:

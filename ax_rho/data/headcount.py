@@ -29,7 +29,9 @@ def sample_rows(log: Log, size: int) -> pd.DataFrame:
         return rows.set_axis(np.full(len(rows), part.slot[0]))
 
     found = log.per_part(("sample", size), sample, given=(one_in, salt), outcomes=False)
-    return pd.concat(found) if found else pd.DataFrame()
+    units = pd.concat(found) if found else pd.DataFrame()
+    # Batches from before an option was set lack its columns.
+    return units.dropna(subset=[name for name in log.rule_columns if name in units])
 
 
 def each_once(units: pd.DataFrame) -> pd.DataFrame:

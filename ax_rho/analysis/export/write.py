@@ -70,7 +70,9 @@ def _as_sql(snapshot: Snapshot, people: pd.DataFrame | None, depth: int) -> byte
     require_tree(snapshot, depth)
     grown_on = sample_people(snapshot) if people is None else _some_of(snapshot, people)
     if len(grown_on) == 0:
-        raise InputError("No unit has been enrolled to fit a tree to. Give people=.")
+        if snapshot.features:
+            raise InputError("No unit has been enrolled to grow a tree on. Give people=.")
+        grown_on = pd.DataFrame(index=[0])  # Everyone is alike.
     tree = tree_for(snapshot, _rule(snapshot, people).value_of, grown_on, depth)
 
     def scores(units: pd.DataFrame) -> Tensor:
@@ -95,11 +97,11 @@ def _rule(snapshot: Snapshot, people: pd.DataFrame | None) -> FinalPolicy:
 
 
 def _checked_on(snapshot: Snapshot, people: pd.DataFrame | None) -> pd.DataFrame:
-    """`people` as one batch, or units enrolled by theirs. Early batches may lack a column."""
+    """`people`, or else units enrolled, if any has the columns that the limits name."""
     if people is not None:
         return people
-    units, needed = sample_rows(snapshot, MOST_PRICED_UNITS), snapshot.rule_columns
-    return units.dropna(subset=needed) if set(needed) <= set(units) else units.iloc[:0]
+    units = sample_rows(snapshot, MOST_PRICED_UNITS)
+    return units if set(snapshot.rule_columns) <= set(units) else units.iloc[:0]
 
 
 def _require_whole_clusters(

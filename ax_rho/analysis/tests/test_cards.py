@@ -264,3 +264,18 @@ def test_a_relative_bound_follows_each_batchs_own_status_quo_also_in_a_log():
     assert card.df["within"].tolist() == [True, True, False]
     # The noise is learned from 6,000 outcomes, to about 1%, and widened a little for their skew.
     np.testing.assert_allclose(card.df["margin"], 2.326 * np.hypot(0.5, 0.4) / 1000**0.5, rtol=0.05)
+
+
+def test_a_feature_and_an_eligibility_column_may_be_added_on_the_way():
+    client = new_client(uniform_strategy(features=["age"]), status_quo="A")
+    run(client, 1, 400, y=by_arm())
+    client.set_generation_strategy(
+        uniform_strategy(features=["age", "region"], eligible={"C": "x"})
+    )
+    run(
+        client,
+        [1],
+        400,
+        y=lambda rows, rng: 5.0 * (rows["arm"] == "B") * (rows["region"] == "west"),
+    )
+    assert {"Who responds", "Who gets which arm"} <= cards_of(client).keys()
