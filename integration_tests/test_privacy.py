@@ -39,6 +39,7 @@ def panel():
             "region": rng.choice(["north", "south"], N_PEOPLE).astype(object),
         }
     )
+    people[["age", "bmi"]] += 0.0007  # Else a percentage in the report may equal one by chance.
     people.loc[0, "salary"] = 987654321012.25
     for label, rows in RARE.items():
         people.loc[rows, "region" if "island" in label else "employer"] = label
@@ -151,10 +152,21 @@ def test_another_models_summary_leads_back_to_nobody(tmp_path):
     assert n_read_back(centres, client, people) == 0
 
 
+def as_query(words):
+    """A group as the report writes it, for `DataFrame.query`."""
+    name, _, group = words.strip().replace(" = ", " ").partition(" ")
+    if name not in NUMBERS:
+        return "age > 0" if name == "everyone" else f"{name} == {group!r}"
+    ends = group.replace("over", ">").replace("up to", "<=").split(", ")
+    return " and ".join(f"{name} {end.replace(',', '')}" for end in ends)
+
+
 def test_every_group_that_is_shown_has_ten_people(exported):
     client, people, *_ = exported
     cards = {c.title: c.df for g in client.compute_analyses(display=False) for c in g.flatten()}
-    assert {"Who responds", "Who gets which arm", "A simple rule"} <= cards.keys()
+    for title, column in [("Who responds", "group"), ("Who gets which arm", "segment")]:
+        names = cards[title].get("feature", "") + " " + cards[title][column]
+        assert min(len(people.query(as_query(words))) for words in names) >= 10
     deep = client.estimate_policy_value(tree_depth=6).tree
     assert (deep["share"] * len(people)).round().min() >= 10
 

@@ -18,7 +18,7 @@ from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import Target
 from ax_rho.data.headcount import sample_people
 from ax_rho.data.log import once
-from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.bounds import guardrails_of
 from ax_rho.decision.decision import decide
@@ -106,14 +106,6 @@ def _delivered(snapshot: Snapshot, batch: Batch, target: Target, arm: int) -> tu
 
 
 @once
-def recommended_sample(snapshot: Snapshot) -> tuple[pd.DataFrame, People, Tensor]:
-    """A sample of the units enrolled, the same as tensors, and the arm recommended to each."""
-    units = sample_people(snapshot)
-    people = PeopleReader.of(snapshot).read(units)
-    return units, people, decide(snapshot).choose(people)
-
-
-@once
 def feature_bands(snapshot: Snapshot) -> list[Bands]:
     """Each feature's groups, of ten people or more."""
     people = sample_people(snapshot)
@@ -125,8 +117,8 @@ def segments_table(snapshot: Snapshot) -> pd.DataFrame:
 
     Segments are groups by the few features that say most about the recommendation, if any do.
     """
-    people, _, arms = recommended_sample(snapshot)
-    chosen, n_arms = arms.cpu().numpy(), len(snapshot.arms)
+    people, n_arms = sample_people(snapshot), len(snapshot.arms)
+    chosen = decide(snapshot).choose(PeopleReader.of(snapshot).read(people)).cpu().numpy()
 
     def counted(bands: Bands) -> pd.DataFrame:
         codes, labels = bands.split(people[bands.name])

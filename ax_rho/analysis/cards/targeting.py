@@ -25,7 +25,7 @@ from ax_rho.analysis.report import figures
 from ax_rho.analysis.report.figures import Panel
 from ax_rho.analysis.report.formats import Look, quoted
 from ax_rho.analysis.responders import TOGETHER, reference_arm, responders_table
-from ax_rho.analysis.summaries import EVERYONE, segments_table
+from ax_rho.analysis.summaries import segments_table
 from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.holdout import steps_of
 from ax_rho.data.log import once
@@ -35,7 +35,6 @@ from ax_rho.models.fitting import model_of
 from ax_rho.models.low_rank.model import LowRankModel
 
 TREE_DEPTH = 2
-MOST_NAMED = 4
 # A gain within this share of the width of the mean's own interval is not worth a figure.
 NEGLIGIBLE = 0.05
 OVER_BEST_ARM = with_ends("over_best_arm")
@@ -70,18 +69,6 @@ def personalising(snapshot: Snapshot) -> str:
         verdict = "It pays" if value.helps else "It does not pay"
     size, metric = scale_of(snapshot).difference(*gain), snapshot.shown(row["metric_name"])
     return f"{verdict}. Against the {rival}, it changes {metric} by {size}."
-
-
-def recommended_mix(snapshot: Snapshot) -> str:
-    """The shares in which `recommend` gives the arms to people like those enrolled."""
-    table = segments_table(snapshot)
-    shares = table[table["segment"] == EVERYONE].sort_values("share", ascending=False)
-    if len(shares) == 1:
-        return f"{quoted(shares['arm'].iloc[0])} to everyone"
-    named = shares[shares["share"] >= 0.01].head(MOST_NAMED)
-    words = [f"{quoted(row.arm)} to {row.share:.0%}" for row in named.itertuples()]
-    words += ["other arms to the rest"] if named["share"].sum() < 0.99 else []
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 class PolicyValueCard(ExperimentAnalysis):
@@ -128,15 +115,11 @@ class SegmentsCard(ExperimentAnalysis):
             table = segments_table(snapshot)
         except InfeasibleLimits:
             return self._card(title, "No choice of arms is known to keep the limits.")
-        finding, value = (
-            f"The model would give {recommended_mix(snapshot)}.",
-            scored_policy(snapshot),
-        )
+        finding, value = "No one feature sways the choice much.", scored_policy(snapshot)
         if value is None or not value.helps:
             finding = "No group of people is shown to need an arm of its own."
         elif table["segment"].nunique() > 1:
-            finding += " These features sway its choice most."
-            figure = figures.segments_figure(table)
+            finding, figure = "These features sway the choice most.", figures.segments_figure(table)
         return self._card(title, finding, table, figure, Look(["share"]))
 
 
