@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONTRACT := integration_tests/test_contract.py integration_tests/test_features.py \
-	integration_tests/test_export.py integration_tests/storage/test_formats.py ax_rho/tables
+	integration_tests/test_export.py integration_tests/storage/test_formats.py ax_rho/data/tables
 
 .PHONY: install demo docs test test-oldest lint
 install: .venv/installed
@@ -24,7 +24,7 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 # The contract tests on the oldest releases that pyproject.toml allows. Torch's is a download of
-# 3 GB, so it is tried only by `make test-oldest OLDEST_TORCH=2.4.1`.
+# 3 GB, so it is tried only by `make test-oldest OLDEST_TORCH=2.9.0`, the oldest that writes ONNX.
 OLDEST_TORCH ?= 2.13.0
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest

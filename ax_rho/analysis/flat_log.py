@@ -89,7 +89,8 @@ def _with_text(frame: pd.DataFrame, kinds: str, others: Collection[str] = ()) ->
     """With every column as text, but those of NumPy's `kinds` and the `others`."""
     # Arrow's dates are left alone, since pandas' own types would make times of them.
     columns = {str(n): c if c.dtype.kind == "M" else ordinary(c) for n, c in frame.items()}
-    text = {n: as_strings(c) for n, c in columns.items() if c.dtype.kind not in kinds}
+    rest = {n: c for n, c in columns.items() if not isinstance(c.dtype, pd.StringDtype)}
+    text = {n: as_strings(c) for n, c in rest.items() if c.dtype.kind not in kinds}
     return pd.DataFrame(columns | {name: text[name] for name in text if name not in others})
 
 
