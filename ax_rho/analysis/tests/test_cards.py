@@ -146,7 +146,10 @@ def test_an_older_population_and_starved_arms_give_warnings():
     client.get_next_batch(people(3).eval("age = age + 10"))
     cards = cards_of(client, [HealthChecks()])
     assert "In trial 3, age moved by +" in cards["Population drift"].subtitle
-    assert cards["Tiny propensities"].subtitle.startswith("2 of 3 arms")
+    # A dropped arm is tried again now and then, so count those that most units could hardly get.
+    logged = pd.concat([client.get_probabilities(trial).iloc[:, -3:] for trial in range(4)])
+    n_starved = ((logged < 0.01 / 3).mean() > 0.5).sum()
+    assert cards["Tiny propensities"].subtitle.startswith(f"{n_starved} of 3 arms")
 
 
 def test_who_responds_names_the_feature_and_measures_its_groups():
@@ -264,3 +267,18 @@ def test_a_relative_bound_follows_each_batchs_own_status_quo_also_in_a_log():
     assert card.df["within"].tolist() == [True, True, False]
     # The noise is learned from 6,000 outcomes, to about 1%, and widened a little for their skew.
     np.testing.assert_allclose(card.df["margin"], 2.326 * np.hypot(0.5, 0.4) / 1000**0.5, rtol=0.05)
+
+
+def test_a_feature_and_an_eligibility_column_may_be_added_on_the_way():
+    client = new_client(uniform_strategy(features=["age"]), status_quo="A")
+    run(client, 1, 400, y=by_arm())
+    client.set_generation_strategy(
+        uniform_strategy(features=["age", "region"], eligible={"C": "x"})
+    )
+    run(
+        client,
+        [1],
+        400,
+        y=lambda rows, rng: 5.0 * (rows["arm"] == "B") * (rows["region"] == "west"),
+    )
+    assert {"Who responds", "Who gets which arm"} <= cards_of(client).keys()
