@@ -73,15 +73,6 @@ class Within:
         return all(most <= 0 for _, most in self.standing(chosen).values())
 
 
-def standing(snapshot: Snapshot, people: People, probabilities: Tensor) -> Standing:
-    """Of a choice that treats people alike. A constraint is kept if its most is 0 or less."""
-    guardrails = guardrails_of(snapshot)
-    limits = replace(
-        limits_on(snapshot, people, budgets_of(snapshot, people)), guardrails=guardrails
-    )
-    return Within(limits, probabilities, probabilities, guardrails).standing()
-
-
 def best_within(
     snapshot: Snapshot,
     people: People,

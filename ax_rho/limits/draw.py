@@ -307,8 +307,53 @@ def _round_counts(
     """
     cumulative = probabilities.cumsum(-1)
     edges = (cumulative / cumulative[:, -1:] * 2.0**PROBABILITY_BITS).round().long().numpy()
-    digits, strata = np.diff(edges, prepend=0), stratum.numpy()
-    for _ in range(PROBABILITY_BITS):
+    digits, strata, n_low = np.diff(edges, prepend=0), stratum.numpy(), 0
+    if not hard:
+        n_low, fine = _coarsen(digits, strata, generator)
+        rounded = _halved(digits[fine], strata[fine], (), n_low, generator)
+        digits >>= n_low
+        digits[fine] = rounded
+    digits = _halved(digits, strata, hard, PROBABILITY_BITS - n_low, generator)
+    return torch.from_numpy(digits.argmax(-1))
+
+
+def _coarsen(
+    digits: np.ndarray, strata: np.ndarray, generator: torch.Generator
+) -> tuple[int, np.ndarray]:
+    """Clear most rows' low digits at one stroke, with no change to any mean or any total.
+
+    The sums over all earlier rows of a stratum and all earlier arms are rounded, with a random
+    shift. An entry is a double difference of those, so it moves by under two steps, and must be at
+    least that large. A stratum's last row takes up what is left over.
+
+    Returns:
+        How many digits were cleared, and the rows that still have them.
+    """
+    least = digits[:, digits.any(0)].min(1)
+    n_low = max(int(np.median(least) / 4).bit_length() - 1, 0)
+    rows = np.flatnonzero(least >= 2 << n_low)
+    fine = np.ones(len(digits), bool)
+    if len(rows):
+        is_first = np.diff(strata[rows], prepend=-1) != 0
+        sums, place = digits[rows].cumsum(1).cumsum(0), is_first.cumsum() - 1
+        before = np.concatenate([0 * sums[:1], sums])[is_first.nonzero()[0]]
+        shift = torch.randint(1 << n_low, (len(before), 1), generator=generator).numpy()[place]
+        left = (sums - before[place] + shift) % (1 << n_low)
+        fine[rows] = is_last = np.roll(is_first, -1)
+        moved = (shift - left) * ~is_last[:, None]
+        digits[rows] += np.diff(np.diff(moved, axis=0, prepend=0), prepend=0)
+    return n_low, fine
+
+
+def _halved(
+    digits: np.ndarray,
+    strata: np.ndarray,
+    hard: Sequence[Tensor],
+    times: int,
+    generator: torch.Generator,
+) -> np.ndarray:
+    """`digits` with so many of their last binary places rounded away, one at a time."""
+    for _ in range(times):
         unit, arm = np.nonzero(digits & 1)  # Rows sum to even, so entries 2k and 2k+1 share one.
         by_arm = np.argsort(arm.astype(np.int16), kind="stable")
         pairs, odd = _paired(by_arm, arm * (strata[-1] + 1) + strata[unit])
@@ -327,7 +372,7 @@ def _round_counts(
             coins = torch.rand(n_halves, generator=generator) < chance
         digits[unit, arm] += np.where(coins.numpy()[chain], sign, -sign)
         digits >>= 1
-    return torch.from_numpy(digits.argmax(-1))
+    return digits
 
 
 def _paired(entries: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -36,7 +36,7 @@ Score = Callable[[People, Collection[str]], Tensor]
 SCORE_RANGE = 15.0
 # The search for the least surcharge under which a plan passes its own check tries this many, and
 # is content to leave this part of what the check adds unused.
-MOST_CHECKS, NEAR_ENOUGH = 6, 0.15
+MOST_CHECKS, NEAR_ENOUGH = 6, 0.3
 
 
 @dataclass(frozen=True)
@@ -280,11 +280,9 @@ class Limits:
                 probabilities, scale = feasible.try_project(scores), 1.0
             else:
                 probabilities, scale = feasible.maximise(scores, sharpness)
-            return (
-                None
-                if probabilities is None
-                else Solution(self, feasible, probabilities, scale, score)
-            )
+            if probabilities is None:
+                return None
+            return Solution(self, feasible, probabilities, scale, score)
 
         if (first := attempt(self.bounds)) is None or first.is_shown_to_break():
             return None
