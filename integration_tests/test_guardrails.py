@@ -358,3 +358,21 @@ def test_a_bound_is_as_tight_as_a_plain_test_and_breaks_as_seldom():
         shares.append(client.recommend(people(9, 2000))["arm"].eq("B").mean())
     # One run's share has an sd of 1.8%. Three of 40 pass the bound less than once in 100 times.
     assert np.mean(shares) == pytest.approx(0.249, abs=0.01) and sum(np.array(shares) > 0.3) < 3
+
+
+def test_a_harm_that_curves_with_a_feature_is_bounded_for_whole_clusters():
+    def true_mean(rows):
+        return 10 - 3.0 * (rows["arm"] == "B") * (abs(rows["age"] - 40) > 10)
+
+    def households(number):
+        return people(number, 3000).assign(home=lambda rows: rows["unit_id"] // 6)
+
+    strategy = uniform_strategy(features=["age"], cluster="home", protect=False)
+    client, rng = (
+        new_client(strategy, "AB", constraints=RELATIVE, status_quo="A"),
+        np.random.default_rng(0),
+    )
+    rows = (units := households(0)).assign(arm=client.get_next_batch(units)["arm"])
+    outcomes = {"y": rng.normal(rows["arm"] == "B"), "z": rng.normal(true_mean(rows), 0.5)}
+    client.attach_outcomes(rows[["unit_id"]].assign(**outcomes))
+    assert 9.5 <= true_mean(advised(client, households(9))).mean() < 9.7

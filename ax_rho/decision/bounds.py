@@ -15,16 +15,22 @@ from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.derived import Ratio
 from ax_rho.data.waiting import as_arrived
-from ax_rho.inference.exposure import Cells, arm_forecast, arm_structure, exposure_of
+from ax_rho.inference.exposure import Cells, Exposure, exposure_of
+from ax_rho.inference.forecast import arm_forecast, arm_structure
+from ax_rho.inference.plan_check import Check
+from ax_rho.inference.two_way import ratio
 from ax_rho.limits.budgets import Budget, constraint_budgets
-from ax_rho.limits.guardrails import Check, Guardrail
-from ax_rho.limits.shares import Causes, Floor
+from ax_rho.limits.guardrails import Guardrail
+from ax_rho.limits.shares import Causes, Floor, linear_in
 from ax_rho.limits.solver import Limits
 from ax_rho.linalg import on_device
-from ax_rho.models.belief import LinearBelief
+from ax_rho.models.belief import Basis, LinearBelief
 from ax_rho.models.fitting import linear_belief, target_context
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.posterior import Posterior
+
+# A guardrail's `basis` and `slopes`, and what the target population adds to the logged one's means.
+_Steering = tuple[Basis | None, Tensor | None, Posterior | None]
 
 
 def budgets_of(snapshot: Snapshot, people: People) -> list[Budget]:
@@ -101,42 +107,61 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
         return _unproven(log, constraint, torch.zeros(len(log.arms), dtype=torch.float64))
     cells, sample, structure = exposure.cells, exposure.sample, arm_structure(evidence)
     guardrail = _unproven(log, constraint, (cells.units * cells.mean).sum(0))
-    belief, units, risk = linear_belief(evidence), cells.units.sum(0), 1 - log.settings.confidence
+    units, risk = cells.units.sum(0), 1 - log.settings.confidence
 
-    def fit() -> tuple[LinearBelief, Tensor, Tensor | None, Tensor]:
-        noise, residual = cells.noise(guardrail.harmful, risk), None
-        context = exposure.context.to(belief.posterior.mean)
+    def fit() -> tuple[LinearBelief, Tensor, Check | None, _Steering]:
+        noise, steering = cells.noise(guardrail.harmful, risk), _steering(evidence, exposure)
+        check, (basis, slopes, _) = None, steering
         if sample is not None:
-            noise = noise * sample.design_effect(residual := sample.residuals(belief))
-            context = belief.context(context, sample.people.design, 1 / sample.chance)
-        elif belief.basis is not None:
-            context = target_context(log, belief)
-        return arm_forecast(cells, noise, structure, risk), noise, residual, context
+            design = sample.people.design
+            left = sample.residuals(None if slopes is None else linear_in(basis, slopes, design))
+            noise = noise * sample.design_effect(left)
+            check = None if sample.people.alike else Check(sample, left, ratio(noise, units))
+        return arm_forecast(cells, noise, structure, risk), noise, check, steering
 
-    given = guardrail.harmful.tolist()
-    forecast, noise, residual, context = evidence.kept(("forecast", constraint), fit, given=given)
-    means, slopes = forecast.ahead(ahead).posterior, None
-    if log.encoding.width > 1:
-        if stated_target(log) is not None:  # The model carries the means over to those people.
-            logged, context = context, target_context(log, belief)
-            means = _sum_of(means, belief.posterior.at(context - logged))
-        slopes = belief.posterior.mean.clone()
-        slopes[:, 0] -= belief.posterior.mean @ context
-        slopes = guardrail.net(slopes)
-    unknown = (units == 0) & (structure == Structure())
-    guardrail = replace(guardrail.given(means, noise, unknown), belief=belief, slopes=slopes)
+    found = evidence.kept(("forecast", constraint), fit, given=guardrail.harmful.tolist())
+    forecast, noise, check, (basis, slopes, to_target) = found
+    means = forecast.ahead(ahead).posterior
+    means = means if to_target is None else _sum_of(means, to_target)
+    guardrail = guardrail.given(means, noise, (units == 0) & (structure == Structure()))
+    if slopes is not None:
+        guardrail = replace(guardrail, slopes=guardrail.net(slopes), basis=basis)
     if ahead:  # A harm that has been growing is expected to go on growing.
-        guardrail = replace(
-            guardrail, feared=cells.worsening(guardrail.sign, noise, log.arms.status_quo)
-        )
+        growth = cells.worsening(guardrail.sign, noise, log.arms.status_quo)
+        guardrail = replace(guardrail, feared=growth)
     if isinstance(metric := log.derived.get(constraint.target[0][0]), Ratio) and metric.sizes:
         # An error in the status quo's ratio weighs on each arm by that arm's own denominator.
         shared = guardrail.shared.clone()
         shared[:, -1] *= shared.new_tensor(metric.sizes) if guardrail.ratio else 1
         guardrail = replace(guardrail, shared=shared)
-    if sample is None or residual is None or sample.people.alike:
-        return guardrail
-    return replace(guardrail, log=Check(sample, residual, units))
+    return replace(guardrail, log=check)
+
+
+def _steering(evidence: Evidence, exposure: Exposure) -> _Steering:
+    """The outcome model's departures from the arms' means, and its way to any stated target."""
+    log, sample = evidence.log, exposure.sample
+    if log.encoding.width == 1:
+        return None, None, None
+    belief, to_target = linear_belief(evidence), None
+    basis, slopes, context = (
+        belief.basis,
+        belief.posterior.mean.clone(),
+        target_context(log, belief),
+    )
+    if sample is not None:
+        logged = belief.context(exposure.context, sample.people.design, 1 / sample.chance)
+        if stated_target(log) is None:
+            context = logged
+        else:
+            to_target = belief.posterior.at(context - logged)
+        if log.cluster is not None and basis is not None:
+            # A cluster is a row of mean features, and a curve at the mean is not the curve's mean.
+            design = sample.people.design.cpu()
+            curves = linear_in(basis, slopes, sample.people.design).cpu()
+            straight = torch.linalg.lstsq(design, curves, driver="gelsd").solution.T
+            basis, slopes, context = None, straight.to(slopes), context[: design.shape[1]]
+    slopes[:, 0] -= slopes @ context
+    return basis, slopes, to_target
 
 
 def _sum_of(first: Posterior, second: Posterior) -> Posterior:

@@ -5,12 +5,12 @@ how they depend on people.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special, stats
+from scipy import stats
 from torch import Tensor
 
 from ax_rho.data.batches import Batch
@@ -18,23 +18,17 @@ from ax_rho.data.blocks import LoggedUnits, map_blocks
 from ax_rho.data.carry_over import carries_over
 from ax_rho.data.evidence import Evidence
 from ax_rho.data.observations import PAST, UnitRows
-from ax_rho.data.people import People, PeopleReader
+from ax_rho.data.people import PeopleReader
 from ax_rho.data.population import enrolled_context
 from ax_rho.data.tables.ids import mix
 from ax_rho.inference.adjustment import RegressionSums, shared_slopes, sum_regression
 from ax_rho.inference.cells import NORMAL_UNITS
+from ax_rho.inference.plan_check import LoggedSample
 from ax_rho.inference.two_way import ratio
-from ax_rho.models.belief import LinearBelief
-from ax_rho.models.default import fit_in_time
-from ax_rho.models.fitting import known_coefficients, linear_belief, structure_of
-from ax_rho.models.hierarchical import Structure
-from ax_rho.models.statistics import combine, summarise
-from ax_rho.models.structure import kernel_structure
+from ax_rho.models.fitting import known_coefficients, linear_belief
 
 # A plan that tells people apart is checked on about this many logged units at most.
 CHECKED_UNITS = 30_000
-# That a guardrail's metric moves at all between batches, before the data are seen.
-CHANCE_OF_DRIFT = 0.3
 
 
 @dataclass(frozen=True)
@@ -104,45 +98,6 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class LoggedSample:
-    """Logged units that stand for all, on which a plan can be tried. Tensors are (n_units,).
-
-    Attributes:
-        people: The units.
-        draw: From 0: equal for the units of a cluster that was drawn together.
-        person: The same across batches.
-        cell: Its batch's position times the number of arms, plus its arm.
-        outcome: Net of any level that depends on which arms were open.
-        weight: Its part in its arm's mean over all batches, had every unit been kept.
-        chance: With which it was kept.
-    """
-
-    people: People
-    draw: Tensor
-    person: Tensor
-    cell: Tensor
-    outcome: Tensor
-    weight: Tensor
-    chance: Tensor
-
-    def residuals(self, belief: LinearBelief) -> Tensor:
-        """Outcomes less the model's, about the weighted mean of their cell."""
-        arm = self.cell % self.people.allowed.shape[-1]
-        predicted = replace(belief, bounds=None).predict(self.people.design).cpu()
-        left, weight = self.outcome - predicted.gather(1, arm[:, None])[:, 0], self.weight
-        weight = weight / self.chance
-        means = ratio(self.cell.bincount(weight * left), self.cell.bincount(weight))
-        return left - means[self.cell]
-
-    def design_effect(self, residual: Tensor) -> float:
-        """How many times people who return to the same arm multiply the variance of its mean."""
-        part, n_arms = self.weight * residual, self.people.allowed.shape[-1]
-        pair = (self.person * n_arms + self.cell % n_arms).unique(return_inverse=True)[1]
-        together, apart = (group.bincount(part).square().sum() for group in (pair, self.draw))
-        return max(float(ratio(together, apart)), 1.0)
-
-
-@dataclass(frozen=True)
 class Exposure:
     """A metric as the randomisation shows it.
 
@@ -176,53 +131,6 @@ def exposure_of(evidence: Evidence) -> Exposure | None:
         return Exposure(cells, context, _sample(evidence, read, cells))
 
     return evidence.kept(("exposure", evidence.target), read)
-
-
-def arm_structure(evidence: Evidence) -> Structure:
-    """What arms have in common. A user's formula is a model of people too, and is not used."""
-    log = evidence.log
-    if log.settings.formula is None:
-        return structure_of(log)
-    return kernel_structure(log.arms, log.known_metrics)
-
-
-def arm_forecast(cells: Cells, noise: Tensor, structure: Structure, risk: float) -> LinearBelief:
-    """The arms' means and their drift, from the default model with nothing but arms in it.
-
-    Arms lend each other strength, but a few of them say little of how much arms differ. So that
-    spread is taken at the top of its confidence interval: three arms are then judged each by
-    itself, as in an A/B test, and sixty by their pooled evidence.
-
-    Args:
-        cells: The evidence.
-        noise: (n_arms,) the variance of one unit's outcome.
-        structure: From `arm_structure`.
-        risk: One less the confidence.
-    """
-    tried = cells.units.sum(0) > 0
-    typical, freedom = noise[tried].mean(), max(int(tried.sum()) - 1, 1)
-    sums = []
-    for mean, units in zip(cells.mean, cells.units * typical / noise, strict=True):
-        arm = units.nonzero()[:, 0]
-        ones = mean.new_ones(len(arm))
-        sums.append(summarise(ones[:, None], arm, mean[arm], len(mean), units[arm], typical * ones))
-    widened = replace(structure, widening=freedom / stats.chi2.ppf(risk, freedom))
-    return _with_shown_drift(fit_in_time(combine(sums), structure=widened), len(sums), risk)
-
-
-def _with_shown_drift(fitted: LinearBelief, n_batches: int, risk: float) -> LinearBelief:
-    """The model always allows for some drift. A bound counts it by the chance that there is any."""
-    if (drift := fitted.drift) is None:
-        return fitted
-    evidence = drift.any_evidence.maximum(drift.effect_evidence)
-    shown = float((evidence + special.logit(CHANCE_OF_DRIFT)).sigmoid())
-    # A few batches say little of how large the next move is, so its tails are Student's.
-    z = max(stats.norm.isf(risk), 1.0)
-    moves = drift.scaled(shown * stats.t.isf(stats.norm.sf(z), n_batches) / z)
-    level = {"level_shift": shown * drift.level_shift, "level_doubt": shown * drift.level_doubt}
-    variance = fitted.posterior.own.square().sum(-1, keepdim=True)
-    own = (variance - (1 - shown) * drift.effect_doubt[:, None, None]).clamp_min(0).sqrt()
-    return LinearBelief(replace(fitted.posterior, own=own), drift=replace(moves, **level))
 
 
 @dataclass(frozen=True)

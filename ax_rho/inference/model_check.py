@@ -16,7 +16,7 @@ from ax_rho.data.evidence import Evidence
 from ax_rho.data.visits import related_keys
 from ax_rho.inference.cells import NORMAL_UNITS
 from ax_rho.inference.estimator import estimate_in_parts, sum_batches
-from ax_rho.inference.exposure import arm_structure
+from ax_rho.inference.forecast import arm_structure
 from ax_rho.inference.scores import Scores, ScoreSums, score_arms
 from ax_rho.inference.sums import stack_sums
 from ax_rho.inference.two_way import ratio

@@ -1,7 +1,7 @@
 """Guardrails: constraints on learned metrics, which hold with a stated probability."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,20 +9,13 @@ from torch import Tensor
 
 from ax_rho.data.goals import Constraint, Target
 from ax_rho.data.people import People
-from ax_rho.inference.exposure import Cells, LoggedSample
+from ax_rho.inference.exposure import Cells
+from ax_rho.inference.plan_check import TRACE, Check, Rule
 from ax_rho.inference.two_way import ratio
 from ax_rho.limits.projection import CUT_MARGIN, InfeasibleLimits, MeanLimit
-from ax_rho.linalg import by_row_blocks
-from ax_rho.models.belief import LinearBelief
+from ax_rho.limits.shares import linear_in
+from ax_rho.models.belief import Basis
 from ax_rho.models.posterior import Posterior
-
-# Any people's probabilities, (n_people, n_arms), under a plan.
-Rule = Callable[[People], Tensor]
-
-# Added to every probability, so that an arm that no logged unit would get is judged on them all.
-TRACE = 1e-3
-# Keeps a column that hardly varied in the log from giving a few units all the weight.
-RIDGE = 0.02
 
 
 @dataclass(frozen=True)
@@ -48,8 +41,8 @@ class Guardrail:
         vouches: False without evidence that counts. Only its lower end can then be trusted.
         noise: (n_arms,) the variance of one unit's outcome.
         means: The arms' means of the metric, which `expected`, `own` and `shared` restate.
-        belief: The outcome model's.
-        slopes: (n_arms, n_columns) `by_person` on the belief's basis, if people have features.
+        slopes: (n_arms, n_columns) that give `by_person`, if people have features.
+        basis: Of those columns; None if they are the design's own.
         log: What `check` reads. Without it, this value holds no rows.
         feared: (n_arms,) more harm, of which there has been bad news but no proof.
         surcharge: (n_arms,) what `check` has found for the plan at hand.
@@ -70,9 +63,9 @@ class Guardrail:
     baseline: int | None = None
     noise: Tensor | None = None
     means: Posterior | None = None
-    belief: LinearBelief | None = None
     slopes: Tensor | None = None
-    log: "Check | None" = None
+    basis: Basis | None = None
+    log: Check | None = None
     feared: Tensor | float = 0.0
     surcharge: Tensor | float = 0.0
     slack: float = 0.0
@@ -127,9 +120,7 @@ class Guardrail:
 
     def by_person(self, design: Tensor) -> Tensor | None:
         """(n_rows, n_arms) by how much the model takes each excess to depart from `expected`."""
-        if (belief := self.belief) is None or (slopes := self.slopes) is None:
-            return None
-        return by_row_blocks(lambda rows: belief.columns(rows) @ slopes.T, slopes.shape[1], design)
+        return None if self.slopes is None else linear_in(self.basis, self.slopes, design)
 
     def values(self, by_person: Tensor | None, like: Tensor) -> Tensor:
         """Each row's expected excess under each arm, or one row (n_arms,) for all."""
@@ -162,12 +153,11 @@ class Guardrail:
         by_arm = self.expected + self.feared + self.surcharge + self.sigmas * gradient
         by_arm = by_arm.to(probabilities)
         cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
-        if by_person is None or self.slopes is None or self.belief is None:
+        if by_person is None or self.slopes is None:
             return cut
         coefficients = self.slopes.clone()
         coefficients[:, 0] += by_arm
-        basis = self.belief.basis
-        return replace(cut, values=by_person + by_arm, coefficients=coefficients, basis=basis)
+        return replace(cut, values=by_person + by_arm, coefficients=coefficients, basis=self.basis)
 
     @property
     def errors(self) -> Tensor:
@@ -196,10 +186,11 @@ class Guardrail:
         if self.log is None:
             return 0.0, 0.0
         shares = people.mean(probabilities).cpu()
-        shift, variance = self.log.against(self, rule, people.mean(people.design), shares)
-        error = self._at(shares)[0]
+        baseline = self.ratio * (torch.arange(len(shares)) == (self.baseline or 0))
+        shift, variance = self.log.against(rule, people.mean(people.design), shares, baseline)
+        shift, error = max(self.sign * shift, 0), self._at(shares)[0]
         wider = self.sigmas * ((error**2 + variance) ** 0.5 - error)
-        return max(shift, 0) - wider, max(shift, 0) + wider
+        return shift - wider, shift + wider
 
     def raised(self, added: float, shares: Tensor) -> "Guardrail":
         """The bound that is higher by `added` at these shares, for those off the status quo."""
@@ -228,68 +219,6 @@ class Guardrail:
         worse = (gap > self.sigmas * error.hypot(self.errors)) & ~batch.unknown
         feared = worse * (gap + batch.feared + self.sigmas * error)
         return replace(self, feared=feared.clamp_min(self.feared))
-
-
-@dataclass(frozen=True)
-class Check:
-    """Logged units with the model's residuals, on which a plan can be tried."""
-
-    sample: LoggedSample
-    residual: Tensor  # (n_units,)
-    units: Tensor  # (n_arms,): behind each arm's mean
-
-    def _likeness(self, context: Tensor) -> Tensor:
-        """Weights under which the logged units have the mean design row `context`.
-
-        They are `1 + (x - mean)' inv(covariance) (context - mean)` (Deville and Sarndal 1992).
-        """
-        design, weight = self.sample.people.design, 1 / self.sample.chance.to(context)
-        mean = (weight := weight / weight.sum()) @ design
-        covariance = (design.T * weight) @ design - mean.outer(mean)
-        covariance.diagonal().add_(RIDGE)
-        tilt = torch.linalg.solve(covariance, context - mean)
-        return (1 + design @ tilt - mean @ tilt).clamp_min(TRACE).cpu()
-
-    def against(
-        self, guardrail: Guardrail, rule: Rule, context: Tensor, shares: Tensor
-    ) -> tuple[float, float]:
-        """What the residuals add to a plan's excess, and to its variance.
-
-        In the bound a logged unit has the weight `share of its arm * its part in that arm's mean`.
-        Under the plan it has that times its chance of its own arm, normalised within the arm.
-        """
-        sample, n_arms = self.sample, len(shares)
-        arm, people, draw = sample.cell % n_arms, sample.people, sample.draw
-        if int(draw.max()) + 1 < len(draw):  # A cluster gets one arm.
-            chances = rule(people.merged(draw.to(people.size.device))).cpu()[draw, arm]
-        else:
-            chances = rule(people).cpu().gather(1, arm[:, None])[:, 0]
-
-        def among(wanted: Tensor) -> Tensor:
-            weight = sample.weight * wanted
-            return ratio(weight, arm.bincount(weight / sample.chance, n_arms)[arm])
-
-        like, evenly = self._likeness(context), among(torch.ones_like(chances))
-        baseline = guardrail.ratio * (torch.arange(n_arms) == (guardrail.baseline or 0))
-        planned = shares[arm] * among(like * (chances + TRACE)) - baseline[arm] * among(like)
-        plain = (shares - baseline)[arm] * evenly
-        change = (planned - plain) * self.residual / sample.chance
-
-        def squares(values: Tensor) -> Tensor:
-            """By arm, their sum over the draws."""
-            totals = draw.bincount(values)
-            return arm.bincount(values * totals[draw], n_arms)
-
-        # Each arm's variance under the plan, as a multiple of its mean's, less that in the bound.
-        kept = sample.chance.rsqrt()
-        grown = ratio(squares(planned * kept), squares(evenly * kept)) - (shares - baseline) ** 2
-        assert guardrail.noise is not None
-        variance = float(grown @ ratio(guardrail.noise, self.units))
-        # Those whom the plan picks may be noisier than the rest, and the sample adds its own error.
-        seen = squares(planned * kept * self.residual) - squares(plain * kept * self.residual)
-        variance = max(variance, float(seen.sum()), 0.0)
-        variance += float(squares(change * (1 - sample.chance).sqrt()).sum())
-        return guardrail.sign * float(change.sum()), variance
 
 
 def shown_unsafe(guardrails: Sequence[Guardrail], offered: Tensor) -> Tensor:

@@ -186,8 +186,7 @@ class Prices:
         design = people.design[:, :n_columns]
         scores = torch.addmm(scores, design, self.linear.to(design).T, beta=self.temper, alpha=-1)
         for basis, coefficients in self.curved:
-            charge = partial(_in_basis, basis, coefficients.to(design))
-            scores -= by_row_blocks(charge, coefficients.shape[-1], design)
+            scores -= linear_in(basis, coefficients.to(design), design)
         for group, price in self.by_group.items():
             if group in people.groups:
                 scores -= people.groups[group][:, None] * price.to(design)
@@ -197,5 +196,8 @@ class Prices:
         return pad_to(scores, people.allowed.shape[-1])
 
 
-def _in_basis(basis: Basis, coefficients: Tensor, design: Tensor) -> Tensor:
-    return basis(design) @ coefficients.T
+def linear_in(basis: Basis | None, coefficients: Tensor, design: Tensor) -> Tensor:
+    """(n_rows, n_arms) from coefficients on a basis, whose columns are never all held at once."""
+    if basis is None:
+        return design @ coefficients.T
+    return by_row_blocks(lambda rows: basis(rows) @ coefficients.T, coefficients.shape[-1], design)

@@ -171,7 +171,6 @@ def plan_times(seed, n_units):
     slopes = posterior.mean[0] - posterior.mean
     guard = Guardrail(
         *("floor", 0 * cost - 0.03, 0 * cost + 0.02, 0 * cost[:, None], 2.326, cost < 0),
-        belief=LinearBelief(posterior),
         slopes=slopes,
     )
     limited = [

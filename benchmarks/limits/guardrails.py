@@ -21,7 +21,7 @@ from benchmarks.support.reporting import Bench, show
 from integration_tests.helpers import by_arm, new_client, run
 
 STRATEGIES = [rho_strategy, top_two_strategy, real_strategy]
-LEVEL_BATCHES, SEED = 6, 1
+LEVEL_BATCHES, SEED = 6, 2027
 
 
 def repeated(bench: Bench, count: int, task, *arguments) -> pd.DataFrame:
@@ -248,7 +248,7 @@ def all_safe(bench: Bench) -> None:
 
 def level_run(seed: int, drift: float, wanders: bool) -> dict[str, float]:
     """The bound is 9 and the noise 2. A averages 10 and B 8, and each batch has its own level."""
-    shocks = np.random.default_rng([seed, 1]).normal(0, drift, LEVEL_BATCHES)
+    shocks = np.random.default_rng([SEED, seed]).normal(0, drift, LEVEL_BATCHES)
     level = 10 + (shocks.cumsum() if wanders else shocks)
     strategy = STRATEGIES[seed % 3](batches=LEVEL_BATCHES)
     client = new_client(strategy, "AB", constraints=["z >= 9"], status_quo="A", seed=seed)
