@@ -68,12 +68,15 @@ OWN = {
 own = pytest.mark.parametrize("make", OWN.values(), ids=OWN)
 
 
-def test_a_models_own_numbers_come_back_from_every_verb():
+def test_a_models_own_numbers_come_back_for_people_and_are_checked_for_arms():
     client = new_client(top_two_strategy(model=ArmMeans(), features=["age"]), objective="-y")
     run(client, 1, y=by_arm(B=-1))
     plain = client.get_log().groupby("arm")["y"].mean()
     np.testing.assert_allclose(client.recommend(people(5))["mean"], plain["B"])
-    assert client.predict([{"arm": "C"}])[0]["y"][0] == pytest.approx(plain["C"], abs=1e-4)
+    # An arm's overall mean is held to the logged probabilities, whoever's the model is.
+    overall = client.get_best_arms(3).set_index("arm").loc["C"]
+    assert client.predict([{"arm": "C"}])[0]["y"][0] == pytest.approx(overall["mean"])
+    assert abs(overall["mean"] - plain["C"]) < overall["sem"]
     model = client.get_model("y")
     np.testing.assert_allclose(model.posterior(model.inputs(people(5, 1))).mean[0, :, 0], plain)
 
