@@ -6,7 +6,19 @@ import pytest
 from ax.api.client import Client
 from ax.core.data import Data
 
-from ax_rho import BatchClient, InfeasibleLimits, Share, top_two_strategy, uniform_strategy
+from ax_rho import (
+    BatchClient,
+    InfeasibleLimits,
+    Share,
+    rho_strategy,
+    top_two_strategy,
+    uniform_strategy,
+)
+from ax_rho.ax_bridge.private import snapshot_of
+from ax_rho.comparison import replicate
+from ax_rho.comparison.problems import Campaign
+from ax_rho.data.people import PeopleReader
+from ax_rho.decision.decision import decide
 from integration_tests.helpers import by_arm, choice, new_client, people, probabilities, run
 
 RELATIVE = ["z >= 0.95 * baseline"]
@@ -336,11 +348,18 @@ def test_a_plain_mix_is_advised_where_telling_people_apart_would_only_widen_the_
         constraints=["z <= 0.015"],
         status_quo="A",
     )
-    events = lambda rows, rng: rng.random(len(rows)) < 0.005 + 0.045 * (rows["arm"] == "B")  # noqa: E731
+
+    def events(rows, rng):
+        return rng.random(len(rows)) < 0.005 + 0.045 * (rows["arm"] == "B")
+
     run(client, 1, 8000, y=by_arm(B=1), z=events)
     units = people(9, 4000)
     given = client.recommend(units)["arm"].eq("B")
     assert 0.1 < given.mean() < 0.01 / 0.045 and abs(given.corr(units["age"])) < 0.1
+    crowd = PeopleReader.of(snapshot := snapshot_of(client.experiment)).read(units)
+    with pytest.warns(UserWarning, match="recommend splits people who are alike at random"):
+        rule = decide(snapshot).rule(crowd)
+    assert 0.05 < rule.choose(crowd).double().mean() < given.mean()
 
 
 def test_a_bound_is_as_tight_as_a_plain_test_and_breaks_as_seldom():
@@ -376,3 +395,15 @@ def test_a_harm_that_curves_with_a_feature_is_bounded_for_whole_clusters():
     outcomes = {"y": rng.normal(rows["arm"] == "B"), "z": rng.normal(true_mean(rows), 0.5)}
     client.attach_outcomes(rows[["unit_id"]].assign(**outcomes))
     assert 9.5 <= true_mean(advised(client, households(9))).mean() < 9.7
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_campaign_is_protected_and_reaches_its_best_mailer(late):
+    """The third mailer is clearly the best for its cost, and the fourth draws complaints."""
+    arms = {"responses": (0.3, 0.3, 0.45, 0.46), "complaints": (0.004, 0.004, 0.005, 0.08)}
+    problem = Campaign(**arms, costs=(0, 0.3, 0.4, 0.4), late=late, batches=4, batch_size=4000)
+    played = replicate(problem, rho_strategy(batches=4, **problem.options))
+    protected = (played.client.get_plans()["unprotected_share"] == 0).to_numpy()
+    assert protected[-1] and not played.batches["broken"][protected].any()
+    best = 0.3 + 0.15 * 0.25 / 0.4
+    assert not played.recommendation["broken"] and played.recommendation["outcome"] > best - 0.002

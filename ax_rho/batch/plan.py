@@ -301,7 +301,7 @@ def plan_batch(
     floor = None
     if weights is not None:
         floor, people = 0.0, only_where_possible(people, weights > 0)
-    how = {"floor": floor, "rounded": rounded, "one_arm": one_arm}
+    how: dict[str, Any] = {"floor": floor, "rounded": rounded, "one_arm": one_arm}
     planning = Planning.of(snapshot, people, order, batches_left, n_units=n_units, **how)
     planning = planning if kept is None else replace(planning, kept=kept)
     budgets, ways, terms = planning.budgets, planning.ways, planning.terms

@@ -78,9 +78,7 @@ def under_policy(snapshot: Snapshot, policy: BatchPolicy, trial_index: int) -> P
         people = replace(sample.people, size=1 / sample.chance.to(sample.people.size))
 
         def compute() -> Guardrail:
-            chosen = policy.applied(people)
-            added = guardrail.check(policy.applied, people, chosen)[1]
-            return guardrail.raised(added, people.mean(chosen))
+            return guardrail.checked(policy.applied, people, policy.applied(people))
 
         given = codec.dumps(policy), guardrail.by_arm()[1].tolist()
         evidence = evidence_of(snapshot, guardrail.target)

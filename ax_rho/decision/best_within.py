@@ -115,13 +115,7 @@ def best_within(
 
     free = Within(limits, values, best(people, values), guardrails)
     if free.keeps_limits():
-        shares, chosen = people.mean(free.probabilities), free.probabilities
-        checked = [
-            bound
-            if bound.log is None
-            else bound.raised(bound.check(best, people, chosen)[1], shares)
-            for bound in guardrails
-        ]
+        checked = [bound.checked(best, people, free.probabilities) for bound in guardrails]
         if (free := replace(free, guardrails=_without_rows(checked))).keeps_limits():
             return free
     found = None
@@ -129,8 +123,9 @@ def best_within(
         found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
     if found is None and not guardrails:
         raise limits.conflict()
-    within = found and _priced(found, values)
-    if people.design.shape[1] == 1 or (found is not None and not _is_surcharged(found)):
+    within = None if found is None else _priced(found, values)
+    by_features_alone = not people.alike and replace(people, design=people.design[:, :1]).alike
+    if not by_features_alone or (found is not None and not _is_surcharged(found)):
         return within
     # Telling people apart widens the bound, and may cost more than it gains.
     mean = people.mean(values)
@@ -150,11 +145,8 @@ def best_within(
 
 def _is_surcharged(found: Solution) -> bool:
     """Whether a guardrail binds, and does so the more for telling people apart."""
-    priced = {
-        x.name
-        for x, price in zip(found.feasible.limits, found.feasible.prices, strict=True)
-        if price > 0
-    }
+    pairs = zip(found.feasible.limits, found.feasible.prices, strict=True)
+    priced = {limit.name for limit, price in pairs if price > 0}
     return any(b.name in priced and torch.as_tensor(b.surcharge).any() for b in found.guardrails)
 
 

@@ -6,6 +6,8 @@ how they depend on people.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import numpy as np
 import pandas as pd
@@ -118,7 +120,8 @@ def exposure_of(evidence: Evidence) -> Exposure | None:
     def read() -> Exposure | None:
         log, with_units = evidence.log, {rows.label for rows in evidence.units}
         read = {b.index: _of_batch(evidence, b) for b in log.batches if b.index in with_units}
-        total = sum(batch.design for batch in read.values()) if read else enrolled_context(log)
+        sums = [batch.design for batch in read.values()] or [enrolled_context(log)]
+        total = torch.stack(sums).sum(0)
         context = total / total[0]
         found = {label: batch.cells(context) for label, batch in read.items()}
         for rows in evidence.batches:
@@ -171,12 +174,12 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
         outcome = block.logged(target, block.probabilities).outcome
         return torch.cat([block.design, forced, is_open[:, gated]], 1), outcome
 
-    def regression(blocks: Iterator[LoggedUnits]) -> RegressionSums | int:
+    def regression(blocks: Iterator[LoggedUnits]) -> RegressionSums:
         found = ((block.arm, *columns(block)) for block in blocks)
-        return sum(sum_regression(x, arm, outcome, n_arms) for arm, x, outcome in found)
+        return reduce(add, (sum_regression(x, arm, y, n_arms) for arm, x, y in found))
 
     def read() -> _Batch:
-        sums: RegressionSums = sum(map_blocks(log, [target], regression, [batch]))
+        sums: RegressionSums = reduce(add, map_blocks(log, [target], regression, [batch]))
         slopes, overfit = shared_slopes(sums)
         slopes, width, count = slopes[:, 0], log.encoding.width, sums.by_arm[:, 0]
         to_residual = torch.cat([-slopes, slopes.new_ones(1)])

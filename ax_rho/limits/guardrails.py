@@ -89,8 +89,8 @@ class Guardrail:
     @property
     def harmful(self) -> Tensor:
         """(n_arms,) 1 where a higher mean of the metric raises the excess, and -1 elsewhere."""
-        is_baseline = torch.arange(len(self.expected)) == (self.baseline if self.ratio else -1)
-        return self.sign * (1 - 2 * is_baseline.double())
+        is_baseline = torch.arange(len(self.expected)) == (self.baseline or 0)
+        return self.sign * (1 - 2 * is_baseline.double() * bool(self.ratio))
 
     def net(self, values: Tensor) -> Tensor:
         """Values by arm (n_arms, ...) of the metric, as their part in the excess."""
@@ -196,6 +196,12 @@ class Guardrail:
         """The bound that is higher by `added` at these shares, for those off the status quo."""
         moved = (torch.arange(len(shares)) != self.baseline) * torch.ones_like(self.expected)
         return replace(self, surcharge=added * moved / (shares.cpu() @ moved).clamp_min(TRACE))
+
+    def checked(self, rule: Rule, people: People, probabilities: Tensor) -> "Guardrail":
+        """The bound `raised` by its `check` of a plan. With no log, an earlier check stands."""
+        if self.log is None:
+            return self
+        return self.raised(self.check(rule, people, probabilities)[1], people.mean(probabilities))
 
     def in_batch(self, cells: Cells, position: int, noise: Tensor) -> "Guardrail":
         """The bound from one batch's plain means alone. It vouches for nothing, but may alarm.

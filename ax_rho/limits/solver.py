@@ -58,7 +58,7 @@ class Limits:
         unprotected: (n_arms,) the arms for which no guardrail vouches, if there are guardrails.
         spare: For a part of a batch: by limit, the total that the earlier parts left unused.
         rounded: Whether arms will be drawn for these rows, so that limits need slack.
-        blind: Whether people's features are to have no bearing on their probabilities.
+        blind: Whether people who differ in their features alone are all to be treated alike.
         gives_way: Whether steps, the floor and the status quo's exact share yield to the rest. So
             do a part's `shares`, for which later parts make up.
     """
@@ -109,7 +109,7 @@ class Limits:
     def rows(self) -> People:
         """The people less the arms that leave no room to round; one row if they are all alike."""
         rows = self.people.limited_to(self.hard.allowed)
-        if not (replace(rows, design=rows.design[:, :1]) if self.blind else rows).alike:
+        if not (self.blind or rows.alike):
             return rows
         return replace(
             rows.take(torch.arange(1), self.n_units), design=rows.mean(rows.design)[None]

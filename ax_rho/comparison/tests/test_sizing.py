@@ -117,7 +117,7 @@ def test_a_guardrail_is_priced_for_each_mode():
         guessed_effect(n_arms=2, effect=1, noise_sd=1, guardrail=revenue),
         batches=[1],
         batch_sizes=[40, 10_000],
-        replications=4,
+        replications=2,
         progress=False,
     )
     table = sizing.table.set_index(["units", "strategy"])

@@ -31,6 +31,10 @@ def excess_under(guardrail, crowd, rule):
     return np.add(guardrail.interval(*rows), guardrail.check(rule, crowd, rule(crowd)))
 
 
+def all_b(others):
+    return torch.tensor([0, 1], dtype=F64).expand(len(others), 2)
+
+
 def harms_the_old(rows, rng):
     return rng.normal(10 - 6.0 * (rows["arm"] == "B") * (rows["age"] > 50), 1)
 
@@ -60,7 +64,6 @@ def test_a_bound_is_for_the_people_at_hand():
 
     snapshot, crowd, _ = after(1, 4000, "z >= 0.9 * baseline", z, features=["x"], protect=False)
     for harm, some in enumerate((crowd.design[:, 1] < 0.01, crowd.design[:, 1] > 0.01)):
-        all_b = lambda others: torch.tensor([0, 1], dtype=F64).expand(len(others), 2)  # noqa: E731
         least, most = excess_under(*guardrails_of(snapshot), crowd.take(some), all_b)
         assert least < 2 * harm - 1 < most < least + 0.3
 
