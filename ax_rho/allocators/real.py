@@ -20,7 +20,7 @@ from ax_rho.allocators.top_two import MOST_PRECISE_SCORES, sampled_for
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
 from ax_rho.models.low_rank.arm_rows import Rows, joined
-from ax_rho.models.low_rank.enhancement import Estimate, is_small, real_estimate
+from ax_rho.models.low_rank.enhancement import Estimate, real_estimate
 from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.model import (
     CHAIN,
@@ -144,9 +144,7 @@ class Real:
         if not batch.observations.batches and self.exploration == "posterior":
             return batch.even_plan(stop_reason="no evidence yet")
         model = batch.model
-        is_low_rank = isinstance(model, LowRankModel) and not is_small(
-            len(batch.live), batch.known.shape[1], model.rank
-        )
+        is_low_rank = isinstance(model, LowRankModel) and model.restricts(batch.observations)
         if self.exploration == "forced" or is_low_rank:
             return self.plan_on_rows(batch, rows_by_batch(batch.observations))
         return self.plan_on_belief(batch, generator)

@@ -56,6 +56,10 @@ def _cost_columns(given: Mapping[str, Any]) -> bool:
     return all(_texts(c.values() if isinstance(c, Mapping) else [c]) for c in given.values())
 
 
+def _pair_columns(given: Mapping[str, Any]) -> bool:
+    return all(isinstance(c, Mapping) and c and _texts(c.values()) for c in given.values())
+
+
 _COUNT = (lambda x: x >= 1 and x % 1 == 0, "a whole number >= 1")
 _SHARE = (lambda x: 0 < x <= 1, "above 0 and at most 1")
 _AMOUNTS = (lambda given: all(0 <= x < math.inf for x in given.values()), "amounts of 0 or more")
@@ -81,6 +85,11 @@ class Settings:
 
     batches: int | None = None
     features: tuple[str, ...] = option((), "The unit columns that the model may use.", _COLUMNS)
+    pair_features: dict[str, Any] = option(
+        {},
+        "For a number that describes a person and an arm together, each arm's unit column.",
+        (_pair_columns, "like {'score': {'A': 'score_a', 'B': 'score_b'}}"),
+    )
     model: Any = option(
         None,
         'The outcome model: a built-in one by name, such as "linear" or "low_rank"; an exact GP'
@@ -220,6 +229,10 @@ class Settings:
     def _need(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise InputError(f"{name} is {getattr(self, name)!r}; it must be {wanted}.")
+
+    @property
+    def pair_columns(self) -> list[str]:
+        return [column for by_arm in self.pair_features.values() for column in by_arm.values()]
 
     @property
     def cost_columns(self) -> list[str]:

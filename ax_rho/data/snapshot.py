@@ -211,7 +211,8 @@ class Snapshot(Log):
 
 def _column_names(experiment: Experiment, settings: Settings) -> list[str]:
     named = [*experiment.search_space.parameters, *experiment.metrics, *settings.total_budget]
-    return [*named, *settings.features, *sorted(Goals.metrics_in(settings.constraints))]
+    named += [*settings.features, *settings.pair_columns]
+    return [*named, *sorted(Goals.metrics_in(settings.constraints))]
 
 
 def _strategy(experiment: Experiment, text: str | None, cache: Cache) -> tuple[Settings, Any]:
@@ -294,6 +295,7 @@ def _unit_terms(experiment: Experiment, settings: Settings, arms: Arms) -> list[
         of_arm = {formula.ARM, *parameters, *arms.attributes}
         parsed = formula.parse(settings.formula)
         terms = [tuple(name for name in term if name not in of_arm) for term in parsed]
+    terms += [(name,) for name in settings.pair_columns]
     if clash := {UNIT_ID, *parameters, *experiment.metrics} & set(features_in(terms)):
         raise InputError(f"{min(clash)!r} is an id, a parameter or a metric, not a feature.")
     return [term for term in dict.fromkeys(terms) if term]

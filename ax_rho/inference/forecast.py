@@ -22,7 +22,7 @@ def arm_structure(evidence: Evidence) -> Structure:
     """What arms have in common. A user's formula is a model of people too, and is not used."""
     log = evidence.log
     if log.settings.formula is None:
-        return structure_of(log)
+        return replace(structure_of(log), pairs=())
     return kernel_structure(log.arms, log.known_metrics)
 
 

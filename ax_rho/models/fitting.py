@@ -1,6 +1,6 @@
 """The experiment's model, fitted to any weighted sum of its metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ax_rho.models.default import DefaultModel
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.linear import LinearModel
 from ax_rho.models.low_rank.model import LowRankModel
+from ax_rho.models.pairs import pair_terms
 from ax_rho.models.statistics import summarise
 from ax_rho.models.structure import formula_structure, kernel_structure
 from ax_rho.models.summary import summarised
@@ -50,6 +51,7 @@ def is_gaussian(model: OutcomeModel) -> bool:
 
 def check_size(log: Log) -> None:
     """Refuse, before any unit is assigned, a problem that the model could not fit afterwards."""
+    pair_terms(log)
     if is_gaussian(model_of(log)):
         require_small(len(log.arms), log.encoding.width)
 
@@ -111,12 +113,14 @@ def _fit(evidence: Evidence) -> Belief:
 def structure_of(log: Log) -> Structure:
     """The model's terms: a kernel over the arms, or the user's formula."""
 
+    has_features = bool(log.settings.features)
+
     def build() -> Structure:
         if (text := log.settings.formula) is None:
-            return kernel_structure(log.arms, log.known_metrics)
+            return kernel_structure(log.arms, log.known_metrics, with_traits=has_features)
         return formula_structure(formula.parse(text), log.arms, log.encoding)
 
-    return log.cache.get("structure", log.setup, build)
+    return replace(log.cache.get("structure", log.setup, build), pairs=pair_terms(log))
 
 
 @dataclass(frozen=True)

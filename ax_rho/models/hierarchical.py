@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.prior import Prior
-from ax_rho.linalg import identity_like
+from ax_rho.linalg import identity_like, pad_to
+from ax_rho.models.crossed import crossed
 from ax_rho.models.posterior import Posterior, Scales, Update, condition
 from ax_rho.models.statistics import Statistics, in_periods
 from ax_rho.models.surface import ArmPoints, learn_surface
@@ -24,8 +25,8 @@ TYPICAL_INTERACTION = 0.05
 TYPICAL_SHARED_SLOPE = 0.3
 TYPICAL_BATCH_EFFECT = 0.1
 LOG_SD_SPREAD = 1.25
-# Between the log scales of the parameters' main effects: a few levels say little of one scale.
-MAIN_EFFECT_CORRELATION = 0.7
+# Between the log scales of a family, such as the main effects: a few levels say little of one.
+FAMILY_CORRELATION = 0.7
 VAGUE_LEVEL_SD = 10.0
 MOST_SHARED_CURVES = 48
 # Gaussian observations' worth of pull from an arm's noise towards the pooled noise.
@@ -50,6 +51,19 @@ class SharedTerms:
 
 
 @dataclass(frozen=True)
+class PairTerms:
+    """One coefficient for all arms on `x' slopes[a]`, and each arm's own on the columns it owns."""
+
+    slopes: Tensor  # (n_arms, n_columns)
+    own: Tensor  # the same shape: 1 or 0
+
+    def standardised(self, mean: Tensor, scale: Tensor) -> "PairTerms":
+        """The same for the columns `(x - mean) * scale`, given as (n_columns,)."""
+        slopes = pad_to(self.slopes, len(mean)).to(mean)
+        return replace(self, slopes=slopes / scale + pad_to(slopes @ mean[:, None], len(mean)))
+
+
+@dataclass(frozen=True)
 class CurveTerms:
     """Columns with one learned scale for what all arms share, and one for what each arm adds."""
 
@@ -57,8 +71,6 @@ class CurveTerms:
     # Typical standard deviations, in units of the outcome's own.
     shared_size: float | Tensor | None  # None if the arms share nothing
     arm_size: float | Tensor
-    # Each arm's multiple of `arm_size`, (..., n_arms). With it, that scale is taken as given.
-    by_arm: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ class Structure:
     arm_sizes: Tensor | None = None  # (n_arms,): like `SharedTerms.size`, for arms' own effects
     # Multiplies the learned variances of the arms' effects, and of the terms that like arms share.
     widening: float = 1.0
+    traits: tuple[Tensor, ...] = ()  # of the arms, to be crossed with features and curves
+    pairs: tuple[PairTerms, ...] = ()
 
 
 DEFAULT_STRUCTURE = Structure()
@@ -85,40 +99,59 @@ class _Group(NamedTuple):
     columns: tuple[int, ...]
     typical: float | Tensor
     loading: Tensor | None = None  # (n_arms, n_loadings)
-    by_arm: Tensor | None = None
-    is_main: bool = False  # a main effect of one of the arms' parameters
+    by_arm: Tensor | None = None  # multiples of an own scale, (..., n_arms, n_columns or 1)
+    slopes: Tensor | None = None  # (n_arms, n_columns): of one shared coefficient
+    family: str | None = None  # Groups of one family are expected to have like scales.
+    stated: str = "shared_terms"  # the field of a `Prior` that gives its variance
     is_learned: bool = True
     is_widened: bool = True  # by `Structure.widening`
 
 
 def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Group]:
     start = n_columns - sum(curves.width for curves in structure.curves)
-    slopes = tuple(range(1, start))
+    paired = tuple(sorted({column for pair in structure.pairs for column in _owned(pair)}))
+    slopes = tuple(column for column in range(1, start) if column not in paired)
     shared = slopes if structure.shared_columns is None else structure.shared_columns
     own = slopes if structure.arm_columns is None else structure.arm_columns
     groups = [
-        _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False),
-        _Group((), TYPICAL_BATCH_EFFECT, is_widened=False),
-        _Group(shared, TYPICAL_SHARED_SLOPE, every_arm),
-        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT)
+        _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False, stated="level"),
+        _Group((), TYPICAL_BATCH_EFFECT, is_widened=False, stated="batch_effects"),
+        _Group(shared, TYPICAL_SHARED_SLOPE, every_arm, stated="shared_slopes"),
+        _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT, stated="arm_effects")
         if structure.arm_sizes is None
-        else _Group((0,), 1.0, by_arm=structure.arm_sizes.to(every_arm), is_learned=False),
-        _Group(own, TYPICAL_INTERACTION, is_widened=False),
+        else _Group((0,), 1.0, by_arm=structure.arm_sizes[:, None], is_learned=False),
+        _Group(own, TYPICAL_INTERACTION, is_widened=False, stated="arm_slopes"),
     ]
     for terms in structure.terms:
         is_main = 0 in terms.columns and not terms.is_interaction
         typical = TYPICAL_ARM_EFFECT if is_main else TYPICAL_INTERACTION
-        groups.append(_Group(terms.columns, typical, terms.loading.to(every_arm), is_main=is_main))
+        family = "main effects" if is_main else None
+        groups.append(_Group(terms.columns, typical, terms.loading, family=family))
         if terms.size is not None:
             groups[-1] = groups[-1]._replace(typical=terms.size, is_learned=False)
+    if structure.pairs:  # A person's other scores may say how well they do under any arm.
+        groups.append(_Group(paired, TYPICAL_INTERACTION, every_arm, stated="shared_slopes"))
+    for pair in structure.pairs:
+        groups.append(_Group((), TYPICAL_SHARED_SLOPE, slopes=pair.slopes))
+        # An arm has only its own part of the columns, among which a typical size is shared out.
+        typical, owned = TYPICAL_INTERACTION * max(len(_owned(pair)), 1) ** 0.5, _owned(pair)
+        by_arm = pad_to(pair.own, n_columns)
+        groups.append(_Group(owned, typical, by_arm=by_arm, stated="arm_slopes"))
+    curved = []
     for curves in structure.curves:
         columns, start = tuple(range(start, start + curves.width)), start + curves.width
+        curved.append(columns)
         if curves.shared_size is not None:
             common = columns[:MOST_SHARED_CURVES]
             groups.append(_Group(common, curves.shared_size, every_arm, is_widened=False))
-        own_curves = _Group(columns, curves.arm_size, by_arm=curves.by_arm, is_widened=False)
-        groups.append(own_curves._replace(is_learned=curves.by_arm is None))
+        groups.append(_Group(columns, curves.arm_size, is_widened=False))
+    for loading, columns in crossed(structure.traits, slopes, curved, n_columns):
+        groups.append(_Group(columns, TYPICAL_INTERACTION, loading, family=f"with {columns[0]}"))
     return groups
+
+
+def _owned(pair: PairTerms) -> tuple[int, ...]:
+    return tuple(pair.own.any(0).nonzero()[:, 0].tolist())
 
 
 class _Layout:
@@ -134,14 +167,18 @@ class _Layout:
         own_group, factor_group = [self.BATCH] * n_columns, []
         for number, group in enumerate(self.groups):
             chosen = identity[:, list(group.columns)]
-            if group.loading is not None:
-                blocks.append((chosen[..., None] * group.loading[:, None, None]).flatten(-2))
-                factor_group += [number] * blocks[-1].shape[-1]
+            if group.slopes is not None:
+                blocks.append(group.slopes.to(identity)[..., None])
+            elif group.loading is not None:
+                loading = group.loading.to(identity)
+                blocks.append((chosen[..., None] * loading[:, None, None]).flatten(-2))
+            else:
+                multiple = 1 if group.by_arm is None else group.by_arm.to(identity)
+                self.own = self.own + chosen.sum(-1) * multiple
+                for column in group.columns:
+                    own_group[column] = number
                 continue
-            multiple = 1 if group.by_arm is None else group.by_arm[..., None]
-            self.own = self.own + chosen.sum(-1) * multiple
-            for column in group.columns:
-                own_group[column] = number
+            factor_group += [number] * blocks[-1].shape[-1]
         self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
@@ -156,8 +193,9 @@ class _Layout:
             group.typical**2 / column_variance[..., list(group.columns)].sum(-1).clamp_min(1)
             for group in self.groups
         ]
-        main = variance.new_tensor([group.is_main for group in self.groups])
-        correlation = (MAIN_EFFECT_CORRELATION * main.outer(main)).fill_diagonal_(1)
+        families = [group.family for group in self.groups]
+        alike = variance.new_tensor([[bool(a) and a == b for a in families] for b in families])
+        correlation = (FAMILY_CORRELATION * alike).fill_diagonal_(1)
         precision = torch.linalg.inv(correlation) / (2 * LOG_SD_SPREAD) ** 2
         return (variance[..., None] * torch.stack(shares, -1)).log(), precision
 
@@ -217,12 +255,13 @@ def fit(
         structure, of_surface = _with_surface(structure, structure.points, data)
         noise_variance = noise_variance or of_surface
         structure = structure if prior is None else replace(structure, arm_sizes=None)
-    layout = _Layout(structure, data)
     reference = data.batch_design[..., 0, :].sum(-2)
     if past_batches < reference.shape[-1]:
         reference[..., :past_batches] = 0
     if prior is None:
         standard, mean, scale, variance = _standardised(data)
+        pairs = (pair.standardised(mean.flatten(), scale.flatten()) for pair in structure.pairs)
+        layout = _Layout(replace(structure, pairs=tuple(pairs)), data)
         with torch.inference_mode():  # It trims the overhead of each of many small steps.
             fitted = _learn(layout, standard, variance, reference, noise_variance)
         del standard
@@ -230,8 +269,8 @@ def fit(
         coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
         noise, batch = fitted.noise_variance.clone(), fitted.batch_variance.clone()
         return Posterior(coefficients[..., 0], own, shared, noise, batch)
-    variances = [prior.level, prior.batch_effects, prior.shared_slopes, prior.arm_effects]
-    variances += [prior.arm_slopes] + [prior.shared_terms] * len(structure.terms)
+    layout = _Layout(replace(structure, traits=()), data)
+    variances = [getattr(prior, group.stated) for group in layout.groups]
     scales = layout.prior(
         data.gram.new_tensor(variances).sqrt().expand(*data.centre.shape, -1),
         torch.full_like(data.square, prior.noise_variance),

@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel
 from torch import Tensor
 
+from ax_rho.models.crossed import principal
 from ax_rho.models.hierarchical import SharedTerms
 
 # On parameters scaled to [0, 1]. A trend and a wiggle have a learned scale each, which stands
@@ -31,12 +32,15 @@ def _root(kernel: Kernel, points: Tensor) -> Tensor:
     return root / root.square().sum(-1).mean().sqrt().clamp_min(1e-12)
 
 
-def arm_terms(ordered: Sequence[Tensor], unordered: Sequence[Tensor]) -> tuple[SharedTerms, ...]:
+def arm_terms(
+    ordered: Sequence[Tensor], unordered: Sequence[Tensor], vectors: Sequence[Tensor] = ()
+) -> tuple[SharedTerms, ...]:
     """A main effect for each descriptor of the arms, and their interactions.
 
     Args:
         ordered: For each numeric or ordered descriptor, the arms' values (n_arms,).
         unordered: For each other descriptor, the arms' level numbers (n_arms,).
+        vectors: For each descriptor of many numbers, such as an embedding, (n_arms, any).
     """
     scaled = [(v - v.min()) / (v.max() - v.min()) for v in ordered if v.max() > v.min()]
     roots, coordinates = [], [values[:, None] for values in scaled]
@@ -51,9 +55,19 @@ def arm_terms(ordered: Sequence[Tensor], unordered: Sequence[Tensor]) -> tuple[S
         if len(common) and len(sizes) > 1:
             roots.append((levels[:, None] == common).double())
             coordinates.append(roots[-1] / 2)
+    for vector in vectors:
+        if (root := principal(vector, MAX_RANK)).numel():
+            roots.append(root)
+            coordinates.append(root / 2)
     terms = [SharedTerms(root) for root in roots]
     # Among unordered descriptors alone, it would only repeat the main and the arms' own effects.
     if scaled and len(coordinates) > 1:
         joint = _root(_matern(len(coordinates) ** 0.5 / 2), torch.cat(coordinates, -1))
         terms.append(SharedTerms(joint, is_interaction=True))
     return tuple(terms)
+
+
+def traits_of(terms: Sequence[SharedTerms]) -> tuple[Tensor, ...]:
+    """The main effects among `arm_terms`, in the few loadings that are crossed with people."""
+    traits = (principal(term.loading, MAX_RANK) for term in terms if not term.is_interaction)
+    return tuple(trait for trait in traits if trait.numel())

@@ -1,5 +1,6 @@
 """The model's terms for an experiment: a kernel over its arms, or the user's formula."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -15,8 +16,11 @@ from ax_rho.data.tables.formula import ARM, Term
 from ax_rho.data.tables.frames import holds_numbers, levels, numbers
 from ax_rho.errors import InputError
 from ax_rho.models.hierarchical import SharedTerms, Structure
-from ax_rho.models.kernel import arm_terms
+from ax_rho.models.kernel import arm_terms, traits_of
 from ax_rho.models.surface import ArmPoints
+
+# More numeric attributes than this are taken for one vector, with one scale.
+MOST_NUMBERS = 16
 
 
 def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:
@@ -39,15 +43,41 @@ def points_of(arms: Arms) -> ArmPoints:
     return ArmPoints(*map(torch.from_numpy, (cube.positions(arms.parameters), cube.is_level)))
 
 
-def kernel_structure(arms: Arms, known_metrics: Collection[str]) -> Structure:
-    """The default model, with shared terms wherever arms have something in common."""
+def kernel_structure(
+    arms: Arms, known_metrics: Collection[str], *, with_traits: bool = False
+) -> Structure:
+    """The default model, with shared terms wherever arms have something in common.
+
+    `with_traits` lets them share whom they suit as well, which needs features.
+    """
+    terms = _like_arms(arms, known_metrics) if with_traits or not arms.is_searched else ()
+    traits = traits_of(terms) if with_traits else ()
     if arms.is_searched:
-        return Structure(points=points_of(arms))
-    names = [*arms.varying, *(name for name in arms.attributes if name not in known_metrics)]
-    descriptors = [_descriptor(arms, name) for name in names] if len(arms) > 2 else []
-    ordered = [values for values in descriptors if values.is_floating_point()]
-    unordered = [values for values in descriptors if not values.is_floating_point()]
-    return Structure(arm_terms(ordered, unordered))
+        return Structure(points=points_of(arms), traits=traits)
+    return Structure(terms, traits=traits)
+
+
+def _like_arms(arms: Arms, known_metrics: Collection[str]) -> tuple[SharedTerms, ...]:
+    if len(arms) <= 2:
+        return ()
+    attributes = [name for name in arms.attributes if name not in known_metrics]
+    values = {name: _descriptor(arms, name) for name in (*arms.varying, *attributes)}
+    vectors = [
+        torch.stack([_factor(values.pop(name), raw=False)[:, 0] for name in names], -1)
+        for names in _vectors([name for name in attributes if values[name].is_floating_point()])
+    ]
+    ordered = [each for each in values.values() if each.is_floating_point()]
+    unordered = [each for each in values.values() if not each.is_floating_point()]
+    return arm_terms(ordered, unordered, vectors)
+
+
+def _vectors(names: Sequence[str]) -> list[list[str]]:
+    """Long runs of names such as e0, e1, ...; then the other names, if those are many too."""
+    by_stem = defaultdict(list)
+    for name in names:
+        by_stem[str(name).rstrip("0123456789")].append(name)
+    others = [name for run in by_stem.values() if len(run) <= MOST_NUMBERS for name in run]
+    return [run for run in (*by_stem.values(), others) if len(run) > MOST_NUMBERS]
 
 
 def formula_structure(terms: Sequence[Term], arms: Arms, encoding: Encoding) -> Structure:

@@ -2,6 +2,7 @@
 
     outcome = batch effect + shared' x + arm effect + u_a' V' x + e_a' x + noise
 
+Where arms have traits t_a, the arm effect and each factor of u_a have the prior mean `t_a' g`.
 The remainder e_a is integrated out (see `rotated`). A sweep draws everything but V jointly
 given V, then V given the rest. Group variances follow MacKay's evidence updates and V is
 kept orthonormal, so the chain approximates the posterior rather than matching it exactly.
@@ -9,12 +10,12 @@ Outcomes are standardised throughout.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import inverse_root
+from ax_rho.linalg import identity_like, inverse_root
 from ax_rho.models.low_rank.arm_rows import normal
 from ax_rho.models.low_rank.rotated import RotatedRows
 from ax_rho.models.posterior import ROUNDING_RIDGE
@@ -43,6 +44,8 @@ class Chain:
     batch_variance: Tensor  # ()
     noise_variance: Tensor  # ()
     remainder_ratio: Tensor  # (): variance of one entry of e_a, over the noise's
+    # (): variance of a factor's coefficients g on the traits, over that of an arm's own part
+    trait_ratio: Tensor = field(default_factory=lambda: torch.ones((), dtype=torch.float64))
 
     @property
     def remainder_variance(self) -> Tensor:
@@ -70,6 +73,8 @@ class Conditional:
         arm's precision    A = Z'WZ + diag(1 / arm_variance)
         common precision   S = X'WX - sum over arms of X'WZ A^-1 Z'WX + prior
         arm's terms        N(A^-1 Z'W (y - X common), A^-1)
+
+    The traits' coefficients are further common terms, which meet an arm through its prior alone.
     """
 
     def __init__(self, data: RotatedRows, chain: Chain) -> None:
@@ -81,29 +86,37 @@ class Conditional:
         own.diagonal(0, -2, -1).mul_(1 + ROUNDING_RIDGE)
         self.own_root = inverse_root(own + torch.diag(1 / chain.arm_variance))
         cross = self.own_root.mT @ data.groups.total(weighted, data.table)
+        whole = data.gram(ratio) / chain.noise_variance
+        whole.diagonal().mul_(1 + ROUNDING_RIDGE)
+        self.n_linked = len(chain.arm_variance) * data.traits.shape[1]
+        if self.n_linked:
+            stiffness, traits = torch.diag(1 / chain.arm_variance), data.traits
+            link = torch.kron(stiffness[None], traits[:, None].contiguous())
+            cross = torch.cat([-self.own_root.mT @ link, cross], -1)
+            among = traits.T @ traits + identity_like(traits.T @ traits) / chain.trait_ratio
+            whole = torch.block_diag(torch.kron(stiffness, among), whole)
         stacked = cross.flatten(0, 1)
-        schur = data.gram(ratio) / chain.noise_variance
-        schur.diagonal().mul_(1 + ROUNDING_RIDGE)
-        schur -= stacked.T @ stacked
+        whole -= stacked.T @ stacked
 
-        n_batches = len(data.batch_share)
+        n_batches, schur = len(data.batch_share), whole[self.n_linked :, self.n_linked :]
         diagonal = schur.diagonal()
         diagonal[:n_columns] += n_columns / chain.shared_variance
         diagonal[n_columns:-1] += 1 / chain.batch_variance
         # The batches' mean is the overall level, which has a vague prior of its own.
         level = LEVEL_PRECISION / n_batches - 1 / chain.batch_variance
         schur[n_columns:-1, n_columns:-1] += level / n_batches
-        self.common_root = inverse_root(schur[:-1, :-1])
-        self.common_mean = self.common_root @ (self.common_root.T @ schur[:-1, -1])
+        self.root = inverse_root(whole[:-1, :-1])
+        self.mean = self.root @ (self.root.T @ whole[:-1, -1])
+        self.common_mean, self.common_root = self.mean[self.n_linked :], self.root[self.n_linked :]
         self.coupling = self.own_root @ cross[..., :-1]
-        self.arm_mean = (self.own_root @ cross[..., -1:])[..., 0] - self.coupling @ self.common_mean
+        self.arm_mean = (self.own_root @ cross[..., -1:])[..., 0] - self.coupling @ self.mean
 
     def deviations(self, n_draws: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draws less their means: arms (n_arms, 1 + rank, n_draws), common (n_common, n_draws)."""
-        like = self.common_mean
-        common = self.common_root @ normal(generator, like, len(like), n_draws)
+        like = self.mean
+        common = self.root @ normal(generator, like, len(like), n_draws)
         own = self.own_root @ normal(generator, like, *self.arm_mean.shape, n_draws)
-        return own - self.coupling @ common, common
+        return own - self.coupling @ common, common[self.n_linked :]
 
 
 def _evidence_update(square: Tensor, learned: Tensor, guess: float | Tensor) -> Tensor:
@@ -113,8 +126,16 @@ def _evidence_update(square: Tensor, learned: Tensor, guess: float | Tensor) -> 
 
 def _group_variances(data: RotatedRows, chain: Chain, law: Conditional) -> Chain:
     n_columns = data.n_columns
-    tied = (law.coupling.flatten(0, 1) @ law.common_root).square().sum(-1).view_as(law.arm_mean)
-    arm_learned = 1 - (law.own_root.square().sum(-1) + tied) / chain.arm_variance
+    shape = len(chain.arm_variance), data.traits.shape[1]
+    linked_mean = law.mean[: law.n_linked].view(shape)
+    linked_root = law.root[: law.n_linked].unflatten(0, shape)
+    # An arm's own part is what its traits leave.
+    own_mean = law.arm_mean - data.traits @ linked_mean.T
+    tied = law.coupling @ law.root + torch.einsum("at,ftr->afr", data.traits, linked_root)
+    arm_learned = 1 - (law.own_root.square().sum(-1) + tied.square().sum(-1)) / chain.arm_variance
+    linked_variance = chain.trait_ratio * chain.arm_variance
+    linked_learned = shape[1] - linked_root.square().sum((1, 2)) / linked_variance
+    linked_square = linked_mean.square().sum(1)
     shared_learned = n_columns * (
         1 - law.common_root[:n_columns].square().sum() / chain.shared_variance
     )
@@ -124,7 +145,14 @@ def _group_variances(data: RotatedRows, chain: Chain, law: Conditional) -> Chain
     guess[0] += ARM_EFFECT_GUESS * chain.noise_variance
     return replace(
         chain,
-        arm_variance=_evidence_update(law.arm_mean.square().sum(0), arm_learned.sum(0), guess),
+        arm_variance=_evidence_update(
+            own_mean.square().sum(0) + linked_square / chain.trait_ratio,
+            arm_learned.sum(0) + linked_learned,
+            guess,
+        ),
+        trait_ratio=_evidence_update(
+            (linked_square / chain.arm_variance).sum(), linked_learned.sum(), 1.0
+        ),
         shared_variance=_evidence_update(
             n_columns * law.common_mean[:n_columns].square().sum(), shared_learned, SHARED_GUESS
         ),

@@ -13,6 +13,7 @@ from ax_rho.data.observations import PAST, BatchRows, UnitRows
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.belief import LinearBelief, Observations, as_units
 from ax_rho.models.checkpoints import amounts_of, bounds
+from ax_rho.models.crossed import principal
 from ax_rho.models.default import DefaultModel, fit_in_time
 from ax_rho.models.low_rank.arm_rows import Rows, joined
 from ax_rho.models.low_rank.condense import condensed
@@ -25,6 +26,7 @@ CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's st
 # A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
 MOST_NUMBERS = 1 << 20
 PARTS_AT_ONCE = 16
+MOST_TRAITS = 24  # Each adds a coefficient for every factor.
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,14 @@ class LowRankModel:
     rank: int | None = None
     noise_variance: float | None = None  # of the objective
 
+    def restricts(self, observations: Observations) -> bool:
+        """Whether low rank is assumed. A pair feature's coefficients have full rank."""
+        small = is_small(observations.n_arms, observations.encoding.width, self.rank)
+        return not (small or observations.structure.pairs)
+
     def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
         noise = None if observations.weight is None else self.noise_variance
-        small = is_small(observations.n_arms, observations.encoding.width, self.rank)
+        small, structure = not self.restricts(observations), observations.structure
         if (small and noise is None) or not observations.batches:
             return DefaultModel().fit(observations, generator)
         # In the objective's own sign and unit, in which the noise is stated.
@@ -47,11 +54,16 @@ class LowRankModel:
         rows = replace(rows, outcome=weight * rows.outcome)
         if small:
             data, past = statistics_of(rows), rows.past_batches
-            fitted = fit_in_time(data, past_batches=past, noise_variance=noise)
+            fitted = fit_in_time(data, structure=structure, past_batches=past, noise_variance=noise)
         else:
             memory = section(observations.memory, CHAIN)
+            traits = (
+                principal(torch.cat(structure.traits, -1), MOST_TRAITS)
+                if structure.traits
+                else None
+            )
             fitted = low_rank_belief(
-                rows, generator, rank=self.rank, noise_variance=noise, memory=memory
+                rows, generator, rank=self.rank, noise_variance=noise, memory=memory, traits=traits
             )
         fitted = fitted.adjusted(1 / weight, torch.zeros_like(fitted.posterior.mean))
         return replace(fitted.of_amounts(amounts_of(observations)), bounds=bounds(observations))

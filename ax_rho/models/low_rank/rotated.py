@@ -23,9 +23,13 @@ def _left_vectors(design: Tensor) -> Tensor:
 
 
 class RotatedRows:
-    """`table` holds the rotated design, batch indicators and standardised outcome, by arm."""
+    """`table` holds the rotated design, batch indicators and standardised outcome, by arm.
 
-    def __init__(self, rows: Rows) -> None:
+    `traits` (n_arms, n_traits) describe the arms, whose factors may follow them.
+    """
+
+    def __init__(self, rows: Rows, traits: Tensor | None = None) -> None:
+        self.traits = (torch.zeros(rows.n_arms, 0) if traits is None else traits).to(rows.design)
         self.centre, self.scale = rows.outcome_scale()
         self.n_units, self.n_columns = rows.n_units, rows.design.shape[1]
         self.n_arms = rows.n_arms

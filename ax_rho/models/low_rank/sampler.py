@@ -76,11 +76,13 @@ def _cold_chain(rows: Rows, data: RotatedRows, rank: int | None) -> Chain:
         batch_variance=basis.new_tensor(1.0),
         noise_variance=basis.new_tensor(noise),
         remainder_ratio=gibbs.remainder_grid(data)[0][0],
+        trait_ratio=basis.new_ones(()),
     )
 
 
 def _warm_chain(memory: dict[str, Tensor], data: RotatedRows) -> Chain:
-    chain = Chain(**{field.name: memory[field.name].to(data.table) for field in fields(Chain)})
+    names = {field.name for field in fields(Chain)} & memory.keys()
+    chain = Chain(**{name: memory[name].to(data.table) for name in names})
     # A ratio on today's grid lets the first sweep share its Gram matrix with the later ones.
     ratios, _ = gibbs.remainder_grid(data)
     nearest = ratios[(ratios / chain.remainder_ratio).log().abs().argmin()]
@@ -163,9 +165,10 @@ def fit_low_rank(
     rank: int | None = None,
     noise_variance: float | None = None,
     memory: dict[str, Tensor] | None = None,
+    traits: Tensor | None = None,
 ) -> LowRankFit:
     """The posterior given at least one row; `memory` comes from an earlier fit of fewer rows."""
-    data = RotatedRows(rows)
+    data = RotatedRows(rows, traits)
     # A chain that met the same random numbers at every fit would stop moving.
     seed = int(torch.randint(1 << 62, (), generator=generator)) + round(rows.n_units)
     generator = torch.Generator().manual_seed(seed)
