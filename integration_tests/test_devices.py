@@ -23,6 +23,8 @@ CASES = {
     "rho": (rho_strategy, LIMITS, {"constraints": ["cost <= 1.4"], "status_quo": "A"}),
     "top_two": (top_two_strategy, {}, {"constraints": ["z <= 2"], "status_quo": "A"}),
     "rho_free": (rho_strategy, {"eligible": {"F": "adult"}}, {"status_quo": "A"}),
+    "rho_guarded": (rho_strategy, {"protect": False}, {"constraints": ["z <= 0.1"]}),
+    "objectives": (rho_strategy, {}, {"objective": "y, z", "status_quo": "A"}),
     "top_two_tied": (top_two_strategy, {"model": "low_rank", "cluster": "home"}, {}),
     "capacities": (top_two_strategy, {"capacity": dict.fromkeys("ABC", 50)}, {}),
     "real": (real_strategy, LIMITS, {}),
@@ -49,9 +51,9 @@ def answers(case, device, folder):
     units, rng = people(0, 900), np.random.default_rng(1)
     arm = client.get_next_batch(units)["arm"].map(ARMS.index)
     y = rng.normal((arm - 2.5) * units["x0"] / 4)
-    extra = {"z": rng.normal(size=len(y))} if "z <= 2" in setup.get("constraints", ()) else {}
+    extra = {"z": rng.normal(size=len(y))} if "z" in client.experiment.metrics else {}
     client.attach_outcomes(units[["unit_id"]].assign(y=y, **extra))
-    advice = client.recommend(people(8))
+    advice = client.recommend(people(8), weights={"y": 1} if case == "objectives" else None)
     client.get_next_batch(people(4))
     client.get_next_batch(people(2), expected_units=800)
     client.save_to_json_file(folder / "run.json")

@@ -172,8 +172,8 @@ def test_the_gradient_matches_finite_differences(shape):
     lookahead = JointLookahead(contenders, 1.0, None)
     change = gram * torch.tensor([1, -1, 2, 0])[:, None, None]
     slope = (lookahead.gradient(lookahead(gram)) * change).sum()
-    up, down = (lookahead(gram + step * change).soft_gain for step in (0.01, -0.01))
-    assert float(slope) == pytest.approx(float(up - down) / 0.02, rel=0.03)
+    up, down = (lookahead(gram + step * change).soft_gain for step in (0.001, -0.001))
+    assert float(slope) == pytest.approx(float(up - down) / 0.002, rel=0.03)
 
 
 @pytest.mark.parametrize("allocator", [Rho(), TopTwo()], ids=repr)
