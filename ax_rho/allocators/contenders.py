@@ -6,9 +6,10 @@ of prices for the guardrails, and of weightings for the objectives.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
+from botorch.utils.multi_objective import is_non_dominated
 from torch import Tensor
 
 from ax_rho.allocators.lookahead import FinalChoice
@@ -17,8 +18,8 @@ from ax_rho.linalg import normal_draws, pad_to, row_softmax
 
 # A look-ahead costs the cube of the number of contenders.
 POLICIES, MOST_ARMS = 64, 96
-# Worlds in which arms' wins are counted, and with several objectives the weightings among them.
-WORLDS, WEIGHTINGS = 2048, 16
+# Worlds in which arms' wins are counted, and those in which every pair of arms is compared.
+WORLDS, FRONTIER_WORLDS = 2048, 512
 # Worlds this many times as far out count this little: they find a certain leader's challenger.
 FAR_WORLDS = ((1, 1.0), (2, 1e-4), (4, 1e-8))
 # Prices are found at these temperatures in turn, in standard deviations of the arms' values.
@@ -93,22 +94,35 @@ class Contenders:
         return weightings(normal.T).to(self.context)
 
     @cached_property
+    def _drawn(self) -> list[tuple[Tensor, Tensor]]:
+        return [stake.by_arm(self.context, WORLDS, self.generator) for stake in self.stakes.all]
+
+    def _worlds(self, spread: float = 1) -> list[Tensor]:
+        """Each objective's room (n_worlds, n_arms), which is 0 where an arm breaks a bound."""
+        rooms, count = (
+            [mean + spread * moves for mean, moves in self._drawn],
+            len(self.stakes.objectives),
+        )
+        safe = reduce(torch.logical_and, (room >= 0 for room in rooms[count:]), self.stakes.single)
+        return [room * safe for room in rooms[:count]]
+
+    @cached_property
     def wins(self) -> Tensor:
-        """Each arm's chance to be the best that keeps the bounds, (n_weightings, n_arms)."""
-        stakes, n_objectives = self.stakes, len(self.stakes.objectives)
-        directions = self._weightings(WEIGHTINGS if n_objectives > 1 else 1)
-        directions = directions.repeat_interleave(each := WORLDS // len(directions), 0)
-        drawn = [stake.by_arm(self.context, WORLDS, self.generator) for stake in stakes.all]
-        wins = 1e-300 + directions.new_zeros(len(directions), len(stakes.single))
+        """Each arm's chance to be the best that keeps the bounds, under a random weighting."""
+        directions, single = self._weightings(WORLDS), self.stakes.single
+        wins = single.to(directions) * 1e-300
         for spread, counts in FAR_WORLDS:
-            worlds = [mean + spread * moves for mean, moves in drawn]
-            score = reach(worlds[:n_objectives], directions).where(stakes.single, -math.inf)
-            for room in worlds[n_objectives:]:
-                score = score.where(room >= 0, -math.inf)
-            best, winner = score.max(-1, keepdim=True)
-            wins.scatter_add_(-1, winner, counts * (best > 0).to(wins))
-        wins = wins.unflatten(0, (-1, each)).sum(1)
-        return wins * stakes.single
+            best, winner = reach(self._worlds(spread), directions).max(-1)
+            wins.index_add_(0, winner, counts * (best > 0).to(wins))
+        return wins / wins.sum()
+
+    @cached_property
+    def on_frontier(self) -> Tensor:
+        """Each arm's chance to reach the thresholds, and to be beaten in everything by no other."""
+        arms = self.wins.topk(min(MOST_ARMS, len(self.wins))).indices
+        rooms = torch.stack(self._worlds(), -1)[:FRONTIER_WORLDS, arms]
+        inside = is_non_dominated(rooms, deduplicate=False) & (rooms > 0).all(-1)
+        return torch.zeros_like(self.wins).index_copy_(0, arms, inside.to(rooms).mean(0))
 
     @cached_property
     def policies(self) -> tuple[Tensor, Tensor]:
@@ -149,7 +163,7 @@ class Contenders:
     def probabilities(self) -> Tensor:
         """Every contender's, (n_contenders, n_targets, n_arms): single arms, and then policies."""
         stakes, n_arms = self.stakes, len(self.stakes.single)
-        promise = self.wins.sum(0)
+        promise = self.wins.where(stakes.single, -1)
         if stakes.status_quo is not None and stakes.single[stakes.status_quo]:
             promise[stakes.status_quo] = math.inf
         arms = promise.topk(min(MOST_ARMS, int(stakes.single.sum()))).indices
@@ -159,6 +173,6 @@ class Contenders:
 
     def leader(self, besides: int) -> Tensor:
         """The arm with the largest expected share of the final choice."""
-        share = self.weight @ self.policies[0].sum(0) if self.stakes.mixes else self.wins.sum(0)
+        share = self.weight @ self.policies[0].sum(0) if self.stakes.mixes else self.wins.clone()
         share[besides] = -math.inf
         return share.argmax()

@@ -335,10 +335,18 @@ def deconfounded_policy(
 
 
 def contending_policy(batch: NextBatch, contenders: Contenders, coin: float) -> Policy:
-    """Top-Two sampling of what is best within the bounds, averaged over the weightings."""
+    """Top-Two sampling of what is best within the bounds, under a random weighting.
+
+    For a frontier of arms, the challengers are those whose place on it is most in doubt.
+    """
     if not contenders.stakes.mixes:
-        wins = contenders.wins.clamp_min(LEAST_CHANCE[torch.float64])
-        return fixed_policy(top_two(wins.log().log_softmax(-1), coin).exp().mean(0).log())
+        wins = contenders.wins
+        pairs = top_two(wins.clamp_min(LEAST_CHANCE[wins.dtype]).log(), coin)
+        if len(contenders.stakes.objectives) == 1:
+            return fixed_policy(pairs)
+        inside = contenders.on_frontier
+        doubt = inside * (1 - inside) + pairs.exp() / DRAWS_ONE_CONTEXT
+        return fixed_policy((coin * wins + (1 - coin) * doubt / doubt.sum()).log())
     rules = contenders.policies[1]
     errors = (rules - rules.mean(0)).movedim(0, -1)
     rough = batch.n_units * rules.shape[1] > MOST_PRECISE_SCORES

@@ -270,7 +270,7 @@ class Check:
             return ratio(weight, arm.bincount(weight / sample.chance, n_arms)[arm])
 
         like, evenly = self._likeness(context), among(torch.ones_like(chances))
-        baseline = guardrail.ratio * (torch.arange(n_arms) == guardrail.baseline)
+        baseline = guardrail.ratio * (torch.arange(n_arms) == (guardrail.baseline or 0))
         planned = shares[arm] * among(like * (chances + TRACE)) - baseline[arm] * among(like)
         plain = (shares - baseline)[arm] * evenly
         change = (planned - plain) * self.residual / sample.chance

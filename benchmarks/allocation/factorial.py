@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ax_rho.comparison.problems.featureless import ArmWorld
 from ax_rho.comparison.problems.problem import (
-    PARAMETER,
     Limit,
     Problem,
     Units,
@@ -49,14 +47,6 @@ class Factorial(Problem):
         noise_sd: The spread of one unit's outcome about its arm's mean.
         batches: The number of batches.
         batch_size: The units in each batch: one number, or one for each batch.
-
-    Raises:
-        InputError: If an option is not valid.
-
-    Example:
-        >>> problem = Factorial([3, 4], effect_sd=0.1, noise_sd=1, batches=4, batch_size=1000)
-        >>> problem.factors.shape, problem.objective
-        ((12, 2), 'outcome, outcome_2')
     """
 
     def __init__(
@@ -80,12 +70,6 @@ class Factorial(Problem):
             Limit(f"outcome_{number}", [0] * len(arms), ">=", self.threshold, self.noise_sd)
             for number in range(2, require_count("n_objectives", n_objectives, 2) + 1)
         )
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """As for any problem, and the arms' levels as their attributes."""
-        levels = self.factors.map("level {}".format)
-        return super().options | {"arms": levels.assign(**{PARAMETER: self.arms})}
 
     def world(self, rng: np.random.Generator) -> ArmWorld:
         def standard(effects: np.ndarray) -> np.ndarray:
