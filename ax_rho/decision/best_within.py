@@ -73,15 +73,6 @@ class Within:
         return all(most <= 0 for _, most in self.standing(chosen).values())
 
 
-def standing(snapshot: Snapshot, people: People, probabilities: Tensor) -> Standing:
-    """Of a choice that treats people alike. A constraint is kept if its most is 0 or less."""
-    guardrails = guardrails_of(snapshot)
-    limits = replace(
-        limits_on(snapshot, people, budgets_of(snapshot, people)), guardrails=guardrails
-    )
-    return Within(limits, probabilities, probabilities, guardrails).standing()
-
-
 def best_within(
     snapshot: Snapshot,
     people: People,
@@ -124,13 +115,7 @@ def best_within(
 
     free = Within(limits, values, best(people, values), guardrails)
     if free.keeps_limits():
-        shares, chosen = people.mean(free.probabilities), free.probabilities
-        checked = [
-            bound
-            if bound.log is None
-            else bound.raised(bound.check(best, people, chosen)[1], shares)
-            for bound in guardrails
-        ]
+        checked = [bound.checked(best, people, free.probabilities) for bound in guardrails]
         if (free := replace(free, guardrails=_without_rows(checked))).keeps_limits():
             return free
     found = None
@@ -138,8 +123,9 @@ def best_within(
         found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
     if found is None and not guardrails:
         raise limits.conflict()
-    within = found and _priced(found, values)
-    if people.design.shape[1] == 1 or (found is not None and not _is_surcharged(found)):
+    within = None if found is None else _priced(found, values)
+    by_features_alone = not people.alike and replace(people, design=people.design[:, :1]).alike
+    if not by_features_alone or (found is not None and not _is_surcharged(found)):
         return within
     # Telling people apart widens the bound, and may cost more than it gains.
     mean = people.mean(values)
@@ -159,11 +145,8 @@ def best_within(
 
 def _is_surcharged(found: Solution) -> bool:
     """Whether a guardrail binds, and does so the more for telling people apart."""
-    priced = {
-        x.name
-        for x, price in zip(found.feasible.limits, found.feasible.prices, strict=True)
-        if price > 0
-    }
+    pairs = zip(found.feasible.limits, found.feasible.prices, strict=True)
+    priced = {limit.name for limit, price in pairs if price > 0}
     return any(b.name in priced and torch.as_tensor(b.surcharge).any() for b in found.guardrails)
 
 
