@@ -41,7 +41,10 @@ def decision_to_improve(
     guardrails = [each for each in guardrails_of(snapshot) if _might_bind(each, everyone)]
     stakes = None
     if (guardrails or several) and settings.best_k == 1:
-        objectives = _objectives(snapshot, fitted, everyone) or [Stake(fitted.posterior)]
+        earn = getattr(snapshot.allocator, "earn", 0.0)
+        objectives = _objectives(snapshot, fitted, everyone, earn) or [
+            Stake(fitted.for_exploring(earn))
+        ]
         rooms, single = (
             [_room(g, everyone) for g in guardrails],
             affordable_arms(snapshot, everyone),
@@ -101,13 +104,15 @@ def _room(guardrail: Guardrail, people: People) -> Stake:
     )
 
 
-def _objectives(snapshot: Snapshot, fitted: LinearBelief, people: People) -> list[Stake]:
+def _objectives(
+    snapshot: Snapshot, fitted: LinearBelief, people: People, earn: float
+) -> list[Stake]:
     """Each of several objectives, in units of its spread and on the columns of `fitted`."""
     thresholds = {each.target[0][0]: each for each in snapshot.goals.thresholds}
     stakes, control = [], snapshot.arms.status_quo or 0
     for name, belief in objective_beliefs(snapshot).items():
         scale, columns = 1 / spreads(snapshot)[name], belief.columns(people.design)
-        stake = Stake(scaled(belief.posterior, scale))
+        stake = Stake(scaled(belief.for_exploring(earn), scale))
         if (bound := thresholds.get(name)) is not None:
             baseline = float(people.mean(belief.posterior.predict(columns))[control])
             stake = replace(
