@@ -7,6 +7,7 @@ of prices for the guardrails, and of weightings for the objectives.
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Self
 
 import torch
 from botorch.utils.multi_objective import is_non_dominated
@@ -67,12 +68,18 @@ class Contenders:
     decision: FinalChoice
     generator: torch.Generator
 
+    @classmethod
+    def of(cls, decision: FinalChoice, generator: torch.Generator) -> Self | None:
+        """None if the decision has no `stakes`, or its budgets leave nothing to contend."""
+        contenders = cls(decision, generator)
+        return contenders if decision.stakes and len(contenders.probabilities) else None
+
     @property
     def stakes(self) -> Stakes:
         assert self.decision.stakes is not None
         return self.decision.stakes
 
-    def in_columns(self, columns: Tensor, design: Tensor) -> "Contenders":
+    def in_columns(self, columns: Tensor, design: Tensor) -> Self:
         """The same in some mixtures (n_columns, width) of the columns, for people like `design`."""
         objectives = [each.regressed(design, design @ columns) for each in self.stakes.objectives]
         stakes, targets = replace(self.stakes, objectives=objectives), self.decision.targets

@@ -174,7 +174,7 @@ class Rho:
         posterior, sample = batch.belief.for_exploring(self.earn), batch.sample
         now, later = sample.units_now, sample.units_later
         sizes = [float(units.sum(-1).mean()) for units in (now, later)]
-        contenders = sample.decision.stakes and Contenders(sample.decision, generator)
+        contenders = Contenders.of(sample.decision, generator)
         # Planning is many small steps. Where none needs autograd, this trims their overhead.
         solution = torch.inference_mode(contenders is None)(solve)(
             posterior,

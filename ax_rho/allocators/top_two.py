@@ -375,7 +375,7 @@ class TopTwo:
         decision = sample.decision
         allowed = None if decision.offset is None else decision.offset.isfinite().any(-2)
         units_differ = posterior.mean.shape[-1] > 1 or decision.targets.shape[-2] > 1
-        contenders = decision.stakes and Contenders(decision, generator)
+        contenders = Contenders.of(decision, generator)
         if contenders:
             policy = contending_policy(batch, contenders, self.coin)
         elif sample.goal == "policy" and units_differ:

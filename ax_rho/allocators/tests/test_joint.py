@@ -187,3 +187,11 @@ def test_clean_outcomes_and_collinear_columns_in_any_unit_give_a_plan(allocator)
         sample = replace(sample, decision=decision, pending=pending)
         plan = allocator.plan(NextBatch.of(LinearBelief(posterior), sample), seeded(0))
         assert plan.policy.log_weights(design, None).softmax(-1).isfinite().all(), seed
+
+
+@pytest.mark.parametrize("allocator", [Rho(), TopTwo()], ids=repr)
+@pytest.mark.parametrize("affordable", [0, 1])
+def test_budgets_that_leave_one_arm_or_none_still_give_a_plan(allocator, affordable):
+    objectives = frontier([1, 0.9, 0.3], [0.6, 0.7, 1.5]).stakes.objectives
+    decision = choice(objectives, budgets=[torch.arange(3.0)[None] + 1 - affordable])
+    assert shares(allocator, decision, 1000).sum() == pytest.approx(1)
