@@ -20,7 +20,8 @@ from joblib.externals.loky import ProcessPoolExecutor
 from tqdm.auto import tqdm
 
 from ax_rho.ax_bridge.node import BatchNode
-from ax_rho.comparison import fast_path, replication
+from ax_rho.comparison import fast_path, landscape_path, replication
+from ax_rho.comparison.problems.landscape import Landscape
 from ax_rho.comparison.problems.problem import Problem, require_count, require_flag, require_problem
 from ax_rho.comparison.replication import Strategy
 from ax_rho.comparison.results import Comparison
@@ -36,7 +37,7 @@ ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_
 class Chunk:
     """Replications that run together. Its bounds never depend on the number of workers."""
 
-    problem: Problem
+    problem: Problem | Landscape
     name: str
     strategy: Strategy
     fast: bool
@@ -52,6 +53,7 @@ class Chunk:
             register(name)(self.registered[name])
         task = self.problem, self.strategy, self.seed, self.replications
         path: Any = fast_path if self.fast else replication
+        path = landscape_path if isinstance(self.problem, Landscape) else path
         try:
             return path.run(*task, device=self.device, power=self.power)
         except Exception as error:
@@ -62,6 +64,7 @@ class Chunk:
         """The chunks that together run `count` replications."""
         size = replication.CHUNK_SIZE
         if self.fast and isinstance(self.strategy, GenerationStrategy):
+            assert isinstance(self.problem, Problem)
             size = fast_path.chunk_size(self.problem, self.strategy)
         spans = [range(start, min(start + size, count)) for start in range(0, count, size)]
         if folder is None:
@@ -81,7 +84,7 @@ class Chunk:
 
 
 def compare(
-    problem: Problem,
+    problem: Problem | Landscape,
     strategies: Mapping[str, Strategy],
     replications: int | Mapping[str, int] = 100,
     *,
@@ -126,12 +129,15 @@ def compare(
         >>> result.runs.groupby("strategy")["own_right_pick"].mean().to_dict()
         {'plain': 1.0, 'rho': 1.0}
     """
-    require_problem(problem)
     counts = _counts(strategies, replications)
+    if isinstance(problem, Landscape):
+        landscape_path.require_fitting(strategies, power)
+    else:
+        require_problem(problem)
     seed = require_count("seed", seed, least=0)
     for name, flag in (("power", power), ("fast", fast), ("progress", progress)):
         require_flag(name, flag)
-    if power and problem.status_quo is None:
+    if power and isinstance(problem, Problem) and problem.status_quo is None:
         raise InputError("power needs a status quo; call the problem's with_status_quo.")
     if power and any(isinstance(strategy, Rival) for strategy in strategies.values()):
         raise InputError("power is read from a client, which a Rival lacks; use uniform_strategy.")
@@ -146,6 +152,7 @@ def compare(
         strategy = _on_device(given, device)
         quick = (
             fast
+            and isinstance(problem, Problem)
             and not isinstance(strategy, Rival)
             and fast_path.supports(problem, strategy, power)
         )

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from ax.adapter.registry import Generators, Mixed_transforms, TS_trans, Y_trans
 from ax.adapter.transforms.merge_repeated_measurements import MergeRepeatedMeasurements
+from ax.api.utils.generation_strategy_dispatch import choose_generation_strategy
+from ax.api.utils.structs import GenerationStrategyDispatchStruct
 from ax.generation_strategy.generation_node import GenerationNode
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.generator_spec import GeneratorSpec
@@ -19,6 +21,7 @@ from ax.storage.botorch_modular_registry import register_acquisition
 from botorch.acquisition.logei import qLogNoisyExpectedImprovement
 from torch import Tensor
 
+from ax_rho.comparison.problems.landscape import Landscape
 from ax_rho.comparison.problems.problem import OUTCOME, Problem, require_count
 
 MOST_GP_ARMS = 8  # in one batch; each further arm costs another pass of the optimiser
@@ -120,7 +123,7 @@ class RepeatingAcquisition(Acquisition):
 register_acquisition(RepeatingAcquisition)
 
 
-def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
+def ax_rivals(n_arms: int | Landscape) -> dict[str, GenerationStrategy]:
     """Six of Ax's built-in strategies, set up for repeated batches of the same arms.
 
     The adaptive ones start with one even batch, and pool each arm's data over batches. The
@@ -128,8 +131,11 @@ def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
     2 / n_arms, which fails when no arm is ahead. The GP shares each batch evenly among a third
     of the arms, two at least.
 
+    For a `Landscape` there are two: "sobol", and "botorch", which is Ax's default strategy. Where
+    batches have many arms, that leaves its Sobol points after one batch instead of five.
+
     Args:
-        n_arms: The number of arms in the problem.
+        n_arms: The number of arms in the problem, or a `Landscape`.
 
     Returns:
         The strategies, by name.
@@ -141,6 +147,16 @@ def ax_rivals(n_arms: int) -> dict[str, GenerationStrategy]:
         >>> list(ax_rivals(4))
         ['factorial', 'thompson', 'thompson_top2', 'eb_thompson', 'sobol', 'botorch']
     """
+    if isinstance(n_arms, Landscape):
+        start: dict[str, Any] = {"initialization_budget": 1, "initialize_with_center": False}
+        choices = {
+            "sobol": start | {"method": "random_search"},
+            "botorch": {} if n_arms.arms == 1 else start,
+        }
+        return {
+            name: choose_generation_strategy(GenerationStrategyDispatchStruct(**options))
+            for name, options in choices.items()
+        }
     require_count("n_arms", n_arms, least=2)
 
     def sampler(name: str, generator: Generators, topk: int = 1) -> GenerationStrategy:

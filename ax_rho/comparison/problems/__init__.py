@@ -3,6 +3,7 @@
 from ax_rho.comparison.problems import datasets
 from ax_rho.comparison.problems.featureless import FixedArms, RandomArms, TimeSeries
 from ax_rho.comparison.problems.labelled import LabelledTable
+from ax_rho.comparison.problems.landscape import Landscape
 from ax_rho.comparison.problems.low_rank import LowRank
 from ax_rho.comparison.problems.problem import Limit, Problem, Units, World
 from ax_rho.comparison.problems.replay import DataExhaustedError, Replay
@@ -15,6 +16,7 @@ __all__ = [
     "DayOfWeek",
     "FixedArms",
     "LabelledTable",
+    "Landscape",
     "Limit",
     "LowRank",
     "Personalization",
