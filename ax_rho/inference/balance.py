@@ -38,7 +38,7 @@ class Balance:
 def balance(log: Log) -> Balance:
     """Over all batches that count, of which there must be one."""
     sample, visits = sample_people(log), Visits.of(log, log.batches)
-    others = [name for name in sample if name not in (UNIT_ID, log.settings.cluster, *log.features)]
+    others = [name for name in sample if name not in (UNIT_ID, log.cluster, *log.features)]
     bands = [Bands.of(sample[name], N_GROUPS) for name in others]
 
     def groups(block: LoggedUnits, each: Bands) -> Tensor:

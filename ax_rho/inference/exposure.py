@@ -219,7 +219,7 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
     log, target, n_arms = evidence.log, evidence.target, len(evidence.log.arms)
     gated = [int(log.arms.select(arm).int().argmax()) for arm in log.settings.eligible]
     anyone = log.encoding.width == 1 and not log.rule_columns and not log.settings.group_columns
-    by_person = log.settings.cluster is not None or log.settings.sticky
+    by_person = log.cluster is not None or log.settings.sticky
 
     def columns(block: LoggedUnits) -> tuple[Tensor, Tensor]:
         """The design and which arms were open, for those to whom fewer were may be unlike."""
@@ -267,7 +267,7 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
                 units = block.units.iloc[kept.numpy(), :]
                 units = units.filter([*log.rule_columns, *log.settings.group_columns])
                 sample.append((units, block.design[kept], table[kept], block.keys[kept.numpy()]))
-            return torch.cat([_summed(rows, n_arms, log.settings.cluster), opened]), sample
+            return torch.cat([_summed(rows, n_arms, log.cluster), opened]), sample
 
         found = map_blocks(log, [target], total, [batch])
         totals = torch.stack([totals for totals, _ in found]).sum(0)
@@ -339,6 +339,6 @@ def _sample(evidence: Evidence, read: dict[int, _Batch], cells: Cells) -> Logged
     frame = pd.concat(frames, ignore_index=True).dropna(axis=1)
     person = torch.from_numpy(pd.factorize(np.concatenate(keys))[0])
     draw = torch.arange(len(cell))
-    if log.settings.cluster is not None:
+    if log.cluster is not None:
         draw = (person * (int(cell.max()) + 1) + cell).unique(return_inverse=True)[1]
     return LoggedSample(PeopleReader.of(log).read(frame, design), draw, person, cell, *rest)

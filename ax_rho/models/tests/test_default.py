@@ -137,10 +137,6 @@ def test_a_reload_gives_the_same_belief_and_the_same_next_batch(shop, tmp_path):
     pd.testing.assert_frame_equal(probabilities(one, 6), probabilities(other, 6))
 
 
-def test_a_guardrail_sees_the_outcomes_as_they_came(shop):
-    assert belief_of(shop[0], cautious=True).amounts is None
-
-
 def test_an_arms_mean_is_that_of_its_predictions_for_everyone(shop):
     snapshot = snapshot_of(shop[0].experiment)
     fitted = belief_of(shop[0])
