@@ -280,26 +280,28 @@ class BatchClient(Client):
             for batch in batches_of(self.experiment):
                 batch.updated(pieces=[part.copied_to(folder) for part in batch.parts])
 
-    def add_arms(self, table: pd.DataFrame) -> None:
+    def add_arms(self, table: catalogue.NewArms) -> None:
         """Offer new arms from the next batch on.
 
         Args:
-            table: A column for each parameter that has new values.
+            table: A column for each parameter that has new values; or a list of dicts, or of
+                values of the only parameter.
 
         Raises:
             InputError: If an arm is outside the search space, or was retired.
 
         Example:
-            >>> client.add_arms(pd.DataFrame({"email": ["video"]}))
+            >>> client.add_arms(["video"])
         """
         with self._revision():
             catalogue.add_arms(self.experiment, table)
 
-    def retire_arms(self, *arms: ArmSelector) -> None:
+    def retire_arms(self, *arms: ArmSelector | Sequence[ArmSelector]) -> None:
         """Stop assigning and recommending arms. Their data stays in the model.
 
         Args:
-            arms: Each is an arm's name, the value of its only parameter, or "size=2, colour=red".
+            arms: Each is an arm's name, the value of its only parameter, or "size=2, colour=red";
+                or a list of such.
 
         Raises:
             InputError: If no arm matches, none would be left, or a limit needs the status quo.

@@ -21,7 +21,7 @@ from ax.orchestration.orchestrator_options import OrchestratorOptions, TrialType
 from ax.storage.json_store.decoder import object_from_json
 from ax.storage.json_store.encoder import object_to_json
 
-from ax_rho import BatchClient, UnitMetric, UnitRunner, rho_node, top_two_node
+from ax_rho import BatchClient, UnitMetric, UnitRunner, rho_node, top_two_node, top_two_strategy
 from integration_tests.helpers import by_arm, choice, leaves, new_client, people, run
 
 MEANS = {"A": 0.0, "B": 0.6, "C": 0.1}
@@ -216,3 +216,47 @@ def test_our_nodes_follow_and_precede_axs(tmp_path):
     assert plans["node"].tolist() == ["Factorial", "RHO", "RHO", "TopTwo", "Sobol"]
     assert plans["stop_reason"][1] == "next to nothing to gain"
     assert client.get_best_parameterization()[0] == {"arm": "B"}
+
+
+def test_the_stock_best_arm_counts_the_last_results_and_pools_them():
+    client = stock_client(top_two_strategy())
+    for arm, result in [("A", (5.0, 4.0)), ("A", (0.0, 0.1)), ("B", (0.5, 0.1))]:
+        client.complete_trial(client.attach_trial({"arm": arm}), {"y": result})
+    assert client.get_best_parameterization()[0] == {"arm": "B"}
+    ((index, _),) = client.get_next_trials(1, {"arm": "C"}).items()
+    client.complete_trial(index, {"y": (2.0, 0.1)})
+    best, said, trial, _ = client.get_best_parameterization()
+    assert (best, trial) == ({"arm": "C"}, index)
+    assert said["y"][0] == client.predict([best])[0]["y"][0]
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_reading_from_part_of_the_way_is_no_result(stopped):
+    client = stock_client(top_two_strategy())
+    for arm, value in zip("ABC", (0.7, 0.8, 0.9), strict=True):
+        client.complete_trial(client.attach_trial({"arm": arm}), {"y": (value, 0.01)}, 50)
+    before, index = client.predict([{"arm": "C"}]), client.attach_trial({"arm": "C"})
+    client.attach_data(index, {"y": (0.1, 0.01)}, progression=2)
+    if stopped:
+        client.mark_trial_early_stopped(index)
+    assert client.predict([{"arm": "C"}]) == before
+    client.attach_data(index, {"y": (0.8, 0.01)}, progression=50)
+    assert client.predict([{"arm": "C"}])[0]["y"][0] == pytest.approx(0.85, abs=0.01)
+
+
+def test_an_arm_without_noise_is_not_repeated_while_another_is_left(strategy):
+    client = Client(random_seed=0)
+    client.configure_experiment(parameters=[choice("arm", list("ABCDEFG"))])
+    client.configure_optimization(objective="y")
+    client.set_generation_strategy(strategy())
+    tried = []
+    for size in (1, 3, 3, 1):
+        for index, arm in client.get_next_trials(size).items():
+            client.complete_trial(index, {"y": (ord(arm["arm"]), 0.0)})
+            tried.append(arm["arm"])
+    assert sorted(tried[:7]) == list("ABCDEFG")
+
+
+def test_minus_one_asks_for_all_arms(strategy):
+    client = stock_client(generation_strategy := strategy())
+    assert len(generation_strategy.gen(client._experiment, n=-1)[0][0].arms) == 3

@@ -186,3 +186,17 @@ def test_inputs_past_the_limits_are_refused(strategy):
         units = people(0, size).assign(email=lambda t: t["unit_id"].astype(str) + "@example.com")
         with pytest.raises(InputError, match=r"'email' .* Is it an id"):
             new_client(strategy(features=["email"])).get_next_batch(units)
+
+
+def test_arms_are_added_and_retired_in_lists_and_join_a_strategys_table():
+    costs = pd.DataFrame({"arm": list("ABC"), "cost": [0, 1.5, 1.0]})
+    client = new_client(top_two_strategy(arms=costs, constraints=["cost <= 2"]))
+    client.add_arms([{"arm": "D", "cost": 3.5}])
+    client.retire_arms(["B", "C"])
+    assert set(client.get_next_batch(people(0))["arm"]) == {"A", "D"}
+    plain = new_client(top_two_strategy())
+    plain.add_arms(["D", "E"])
+    assert set(plain.get_next_batch(people(0))["arm"]) == set("ABCDE")
+    two = new_client(top_two_strategy(), parameters=[choice("a", [1, 2]), choice("b", [1, 2])])
+    with pytest.raises(InputError, match="as a dict"):
+        two.add_arms([3])

@@ -273,3 +273,42 @@ def test_parameters_can_be_added_and_disabled_in_mid_run():
     tried = ask_and_tell(client, lambda t: hill(t) + t["c"], 3, 3)
     assert (tried["a"] == 0.8).all()
     assert client.get_best_parameterization()[0]["c"] > 0.9
+
+
+def test_an_arm_that_is_added_is_in_the_next_batch_and_one_that_is_retired_is_not():
+    client = new_client(rho_strategy(batches=2, continuous_arms=6), parameters=PLANE)
+    run(client, 1, 300, y=noisy(hill))
+    client.retire_arms(retired := client.get_best_parameterization()[-1])
+    client.add_arms([{"a": 0.123, "b": 4.567}])
+    batch = client.get_next_batch(people(1, 600))
+    assert 0.123 in set(batch["a"]) and retired not in set(batch["arm_name"])
+
+
+def test_a_dask_table_gets_the_proposed_arms(tmp_path):
+    dd = pytest.importorskip("dask.dataframe")
+    client = new_client(rho_strategy(batches=2, continuous_arms=6), parameters=PLANE)
+    client.store_rows_in(tmp_path)
+    first = run(client, 1, 300, y=noisy(hill))
+    batch = client.get_next_batch(dd.from_pandas(people(1, 600), 2)).compute()
+    assert set(batch["arm_name"]) == set(client.experiment.trials[1].arms_by_name)
+    assert set(batch["arm_name"]) - set(first["arm_name"])
+
+
+@pytest.mark.parametrize("protect", [True, "on_evidence"])
+def test_a_guardrail_leads_to_the_best_point_that_keeps_it(protect):
+    client = new_client(rho_strategy(batches=4, protect=protect), parameters=PLANE)
+    client.set_status_quo({"a": 0.2, "b": 3.0})
+    client.configure_optimization(objective="y", outcome_constraints=["g >= 0.9 * baseline"])
+    rows = run(client, 4, 4000, y=noisy(hill), g=noisy(lambda t: 10.5 - 2.5 * t["a"]))
+    assert 0.5 <= client.get_best_parameterization()[0]["a"] <= 0.6  # where the bound is met
+    assert protect is not True or rows.groupby("trial_index")["a"].mean().max() <= 0.6
+
+
+def test_a_run_that_began_on_fixed_points_goes_on_and_leaves_them():
+    points = pd.DataFrame(np.random.default_rng(0).random((64, 2)) * [1, 10], columns=["a", "b"])
+    client = new_client(rho_strategy(batches=3, arms=points), parameters=PLANE)
+    first = run(client, 1, 2000, y=noisy(hill))
+    client.set_generation_strategy(rho_strategy(batches=3))
+    later = run(client, [1, 2], 2000, y=noisy(hill))
+    assert (~later["arm_name"].isin(first["arm_name"])).mean() > 0.5
+    assert hill(client.get_best_parameterization()[0]) > -0.1

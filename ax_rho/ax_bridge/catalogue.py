@@ -1,7 +1,9 @@
 """A table of arms as an Ax search space, and changes to the arms in mid-run."""
 
 import json
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
+from typing import Any, Literal
 
 import pandas as pd
 from ax.api.types import TParameterization
@@ -14,8 +16,11 @@ from ax.core.parameter import (
     ParameterType,
 )
 from ax.core.search_space import SearchSpace
+from pandas.api.types import is_list_like
 
 from ax_rho.ax_bridge.private import own_properties, snapshot_of
+from ax_rho.data.arms import key_of
+from ax_rho.data.log import Properties
 from ax_rho.data.search_space import MAX_ARMS, membership, parameters_in
 from ax_rho.data.settings import ArmSelector
 from ax_rho.data.tables import codec
@@ -23,6 +28,8 @@ from ax_rho.data.tables.frames import as_pandas, as_text, first_row, holds_numbe
 from ax_rho.errors import InputError
 
 ID_NAMES = ("arm", "arm_id", "id", "name")
+
+NewArms = pd.DataFrame | Sequence[TParameterization | ArmSelector]
 
 
 def _choice(name: str, kind: ParameterType, values: list[Any], ordered: bool) -> ChoiceParameter:
@@ -69,9 +76,27 @@ def set_status_quo(experiment: Experiment, parameters: TParameterization, arm_na
     experiment.status_quo = known or Arm(arm.parameters, arm_name)
 
 
-def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
-    """Give choice parameters the new values in `table`, and a catalogue its new rows."""
-    table = as_pandas(table, "The arms table")
+def _as_table(experiment: Experiment, arms: NewArms) -> pd.DataFrame:
+    if not isinstance(arms, list | tuple):
+        return as_pandas(arms, "The arms table")
+    if all(isinstance(arm, Mapping) for arm in arms):
+        return pd.DataFrame(list(arms))
+    name, *others = experiment.search_space.tunable_parameters or experiment.parameters
+    if others:
+        raise InputError(f"Give each arm as a dict, with a value for {[name, *others]}.")
+    return pd.DataFrame({name: arms})
+
+
+def _append(
+    properties: Properties, key: Literal["catalogue", "added"], table: pd.DataFrame
+) -> None:
+    earlier = [codec.loads(properties[key])] if key in properties else []
+    properties[key] = codec.dumps(storable(pd.concat([*earlier, table], ignore_index=True)))
+
+
+def add_arms(experiment: Experiment, arms: NewArms) -> None:
+    """Give choice parameters the new values, and a table of arms or a searched space the rows."""
+    table = _as_table(experiment, arms)
     space, properties = experiment.search_space.clone(), own_properties(experiment)
     if not (names := [name for name in space.parameters if name in table]):
         raise InputError(f"The table has no column for any of {list(space.parameters)}.")
@@ -86,22 +111,27 @@ def add_arms(experiment: Experiment, table: pd.DataFrame) -> None:
             if len(values) > 1:
                 space.update_parameter(_choice(name, old.parameter_type, values, ordered))
     if "catalogue" in properties:
-        rows = pd.concat([codec.loads(properties["catalogue"]), table], ignore_index=True)
-        properties["catalogue"] = codec.dumps(storable(rows))
+        _append(properties, "catalogue", table)
     experiment.search_space = space
     snapshot = snapshot_of(experiment)
-    if snapshot.settings.arms is not None or len(names) < len(snapshot.arms.varying):
-        return
-    is_member = membership(space)
-    for arm in parameters_in(space, table, "The table"):
-        if not is_member(arm) or not snapshot.arms.live[snapshot.arms.index(arm)]:
+    listed = snapshot.settings.arms
+    if not {*snapshot.arms.varying, *([] if listed is None else listed)} <= {*table}:
+        return  # These are values, and not whole arms.
+    added, is_member = parameters_in(space, table, "The table"), membership(space)
+    retired = {*map(key_of, compress(snapshot.arms.parameters, snapshot.arms.retired))}
+    for arm in added:
+        if not is_member(arm) or key_of(arm) in retired:
             raise InputError(f"The arm {arm} is outside the search space, or was retired.")
+    if listed is not None or snapshot.arms.is_searched:
+        _append(properties, "added", table)
 
 
-def retire_arms(experiment: Experiment, selectors: tuple[ArmSelector, ...]) -> None:
+def retire_arms(
+    experiment: Experiment, selectors: Iterable[ArmSelector | Sequence[ArmSelector]]
+) -> None:
     arms, properties = snapshot_of(experiment).arms, own_properties(experiment)
     retired = json.loads(properties.get("retired", "[]"))
-    for selector in selectors:
+    for selector in chain(*(each if is_list_like(each) else [each] for each in selectors)):
         retired += [arms.parameters[i] for i in arms.select(selector).nonzero()[:, 0].tolist()]
     properties["retired"] = json.dumps(retired)
     snapshot_of(experiment)  # Refuses to leave none.

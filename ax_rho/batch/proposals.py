@@ -121,9 +121,11 @@ def _search(snapshot: Snapshot, cube: Cube, points: Tensor, seed: int) -> Search
             surface, sign = surface_of(evidence)[0], -constraint.sign
             ratio = constraint.ratio(evidence.scale * float(surface.cells.mean.mean()))
             bounds.append(Aim(surface, sign * evidence.scale, sign * constraint.value, ratio))
+    least = {c.target[0][0]: -c.sign * c.value for c in goals.thresholds if c.change is None}
+    targets = [(term,) for term in goals.several] or [goals.objective]
     return Search(
         cube=cube,
-        objectives=[_objective(snapshot, goals.objective, None)],
+        objectives=[_objective(snapshot, t, least.get(t[0][0])) for t in targets],
         bounds=bounds,
         baseline=baseline,
         sigmas=float(norm.ppf(snapshot.settings.confidence)),

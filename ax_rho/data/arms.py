@@ -151,11 +151,11 @@ class Arms:
 
 
 def listed_arms(
-    space: SearchSpace, tables: Sequence[pd.DataFrame]
+    space: SearchSpace, tables: Sequence[pd.DataFrame], added: pd.DataFrame | None
 ) -> tuple[list[Parameters] | None, pd.DataFrame]:
     """The arms on offer with their attributes: the rows of the last table, or the whole space.
 
-    There is no list for a space that is searched.
+    `added` rows join the last table, unless it has them. A searched space has no list.
     """
     check_supported(space, searched := not tables and is_searched(space))
     if searched:
@@ -163,6 +163,10 @@ def listed_arms(
     if not tables:
         arms = enumerate_arms(space)
         return arms, pd.DataFrame(index=range(len(arms)))
+    if added is not None:
+        whole = pd.concat([tables[-1], added], ignore_index=True)
+        labels = pd.Series([str(key_of(a)) for a in parameters_in(space, whole, "The arms table")])
+        tables = [*tables[:-1], whole[~labels.duplicated() | (whole.index < len(tables[-1]))]]
     attributes = None
     for table in tables:
         if not 0 < len(table) <= MAX_ARMS:

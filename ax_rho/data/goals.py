@@ -146,8 +146,6 @@ class Goals:
         config = experiment.optimization_config
         if config is None:
             raise InputError("There is no objective yet; call configure_optimization first.")
-        if config.pruning_target_parameterization is not None:
-            raise UnsupportedError("ax-rho does not handle pruning_target_parameterization.")
         weights = (float(weight) for _, weight in config.objective.metric_weights)
         objective = tuple(zip(config.objective.metric_names, weights, strict=True))
         if all(name in known for name, _ in objective):

@@ -30,6 +30,7 @@ class Properties(TypedDict, total=False):
     seed: int
     strategy: str
     catalogue: str
+    added: str
     retired: str
     derived: str
     rows: str

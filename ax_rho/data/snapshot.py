@@ -13,6 +13,7 @@ from ax.core.base_trial import BaseTrial
 from ax.core.batch_trial import BatchTrial
 from ax.core.data import Data
 from ax.core.experiment import Experiment
+from ax.core.trial_status import TrialStatus
 
 from ax_rho.cache import Cache, cache_of
 from ax_rho.data.arms import Arms, assemble, key_of, listed_arms
@@ -259,19 +260,22 @@ def _arms(
 ) -> Arms:
     space, cache, trials = experiment.search_space, cache_of(experiment), experiment.trials
     choices = [tuple(getattr(p, "values", ())) for p in space.parameters.values()]
-    listed_key = repr(space), choices, tables_key
+    listed_key, added = (repr(space), choices, tables_key), properties.get("added")
     earlier, retired = latest.stored["arms"] if latest else "[]", properties.get("retired", "[]")
     batches = (trial for trial in trials.values() if isinstance(trial, BatchTrial))
     abandoned = {key_of(arm.parameters) for trial in batches for arm in trial.abandoned_arms}
-    ended = discarded_trials(experiment) | {
-        t.index for t in trials.values() if t.status.is_early_stopped
-    }
+    ended = (
+        discarded_trials(experiment) | experiment.trial_indices_by_status[TrialStatus.EARLY_STOPPED]
+    )
 
     def build() -> Arms:
         if clash := set(space.parameters) & set(OUTPUT_COLUMNS):
             raise InputError(f"Rename the parameter {min(clash)!r}: ax-rho uses that column.")
-        listed, attributes = cache.get("listed", listed_key, lambda: listed_arms(space, tables))
-        others = []
+        more = codec.loads(added) if added else None
+        listed, attributes = cache.get(
+            "listed", (listed_key, added), lambda: listed_arms(space, tables, more)
+        )
+        others = [] if listed or more is None else parameters_in(space, more, "The added arms")
         if (history := settings.history) is not None:
             columns = [name for name in space.parameters if name in history]
             others += parameters_in(space, history[columns].drop_duplicates(), "history")
@@ -281,7 +285,7 @@ def _arms(
 
     key = listed_key, earlier, abandoned, retired, list(experiment.arms_by_name), ended
     control = experiment.status_quo and experiment.status_quo.parameters
-    return cache.get("arms", (key, control, list(extra)), build)
+    return cache.get("arms", (key, added, control, list(extra)), build)
 
 
 def _unit_terms(experiment: Experiment, settings: Settings, arms: Arms) -> list[formula.Term]:
