@@ -79,9 +79,11 @@ def _choices(
     def blind(design: Tensor) -> Tensor:
         return fit.arm_means.expand(len(design), -1)
 
+    decision = decide(fit.view)
+    personal = decision.value_of if decision.is_personal else fit.fitted.predict
     arms = {
-        name: decide(fit.view).choose_by(value_of(people.design), people, None, value_of)
-        for name, value_of in {"policy": fit.fitted.predict, "blind": blind}.items()
+        name: decision.choose_by(value_of(people.design), people, None, value_of)
+        for name, value_of in {"policy": personal, "blind": blind}.items()
         if name in names
     }
     if tree is not None:
