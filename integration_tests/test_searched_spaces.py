@@ -312,3 +312,20 @@ def test_a_run_that_began_on_fixed_points_goes_on_and_leaves_them():
     later = run(client, [1, 2], 2000, y=noisy(hill))
     assert (~later["arm_name"].isin(first["arm_name"])).mean() > 0.5
     assert hill(client.get_best_parameterization()[0]) > -0.1
+
+
+def test_a_rule_is_scored_at_values_that_were_never_arms():
+    def truth(t):
+        return -8 * (t["dose"] - 0.2 - 0.6 * t["x"]) ** 2
+
+    client = new_client(rho_strategy(batches=2, features=["x"]), parameters=[number("dose")])
+    rows = run(client, 2, 3000, y=noisy(truth))
+    for rule in (
+        lambda t: 0.2037 + 0.6 * t["x"],
+        lambda t: pd.DataFrame({"dose": 0.4321 + 0 * t["x"]}),
+    ):
+        found = client.estimate_policy_value(rule).table.iloc[0]
+        expected = truth(rows.assign(dose=np.ravel(rule(rows)))).mean()
+        assert found["ci_low"] < expected < found["ci_high"] < found["ci_low"] + 0.4
+    with pytest.raises(InputError, match="too far from the arms"):
+        client.estimate_policy_value(lambda t: 3.0)

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ax_rho.analysis.between_arms import TOO_FAR, mix_for, score_mix
 from ax_rho.analysis.effects import (
     NoOutcomes,
     Reading,
@@ -126,8 +127,16 @@ def policy_value(
             if fit is not None:
                 with suppress(InfeasibleLimits):  # Nothing could have been recommended yet.
                     arms = _choices(fit, block, names[rule is not None :], trees.get(fit))
+            score: Any = score_choices
             if rule is not None:
-                arms["policy"] = _apply(snapshot, rule, block)
+                answer = rule(block.units.copy())
+                as_arms = partial(_apply, snapshot, answer, block)
+                if not snapshot.arms.is_searched:
+                    arms["policy"] = as_arms()
+                elif (mix := mix_for(snapshot, answer, block, as_arms)) is None:
+                    continue
+                else:
+                    arms["policy"], score = mix.argmax(1), partial(score_mix, mix=mix)
             if not arms:
                 continue
             if control is not None:
@@ -138,7 +147,9 @@ def policy_value(
             smallest.clamp_(max=chances.where(choices >= 0, torch.inf).amin(0))
             n_units += len(block.arm)
             n_unsupported += int((chances[:, POLICY] == 0).sum())
-            yield cell, block, partial(score_choices, choices=choices)
+            yield cell, block, partial(score, choices=choices)
+        if rule is not None and snapshot.arms.is_searched and not n_units:
+            raise InputError(TOO_FAR)
         if n_unsupported:
             raise InputError(
                 f"For {n_unsupported / n_units:.1%} of units ({n_unsupported:,} of {n_units:,}) "
@@ -182,9 +193,8 @@ def require_tree(snapshot: Snapshot, depth: int) -> None:
         raise InputError(f"A tree cannot be held to {snapshot.goals.constraints[0].name!r}.")
 
 
-def _apply(snapshot: Snapshot, rule: Rule, block: LoggedUnits) -> Tensor:
-    """The rule's arm for each unit of the block."""
-    answer = rule(block.units.copy())
+def _apply(snapshot: Snapshot, answer: Any, block: LoggedUnits) -> Tensor:
+    """The arm that a rule's `answer` names for each unit of the block."""
     if isinstance(answer, pd.DataFrame):
         if "arm_name" not in answer:
             raise InputError("The rule returned a table with no column 'arm_name'.")

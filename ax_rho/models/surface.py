@@ -213,6 +213,14 @@ class Surface:
         variance = self._variance(points) + self._level + self.batch - whitened.square().sum(1)
         return centre + whitened @ (self.root @ (cells.mean - centre)), variance.clamp_min(0)
 
+    def interpolation(self, known: Tensor, wanted: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights (n_wanted, n_known) that sum to 1, and the variance of what each row misses."""
+        among, cross = self.covariance(known, known), self.covariance(wanted, known)
+        solved = torch.linalg.solve(among + ridge.diag(), torch.cat([cross, cross[:1] ** 0]).T).T
+        weights, even = solved[:-1], solved[-1] / solved[-1].sum()
+        weights = weights + (1 - weights.sum(1, keepdim=True)) * even
+        return weights, self._variance(wanted) + (weights * (weights @ among - 2 * cross)).sum(1)
+
     def factor(self, points: Tensor) -> Tensor:
         """F (n_points, rank), where F F' is the covariance of the levels there, given the cells."""
         explained = self._cross(points) @ self.root.T
