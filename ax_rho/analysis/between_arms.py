@@ -32,14 +32,19 @@ TOO_FAR = (
 )
 
 
-def _points(snapshot: Snapshot, answer: Any, n_units: int, as_arms: Callable[[], Tensor]) -> Tensor:
+def _points(
+    snapshot: Snapshot, answer: Any, rows: pd.Index, as_arms: Callable[[], Tensor]
+) -> Tensor:
     """Where a rule's `answer` lies, (n_units, n_axes). `as_arms` reads one that names arms."""
-    arms = snapshot.arms
+    arms, table = snapshot.arms, answer
     if len(arms.varying) == 1 and np.ndim(answer) < 2 and np.asarray(answer).dtype.kind in "fiu":
-        answer = pd.DataFrame({arms.varying[0]: answer}, index=range(n_units))
-    if not isinstance(answer, pd.DataFrame) or "arm_name" in answer or len(answer) != n_units:
+        values = answer if np.ndim(answer) else [answer] * len(rows)
+        table = pd.DataFrame({arms.varying[0]: values})
+    if not isinstance(table, pd.DataFrame) or "arm_name" in table or len(table) != len(rows):
         return points_of(arms).points[as_arms()]
-    kinds = answer.sort_index().groupby(list(answer), sort=False, dropna=False)
+    if hasattr(answer, "loc") and table.index.sort_values().equals(rows):
+        table = table.sort_index()
+    kinds = table.groupby(list(table), sort=False, dropna=False)
     distinct = parameters_in(arms.space, kinds.head(1), "The rule's table")
     return torch.from_numpy(Cube(arms.space).positions(distinct)[kinds.ngroup()])
 
@@ -50,7 +55,7 @@ def mix_for(
     """Weights (n_units, n_arms) that stand for a rule's values; None if the arms are too far."""
     surface = surface_of(evidence_of(snapshot, snapshot.goals.objective))[0]
     chances, tried = block.probabilities, points_of(snapshot.arms).points
-    wanted, row = _points(snapshot, answer, len(chances), as_arms).unique(
+    wanted, row = _points(snapshot, answer, block.units.index, as_arms).unique(
         dim=0, return_inverse=True
     )
     is_arm = (wanted[:, None] == tried).all(-1)[row] & (chances > 0)

@@ -20,7 +20,10 @@ from ax.exceptions.core import AxError
 from ax.generators.base import Generator
 from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
 from ax.utils.stats.model_fit_stats import DIAGNOSTIC_FNS, FISHER_EXACT_TEST_P
-from botorch.models.deterministic import DeterministicModel
+from botorch.models.model import Model
+from botorch.posteriors.gpytorch import GPyTorchPosterior
+from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from ax_rho.ax_bridge.private import note_best_arm
@@ -195,18 +198,24 @@ class BatchAdapter(Adapter):
         return None
 
 
-class _Means(DeterministicModel):
+class _Means(Model):
     """Some metrics' means, at positions in the cube; a choice is given by its rank."""
 
     def __init__(self, surfaces: Sequence[Surface], counts: Tensor) -> None:
         super().__init__()
-        self.surfaces, self._num_outputs = surfaces, len(surfaces)
+        self.surfaces = surfaces
         self.counts = torch.nn.Parameter(counts, requires_grad=False)  # Ax reads its device.
 
-    def forward(self, X: Tensor) -> Tensor:
+    @property
+    def num_outputs(self) -> int:
+        return len(self.surfaces)
+
+    def posterior(self, X: Tensor, *args: Any, **kwargs: Any) -> GPyTorchPosterior:
+        """Ax takes one metric at a time, and only its mean."""
+        (surface,) = self.surfaces
         points = X.double().where(self.counts == 0, (X + 0.5) / self.counts.clamp_min(1))
-        means = [surface.means(points.flatten(0, -2)) for surface in self.surfaces]
-        return torch.stack(means, -1).view(*X.shape[:-1], -1)
+        mean = surface.means(points.flatten(0, -2)).view(X.shape[:-1])
+        return GPyTorchPosterior(MultivariateNormal(mean, DiagLinearOperator(0 * mean.detach())))
 
     def subset_output(self, idcs: list[int]) -> "_Means":
         return _Means([self.surfaces[number] for number in idcs], self.counts.data)
