@@ -21,6 +21,8 @@ SPREAD_POINTS = 160
 # In lengths: the steps of the climbers, and the distances of the points near the leaders.
 CLIMBING_STEPS, NEAR_STEPS = (0.3, 0.15, 0.08, 0.03, 0.01), (0.1, 0.25, 0.5)
 MOST_OPTIMISM = 2.0  # of a climber, in standard deviations
+# What the error of a bound at the best arm will come to, as a share of one mean's error.
+MARGIN = 0.5
 PRECISE = 0.01  # Means with a smaller error, as a share of their spread, call for finer steps.
 # The error variance that the first points are laid out for, as a share of the surface's.
 DESIGN_ERROR = 0.25
@@ -175,9 +177,6 @@ class Search:
             chosen.append(int(rows[column]))
             best = best.maximum(draws[:, column])
         return chosen, [row for row in order[is_open[order]].tolist() if row not in chosen]
-
-
-MARGIN = 0.5
 
 
 def spread_out(
