@@ -182,7 +182,7 @@ def test_what_is_not_handled_is_refused_by_name(strategy):
 
 
 def test_inputs_past_the_limits_are_refused(strategy):
-    for size in (100, 100_000):
+    for size in (1000, 100_000):  # Up to 500 rare labels are pooled, and do no harm.
         units = people(0, size).assign(email=lambda t: t["unit_id"].astype(str) + "@example.com")
         with pytest.raises(InputError, match=r"'email' .* Is it an id"):
             new_client(strategy(features=["email"])).get_next_batch(units)
