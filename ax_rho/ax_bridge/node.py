@@ -24,10 +24,11 @@ from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_R
 from ax.utils.common.random import with_rng_seed
 from torch import Tensor
 
-from ax_rho.ax_bridge.adapter import adapter_for
+from ax_rho.ax_bridge.adapter import adapter_for, best_reported
 from ax_rho.ax_bridge.carried import SETTINGS, generator_key, settings_entry
 from ax_rho.ax_bridge.private import (
     experiment_of,
+    note_best_arm,
     own_properties,
     runs_of,
     snapshot_of,
@@ -58,6 +59,8 @@ from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
+from ax_rho.linalg import pad_to
+from ax_rho.models.fitting import is_gaussian, model_of
 
 ALL_ARMS = -1  # What Ax's bandits pass as `n`.
 
@@ -174,6 +177,10 @@ class BatchNode(GenerationNode):
             metadata[SETTINGS] = settings_entry(experiment, copy=not call.drawn)
         report = report | metadata | {"batches_left": batches_left}
         run = self._run(view, shares, report, started, whole_batch=n != 1)
+        # A slow model is not refitted for every batch of units just to note the best arm.
+        if not call.drawn and (ASSIGNED not in metadata or is_gaussian(model_of(snapshot))):
+            in_use = pad_to(snapshot.arms.live, len(view.arms))
+            note_best_arm(run, best_reported(view.offering(in_use)))
         call.drawn.append([arm.parameters for arm in run.arms])
         return run
 
