@@ -103,6 +103,21 @@ def test_every_verb_goes_by_the_effect_of_keeping_to_an_arm(strategy, outcome, i
     pd.testing.assert_frame_equal(again, client.estimate_effects())
 
 
+def test_a_new_arm_is_still_learned_and_a_batch_may_hold_nobody_who_kept_theirs():
+    client = panel(new_client(uniform_strategy(), "AB", status_quo="A"), 1000, 3, borrowed)
+    for person in range(6):  # About half of these batches hold one person who switches.
+        client.attach_outcomes(
+            client.get_next_batch(pd.DataFrame({"unit_id": [person]})).assign(y=0)
+        )
+    client.add_arms(pd.DataFrame({"arm": ["C"]}))
+    batch = client.get_next_batch(pd.DataFrame({"unit_id": range(1000)}))
+    client.attach_outcomes(
+        batch.assign(y=np.random.default_rng(1).normal(2.0 * (batch["arm"] == "C")))
+    )
+    assert client.estimate_effects()["n_units"].iloc[2] == (batch["arm"] == "C").sum()
+    assert client.get_best_parameterization()[0] == {"arm": "C"}
+
+
 def test_carry_over_is_found_on_dask(tmp_path):
     client, rng = new_client(uniform_strategy(), "AB"), np.random.default_rng(0)
     client.store_rows_in(tmp_path)

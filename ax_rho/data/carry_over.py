@@ -6,7 +6,7 @@ was random, so weighted by one over its probability they stand for all the rest,
 carry-over takes. Until it is shown, every row counts and nothing is lost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -81,19 +81,24 @@ def _sums(log: Log, batch: Batch, learned: Target, parts: Sequence[BatchPart]) -
     # A cluster is one draw.
     residual = torch.bincount(member, _residuals(design, arm, torch.from_numpy(outcome[seen])))
     arm = arm.new_empty(len(keys)).index_put_((member,), arm)
-    size = block_rows(torch.device("cpu"), n_arms)
-    for positions, part, rows in visits:
-        read, last_arm = probability_reader(log, part), part.arm
-        propensity = part.propensity() if part.propensity_only else None
-        for start in range(0, len(rows), size):
-            here, there = (torch.from_numpy(at[start : start + size]) for at in (positions, rows))
-            draws = Draws.of(
-                last_arm[there], read(there), None if propensity is None else propensity[there]
-            )
-            values = torch.stack([residual[here], torch.ones_like(residual[here])], 1)
-            on_it_now = draws.where(arm[here, None] == torch.arange(n_arms))
-            sums += torch.cat([draws.sums(values[:, :1]), on_it_now.sums(values)], -1)
+    for here, last_arm, probabilities, propensity in _last_draws(log, visits):
+        draws = Draws.of(last_arm, probabilities, propensity)
+        values = torch.stack([residual[here], torch.ones_like(residual[here])], 1)
+        on_it_now = draws.where(arm[here, None] == torch.arange(n_arms))
+        sums += torch.cat([draws.sums(values[:, :1]), on_it_now.sums(values)], -1)
     return sums
+
+
+def _last_draws(
+    log: Log, visits: Iterable[tuple[np.ndarray, BatchPart, np.ndarray]]
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """`last_visits` in blocks: positions, and their arms, probabilities and propensities."""
+    size = block_rows(torch.device("cpu"), len(log.arms))
+    for positions, part, rows in visits:
+        read, arm, propensity = probability_reader(log, part), part.arm, part.propensity()
+        blocks = (torch.from_numpy(at).split(size) for at in (positions, rows))
+        for here, there in zip(*blocks, strict=True):
+            yield here, arm[there], read(there), propensity[there]
 
 
 def _residuals(design: Tensor, arm: Tensor, outcome: Tensor) -> Tensor:
@@ -112,15 +117,17 @@ def _residuals(design: Tensor, arm: Tensor, outcome: Tensor) -> Tensor:
 def chance_kept(log: Log, trial_index: int, keys: np.ndarray, arm: Tensor) -> Tensor:
     """For rows of a trial, the probability of last time's draw if it gave the same `arm`.
 
-    It is infinite for those who had another arm, and NaN for those who had none.
+    It is infinite for those who drew another, and NaN for those who could not have had this one.
+    They count as newcomers, or nothing could be learned of a new arm.
     """
     member, distinct = pd.factorize(keys)
-    last_arm = torch.full((len(distinct),), -1)
+    now = arm.new_empty(len(distinct)).index_put_((torch.from_numpy(member),), arm)
     chance = torch.full((len(distinct),), torch.nan, dtype=torch.float64)
-    for positions, part, rows in last_visits(log, trial_index, pd.Index(distinct)):
-        last_arm[positions], chance[positions] = part.arm[rows], part.propensity()[rows]
-    last_arm = last_arm[member]
-    return chance[member].masked_fill((last_arm >= 0) & (last_arm != arm), torch.inf)
+    visits = last_visits(log, trial_index, pd.Index(distinct))
+    for here, last_arm, probabilities, propensity in _last_draws(log, visits):
+        was_open = probabilities.gather(1, now[here, None])[:, 0] > 0
+        chance[here] = propensity.where(last_arm == now[here], torch.inf).where(was_open, torch.nan)
+    return chance[member]
 
 
 def keeping_to_arms(log: Log, learned: Target, batches: list[BatchRows]) -> list[BatchRows]:
