@@ -19,6 +19,8 @@ from ax_rho.errors import InputError
 
 # Floats are rounded to steps of about this share of their range, or of a finer one.
 RESOLUTION = 0.01
+# A narrow polytope may hold few round points. Finer steps are tried until this share is kept.
+FINER_STEPS, LEAST_KEPT = (1, 1e-1, 1e-2, 1e-4), 1 / 8
 PROJECTION_SWEEPS = 20
 # Of the walk through a polytope: its points, and the steps before the first and between two.
 WALKED_POINTS, BURN_IN, THINNING = 512, 200, 4
@@ -174,12 +176,19 @@ class Cube:
 
     def rounded(self, points: np.ndarray, resolution: float) -> "Points":
         """Arms of the space near `points`. Those that would break a constraint are left out."""
+        points = self._projected(points)
+        for finer in FINER_STEPS:
+            if len(found := self._at_steps(points, resolution * finer)) > LEAST_KEPT * len(points):
+                break
+        return found
+
+    def _at_steps(self, points: np.ndarray, resolution: float) -> "Points":
         held, (_, bounds, is_equality) = self.held, self._constraints
         columns = [
             np.full(len(points), held[axis.name], object)
             if axis.name in held
             else _value(axis, column, resolution)
-            for axis, column in zip(self.axes, self._projected(points).T, strict=True)
+            for axis, column in zip(self.axes, points.T, strict=True)
         ]
         if is_equality.any():
             self._balance(columns)
@@ -207,12 +216,11 @@ class Cube:
                 walked = _walk(tuple(map(tuple, normals)), tuple(offsets), tuple(is_equality))
             except (BotorchError, ValueError):
                 raise self._none_left() from None
-            points = np.random.default_rng(seed).permutation(walked)[:n_points]
+            # A walk is slow to cross a sliver, so half of the points are projected instead.
+            walked = np.random.default_rng(seed).permutation(walked)[: n_points // 2]
+            points = np.r_[walked, self._projected(points[len(walked) :])]
         points = np.r_[points.mean(0, keepdims=True).round(2), points]
-        for finer in (1, 1e-2, 1e-4):  # A narrow polytope may hold no round point.
-            if len(found := self.rounded(points, resolution * finer)) > n_points / 8:
-                break
-        if len(found) == 0:
+        if len(found := self.rounded(points, resolution)) == 0:
             raise self._none_left()
         return found
 
