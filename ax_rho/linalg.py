@@ -22,8 +22,8 @@ def block_elements(device: torch.device) -> int:
     return BLOCK_ELEMENTS if device.type == "cpu" else ACCELERATOR_BLOCK_ELEMENTS
 
 
-def block_rows(device: torch.device, width: int) -> int:
-    """How many rows to take at a time through several steps, which each have a cost to start."""
+def block_rows(device: torch.device, width: int = 32) -> int:
+    """How many rows to take at a time, if each needs `width` numbers on its way."""
     return max(128, 2 * block_elements(device) // width)
 
 

@@ -61,6 +61,17 @@ def test_imports_run_downwards():
     assert upwards == []
 
 
+def test_models_inference_and_limits_see_only_the_evidence():
+    beyond = ("ax_rho.data.snapshot.", "ax_rho.data.workers")
+    strays = [
+        f"{path} imports {name}"
+        for path, tree in MODULES.items()
+        for name in imported(tree)
+        if home(path) in ("models", "inference", "limits", "allocators") and name.startswith(beyond)
+    ]
+    assert strays == []
+
+
 def test_no_two_files_share_a_name():
     counts = Counter(path.name for path in MODULES if path.name != "__init__.py")
     assert [name for name, count in counts.items() if count > 1] == []

@@ -1,5 +1,9 @@
 """Counts, means and squares about the mean, which pool exactly across parts of a table."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 # Squares below this share of the squared mean are rounding error.
@@ -14,11 +18,19 @@ def moments_by_group(group: np.ndarray, values: np.ndarray, n_groups: int) -> np
     return np.stack([count, mean, np.bincount(group, (values - mean[group]) ** 2, n_groups)])
 
 
+def about(sums: Sequence[Any], gap: Any) -> list[Any]:
+    """Sums of the powers 0, 1, ... of `x + gap`, from those of x, by the binomial theorem."""
+    return [
+        sum(math.comb(power, k) * sums[k] * gap ** (power - k) for k in range(power + 1))
+        for power in range(len(sums))
+    ]
+
+
 def pooled(moments: np.ndarray) -> np.ndarray:
     """The moments (3, ...) of several groups (3, n_groups, ...) taken together."""
     counts, means, squares = moments
     mean = (counts / np.maximum(counts.sum(0), 1) * means).sum(0)
-    return np.stack([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
+    return np.stack([counts.sum(0), mean, about([counts, 0, squares], means - mean)[2].sum(0)])
 
 
 def noisy_variances(by_arm: np.ndarray) -> np.ndarray:

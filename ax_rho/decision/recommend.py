@@ -16,8 +16,8 @@ from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import greedy
 from ax_rho.decision.decision import Decision, decide, predictions
 from ax_rho.decision.person_means import person_means
+from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
-from ax_rho.models.statistics import BLOCK_ROWS
 
 Wider = tuple[Encoding, Belief]
 
@@ -95,7 +95,7 @@ def _choices(decision: Decision, people: People, frame: pd.DataFrame) -> tuple[T
     has_basis = isinstance(fitted, LinearBelief) and fitted.basis is not None
     if decision.is_personal and one_by_one and has_basis and len(people):
         assert isinstance(fitted, LinearBelief)
-        found = (_in_basis(fitted, some) for some in people.blocks(BLOCK_ROWS))
+        found = (_in_basis(fitted, some) for some in people.blocks(block_rows(people.size.device)))
         return tuple(map(torch.cat, zip(*found, strict=True)))
     arm = _choose_for_table(decision, people, frame) if len(people) else people.size.long()
     if snapshot.encoding.width > 1:

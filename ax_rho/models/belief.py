@@ -15,13 +15,12 @@ from ax_rho.data.prior import Prior
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.errors import InputError
-from ax_rho.linalg import by_row_blocks, pad_to
+from ax_rho.linalg import block_rows, by_row_blocks, pad_to
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.change import Drift, Timeline
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.posterior import Posterior
-from ax_rho.models.statistics import BLOCK_ROWS
 
 # Arms times columns squared: the size of a covariance matrix for each arm.
 MAX_MODEL_SIZE = 20_000_000
@@ -314,7 +313,8 @@ class LinearBelief:
         mean_row = mean_row.to(self.posterior.mean)
         if self.basis is None:
             return mean_row
-        parts = zip(size.to(mean_row).split(BLOCK_ROWS), design.split(BLOCK_ROWS), strict=True)
+        step = block_rows(mean_row.device)
+        parts = zip(size.to(mean_row).split(step), design.split(step), strict=True)
         sums = torch.stack([weight @ self.columns(rows) for weight, rows in parts])
         sampled = sums.sum(0) / float(size.sum())
         # The units seen often are the population, and the plain columns show when that is so.
@@ -353,7 +353,7 @@ def under_arm(fitted: Belief, design: Tensor, arm: Tensor) -> tuple[Tensor, Tens
     """`predict` and `variance` under one arm (n_people,) for each person."""
     if isinstance(fitted, LinearBelief):  # It can spare the other arms' work.
         posterior, means, variances = fitted.posterior, [], []
-        step = max(len(arm), 1) if fitted.basis is None else 4 * BLOCK_ROWS
+        step = max(len(arm), 1) if fitted.basis is None else 4 * block_rows(design.device)
         for rows, arms in zip(design.split(step), arm.split(step), strict=True):
             columns = fitted.columns(rows)
             means.append(fitted.bounded((columns * posterior.mean[arms]).sum(-1), rows, arms))

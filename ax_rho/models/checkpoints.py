@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ax_rho.cache import Cache
+from ax_rho.data.moments import about
 from ax_rho.data.observations import UnitRows
 from ax_rho.data.tables.bulk import power_of_two
 from ax_rho.data.tables.ids import mix, smallest
@@ -59,13 +60,8 @@ class Summary:
         powers = 0.0, float(square.sum()), float((square * apart).sum()), float((square**2).sum())
         return cls(seen.least, seen.most, by_arm, len(amounts), _ends(amounts), origin, powers)
 
-    def about(self, origin: float) -> list[float]:
-        """The sums of powers about another origin, by the binomial theorem."""
-        sums, gap = (self.n_amounts, *self.powers), self.origin - origin
-        return [
-            sum(math.comb(k, j) * sums[j] * np.float64(gap) ** (k - j) for j in range(k + 1))
-            for k in range(1, 5)
-        ]
+    def powers_about(self, origin: float) -> list[float]:
+        return about([self.n_amounts, *self.powers], np.float64(self.origin - origin))[1:]
 
     def __add__(self, other: "Summary") -> "Summary":
         n_amounts = self.n_amounts + other.n_amounts
@@ -79,7 +75,10 @@ class Summary:
             n_amounts,
             _ends(np.array(self.extremes + other.extremes)),
             origin,
-            tuple(a + b for a, b in zip(self.about(origin), other.about(origin), strict=True)),
+            tuple(
+                a + b
+                for a, b in zip(self.powers_about(origin), other.powers_about(origin), strict=True)
+            ),
         )
 
     @property

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import inverse_root, pad_to, weighted_gram
+from ax_rho.data.moments import about
+from ax_rho.linalg import block_rows, inverse_root, pad_to, weighted_gram
 
-# Rows that are put in a basis at a time.
-BLOCK_ROWS = 1 << 14
 MOST_PERIODS, SHIFT_SWEEPS = 16, 10
 SLOPE_RIDGE = 3.0  # Units' worth of pull towards no slope, for arms with fewer units than columns.
 
@@ -119,7 +118,7 @@ def summarise(
         part = None if weight is None else weight[..., rows]
         return gram_by_arm(columns, arm[..., rows], n_arms, part)
 
-    step = max(BLOCK_ROWS, 256 * n_arms)
+    step = max(block_rows(design.device), 256 * n_arms)
     joint = sums(slice(step))
     for start in range(step, arm.shape[-1], step):
         joint += sums(slice(start, start + step))
@@ -162,17 +161,9 @@ def combine(parts: Sequence[Statistics], *, same_batch: bool = False) -> Statist
 
     spread = total("spread")
     if same_batch:
-        # Each part's powers are moved to the common mean by the binomial theorem.
-        gap, (second, _, third) = (
-            centres - centre,
-            torch.stack([p.spread for p in parts]).unbind(-1),
-        )
-        moved = (
-            sizes * gap**2,
-            sizes * gap**4 + 6 * second * gap**2 + 4 * third * gap,
-            sizes * gap**3 + 3 * second * gap,
-        )
-        spread = spread + torch.stack(moved, -1).sum(0)
+        second, fourth, third = torch.stack([part.spread for part in parts]).unbind(-1)
+        *_, second, third, fourth = about([sizes, 0, second, third, fourth], centres - centre)
+        spread = torch.stack([second, fourth, third], -1).sum(0)
     return Statistics(
         centre=centre,
         gram=total("gram"),

@@ -21,15 +21,14 @@ from ax_rho.data.tables.features import Feature as Feature
 from ax_rho.data.tables.frames import Kind, levels, plain_columns
 from ax_rho.data.tables.samples import FEWEST_PEOPLE, SAMPLE_ROWS, ranked, sampled
 from ax_rho.errors import InputError
+from ax_rho.linalg import block_rows
 
 MAX_COLUMNS = 2_000
 AS_GIVEN = "(as given)"  # The level of a number that is neither capped nor bent.
 # A number is fitted again once this much more of a batch is outside its caps, and the
 # experiment has grown by a tenth: then all refits together cost a few passes over the rows.
 _DRIFT, _GROWTH = 0.05, 1.1
-_RECOUNT = 1.5  # The growth at which a category's rare labels are counted again over all rows.
-_BLOCK_NUMBERS = 1 << 17
-
+_RECOUNT = 1.5
 Terms = Sequence[Sequence[str]]
 
 
@@ -216,7 +215,7 @@ class Encoding:
                 found = feature.read(frame[name])
             (values if feature.is_number else codes).append(found)
         design, encoder = torch.empty(len(frame), self.width, dtype=torch.float64), self.encoder
-        step = max(1024, _BLOCK_NUMBERS // self.width)
+        step = max(1024, block_rows(torch.device("cpu"), 4 * self.width))
         for start in range(0, len(frame), step):
             rows = slice(start, min(start + step, len(frame)))
             block = _block(values, rows, "f8")

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ax_rho.linalg import block_rows
+
 # A table of fewer numbers than this is kept in float64.
 MANY_NUMBERS = 1 << 18
 # By bits: the weights' type, their total in a row, and the least that is not 0.
 _FORMS = {16: (torch.float16, 2.0**15, 2.0**-24), 32: (torch.int32, 2.0**30, 1.0)}
 _GRID = 2.0**52
-_BLOCK_NUMBERS = {True: 1 << 17, False: 1 << 26}  # in a processor's cache, or on an accelerator
 
 
 def bits_for(n_numbers: float, *, limited: bool) -> int:
@@ -96,7 +97,7 @@ def column_minima(table: Tensor) -> Tensor:
 
 
 def _block_rows(table: Tensor) -> int:
-    return max(1, _BLOCK_NUMBERS[table.device.type == "cpu"] // table.shape[-1])
+    return block_rows(table.device, 4 * table.shape[-1])  # A row passes through four tables.
 
 
 def _decode(base: Tensor, weights: Tensor, out: Tensor) -> None:
