@@ -30,6 +30,7 @@ from ax_rho.models.low_rank.model import (
     section,
 )
 from ax_rho.models.low_rank.sampler import LARGEST_RANK
+from ax_rho.models.posterior import Posterior
 
 Exploration = Literal["posterior", "forced"]
 Memory = dict[str, Tensor]
@@ -88,6 +89,11 @@ def _named(name: str, part: Memory) -> Memory:
     return {f"{name}.{key}": tensor for key, tensor in part.items()}
 
 
+def _to_sample(batch: NextBatch) -> Posterior:
+    """In the last batch, nothing is left to gain from trying a dropped arm."""
+    return batch.belief.for_exploring(MORE_DOUBT * (batch.batches_left != 1))
+
+
 def _sampling_state(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
     """The policy for the model's belief, and the state from which its next fit starts."""
     belief, rows = batch.belief, all_rows(by_batch)
@@ -96,9 +102,7 @@ def _sampling_state(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:
     count = arms_to_open(rows, rows_per_arm, batch.n_units, batch.batches_left)
     live = batch.live.to(rows.arm.device)
     policy = vars(
-        sampling_policy(
-            belief.for_exploring(MORE_DOUBT), belief.sampler["directions"], rows, count, live
-        )
+        sampling_policy(_to_sample(batch), belief.sampler["directions"], rows, count, live)
     )
     return {
         **_fingerprint(batch, by_batch),
@@ -154,7 +158,7 @@ class Real:
     def plan_on_belief(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         """Tempered Thompson sampling from a model that is not low rank."""
         spread = tempered_spread(batch.batches_left)
-        exact = batch.belief.for_exploring(MORE_DOUBT)
+        exact = _to_sample(batch)
         exact = replace(exact, own=exact.own * spread, shared=exact.shared * spread)
         return Plan(sampled_for(batch, exact, generator, coin=1.0), {"spread": spread})
 

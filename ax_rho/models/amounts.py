@@ -23,7 +23,7 @@ TYPICAL_IN_AMOUNT, TYPICAL_IN_RATE = 0.04, 0.06
 LOG_SPREAD, GRID_POINTS = 1.25, 33
 # Amounts this many times the next ones are as likely as not to be of another kind, such as a yearly
 # plan. More than the second figure show their arms' differences without that thought.
-KIND_APART, MOST_IN_KIND = 10.0, 100
+KIND_APART, MOST_IN_KIND = 10.0, 50
 # What the cap takes from the mean is given back to all amounts, up to this factor.
 MOST_RESTORED = 1.25
 # The largest amount counts as the second largest, and at most this many standard errors more.
@@ -97,14 +97,17 @@ def _own_kind_chance(size: Tensor, arm: Tensor) -> float:
     The k largest are such a kind at prior odds of `(log(size_k / size_k+1) / log KIND_APART)^2`.
     Its split among the arms is then Dirichlet, with a weight of 1 about their shares s of all
     amounts. So against an even split, amount i + 1 multiplies the odds by `(s + c) / (s (1 + i))`,
-    where c of the i larger ones fell on its arm.
+    where c of the i larger ones fell on its arm. Only what that adds to 1 counts, since a split
+    that luck explains better is no reason to trust large amounts.
     """
     size, order = size.sort(descending=True, stable=True)
     share, top = torch.bincount(arm).to(size) / len(arm), min(len(arm) // 2, MOST_IN_KIND)
     arm, apart = arm[order[:top]], (size[:top] / size[1 : top + 1]).log() / math.log(KIND_APART)
     before = (arm[:, None] == arm).tril(-1).sum(-1)
-    factor = ((share[arm] + before) / (share[arm] * torch.arange(1, top + 1))).log().cumsum(0)
-    return float((factor + 2 * apart.log()).logsumexp(0).sigmoid())
+    place = torch.arange(1, top + 1)
+    log_factor = ((share[arm] + before) / (share[arm] * place)).log().cumsum(0)
+    odds = log_factor.expm1().clamp_min(0) @ apart.square()
+    return float(1 - 1 / (1 + odds))
 
 
 def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
