@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ax_rho.models.moves import Cells, weigh_jumps, weigh_sizes
-from ax_rho.models.paths import Law, Likelihood, Paths
+from ax_rho.models.moves import WALK_CHANCE, WOBBLE_CHANCE, Cells, weigh_jumps, weigh_sizes
+from ax_rho.models.paths import Law, Levels, Likelihood, Paths
 from ax_rho.models.posterior import Posterior
 
 # The Bayes factor at which a change is reported. Under the model, a steady run reaches it with a
@@ -121,10 +121,17 @@ def timeline(cells: Cells) -> Timeline:
     before = steady.levels(run, run, in_use)
     at_now, over_run = (paths.levels(weights, run, in_use) for weights in (now, run))
     latest = paths.levels(now, now, in_use)
-    corrections = [
-        Correction(found.mean - before.mean, (found.variance - before.variance).clamp_min(0))
-        for found in (at_now, over_run)
-    ]
+    evidence = first.effect_evidence.logaddexp(jump_evidence) - math.log(2)
+    believed = (evidence - math.log(1 / (WALK_CHANCE + WOBBLE_CHANCE) - 1)).sigmoid()[..., None]
+
+    def correction(found: Levels) -> Correction:
+        # A mean leans on rare, large jumps, which would let a few units reorder close arms. So
+        # arms move apart only by the chance that effects have changed, and the rest is doubt.
+        shift, variance = found.mean - before.mean, (found.variance - before.variance).clamp_min(0)
+        apart = shift - (in_use @ shift[..., None])[..., 0]
+        return Correction(shift - (1 - believed) * apart, variance + (1 - believed) * apart**2)
+
+    corrections = correction(at_now), correction(over_run)
     drift = Drift(
         effect_step=step,
         effect_wobble=wobble,
@@ -133,7 +140,7 @@ def timeline(cells: Cells) -> Timeline:
         level_wobble=first.shared[..., 1],
         level_shift=(latest.mean - at_now.mean)[..., 0],
         level_doubt=(latest.common_variance - before.common_variance).clamp_min(0),
-        effect_evidence=first.effect_evidence.logaddexp(jump_evidence) - math.log(2),
+        effect_evidence=evidence,
         any_evidence=first.any_evidence,
     )
     return Timeline(*corrections, drift)

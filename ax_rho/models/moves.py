@@ -111,15 +111,17 @@ def _shares(weights: Tensor, axis: int | tuple[int, int]) -> Tensor:
 def _jump_sizes(residual: Tensor, precision: Tensor, level: Tensor) -> list[Tensor]:
     """From the range of the arms' levels, and that of the residuals, which is twice their spread.
 
-    An arm's jump leaves out what the residuals of a period share. Neither is less than the error.
+    An arm's jump leaves out what the residuals of a period share, and what noise explains: one
+    squared error for each degree of freedom. Neither is less than the error of all cells together.
     """
-    total, unseen = precision.sum((-2, -1)), precision.sum(-1) == 0
-    width = level.masked_fill(unseen, -math.inf).amax(-1) - level.masked_fill(
-        unseen, math.inf
-    ).amin(-1)
+    total, seen = precision.sum((-2, -1)), precision > 0
+    high, low = (level.where(seen.any(-1), end) for end in (-math.inf, math.inf))
+    width = high.amax(-1) - low.amin(-1)
     apart = residual - (_shares(precision, -2) * residual).sum(-2, keepdim=True)
-    spreads = (((precision * r.square()).sum((-2, -1)) + 1) / total for r in (apart, residual))
-    return [JUMP_SIZE * (width.square() + 4 * spread).sqrt() for spread in spreads]
+    own, shared = ((precision * r.square()).sum((-2, -1)) for r in (apart, residual))
+    freedom = (seen.sum((-2, -1)) - seen.any(-1).sum(-1) - seen.shape[-1] + 1).clamp_min(0)
+    squares = (own - freedom).clamp_min(0), shared
+    return [JUMP_SIZE * (width.square() + 4 * (part + 1) / total).sqrt() for part in squares]
 
 
 def _log_factor(log_chance: Tensor, prior: Tensor) -> Tensor:
