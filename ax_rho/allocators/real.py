@@ -39,7 +39,7 @@ FORCED = "forced"  # in a plan's diagnostics: 1 if the batch is a forced one
 # A refit waits until the units have grown by a share that rises with its cost, up to a cap.
 # All of a run's refits then cost a few times the last one.
 MOST_GROWTH, NUMBERS_PER_GROWTH = 0.4, 4e6
-MORE_DOUBT = 5.0  # Tempering would hide the doubt that an unwatched arm has gathered.
+MORE_DOUBT = 4.0  # Tempering would hide the doubt that an unwatched arm has gathered.
 RECENT_BATCHES = 4  # On either side of the last fit, which waits only while nothing has moved.
 
 
@@ -91,7 +91,7 @@ def _named(name: str, part: Memory) -> Memory:
 
 def _to_sample(batch: NextBatch) -> Posterior:
     """In the last batch, nothing is left to gain from trying a dropped arm."""
-    return batch.belief.for_exploring(MORE_DOUBT * (batch.batches_left != 1))
+    return batch.belief.for_exploring(MORE_DOUBT * (batch.batches_left != 1), batch.n_units)
 
 
 def _sampling_state(batch: NextBatch, by_batch: Mapping[int, Rows]) -> Memory:

@@ -28,6 +28,8 @@ MAX_MODEL_SIZE = 20_000_000
 
 # The share of an outcome's size within which predictions past its range keep their order.
 ORDER_MARGIN = 1e-9
+# Past this, a few units settle the doubt about an unwatched arm, and more would be wasted.
+MOST_DOUBT_RATIO = 4.0
 
 codec.registered("Posterior")(Posterior)
 codec.registered("Amounts")(Amounts)
@@ -242,15 +244,19 @@ class LinearBelief:
             return self
         return replace(self, posterior=self.drift.ahead(self.posterior, batches), drift=None)
 
-    def for_exploring(self, more: float) -> Posterior:
-        """The posterior in which the doubt that time has added counts `more` times over again.
+    def for_exploring(self, more: float, n_units: float) -> Posterior:
+        """The posterior in which the doubt that time has added counts several times over.
 
         A plan that earns needs it: a rare large jump takes fewer units to find than a Gaussian of
-        the same variance would, and pays for longer.
+        the same variance would, and pays for longer. A look is cheaper in a larger batch. So the
+        doubt is added again `more` times its ratio to the variance with which an even split of
+        `n_units` would measure a difference.
         """
         if self.drift is None or more == 0:
             return self.posterior
-        return self.posterior.widened(more * self.drift.effect_doubt)
+        doubt, noise = self.drift.effect_doubt, self.posterior.noise_variance
+        ratio = doubt / (2 * noise * doubt.shape[-1] / n_units)
+        return self.posterior.widened(more * ratio.clamp_max(MOST_DOUBT_RATIO) * doubt)
 
     def of_amounts(self, amounts: Amounts | None) -> "LinearBelief":
         """For a fit to outcomes that `amounts` steadied: with the doubt that they hide."""
