@@ -30,6 +30,7 @@ BOWL_VARIANCE, LEVEL_VARIANCE = 4.0, 100.0
 TYPICAL_EFFECT = 0.15
 # With this many degrees of freedom within arms, the noise need not be learned from the means.
 KNOWN_NOISE_FREEDOM = 20
+SLOPE_UNITS = 3.0  # Units' worth of pull from an arm's slopes towards those of all arms.
 JITTER = 1e-10  # of the kernel's variance, so that noise-free means have a Cholesky factor
 MOST_CELLS, MOST_RANK = 512, 192  # The cost is cubic in each.
 # The kernel's factors stop once what they leave is this share of a mean's error variance.
@@ -117,14 +118,18 @@ class ArmPoints:
         design, total = data.batch_design[arm, :, batch], data.batch_outcome[arm, batch]
         units, average = design[:, 0], design / design[:, :1]
         # Slopes from within the cells, so that who got an arm is not taken for its effect.
-        sums = data.gram, data.moment, data.square, data.count
-        whole, moment, square, count = (part[arm.unique()].sum(0) for part in sums)
-        gram, moment = (whole - design.T @ average)[1:, 1:], (moment - average.T @ total)[1:]
-        ridge = 1e-6 * whole.diagonal()[1:] + 1
-        slopes = torch.linalg.solve(gram + ridge.diag(), moment)
-        mean = data.centre + total / units - (average - design.sum(0) / units.sum())[:, 1:] @ slopes
-        squares = square - total @ (total / units) - moment @ slopes
-        within = torch.stack([squares, count - len(arm) - len(slopes)]).clamp_min(0)
+        seen, row = arm.unique(return_inverse=True)
+        whole, size = data.gram[seen], units.sum()
+        gram = whole.index_add(0, row, design[:, :, None] * average[:, None], alpha=-1)[:, 1:, 1:]
+        moment = data.moment[seen].index_add(0, row, average * total[:, None], alpha=-1)[:, 1:]
+        ridge = (SLOPE_UNITS * whole.sum(0).diagonal()[1:] / size).clamp_min(1e-12).diag()
+        shared = torch.linalg.solve(gram.sum(0) + ridge, moment.sum(0))
+        slopes = torch.linalg.solve(gram + ridge, (moment + ridge @ shared)[..., None])[row, :, 0]
+        apart = (average - design.sum(0) / size)[:, 1:]
+        mean = data.centre + total / units - (apart * slopes).sum(1)
+        squares = data.square[seen].sum() - total @ (total / units) - moment.sum(0) @ shared
+        freedom = data.count[seen].sum() - len(arm) - len(shared)
+        within = torch.stack([squares, freedom]).clamp_min(0)
         kept = units.flip(0).argsort(descending=True, stable=True)[:MOST_CELLS]
         kept = (len(units) - 1 - kept).sort().values
         arm, mean, units, batch = (part[kept].cpu() for part in (arm, mean, units, batch))
@@ -212,6 +217,14 @@ class Surface:
         whitened = whitened - whitened @ basis @ basis.T
         variance = self._variance(points) + self._level + self.batch - whitened.square().sum(1)
         return centre + whitened @ (self.root @ (cells.mean - centre)), variance.clamp_min(0)
+
+    def interpolation(self, known: Tensor, wanted: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights (n_wanted, n_known) that sum to 1, and the variance of what each row misses."""
+        among, cross = self.covariance(known, known), self.covariance(wanted, known)
+        solved = torch.linalg.solve(among + ridge.diag(), torch.cat([cross, cross[:1] ** 0]).T).T
+        weights, even = solved[:-1], solved[-1] / solved[-1].sum()
+        weights = weights + (1 - weights.sum(1, keepdim=True)) * even
+        return weights, self._variance(wanted) + (weights * (weights @ among - 2 * cross)).sum(1)
 
     def factor(self, points: Tensor) -> Tensor:
         """F (n_points, rank), where F F' is the covariance of the levels there, given the cells."""
