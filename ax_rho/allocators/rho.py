@@ -171,7 +171,7 @@ class Rho:
     def plan(self, batch: NextBatch, generator: torch.Generator) -> Plan:
         if (plan := batch.foregone()) is not None:
             return plan
-        posterior, sample = batch.belief.for_exploring(self.earn), batch.sample
+        posterior, sample = batch.belief.for_exploring(self.earn, batch.n_units), batch.sample
         now, later = sample.units_now, sample.units_later
         sizes = [float(units.sum(-1).mean()) for units in (now, later)]
         contenders = Contenders.of(sample.decision, generator)
