@@ -28,7 +28,7 @@ AS_GIVEN = "(as given)"  # The level of a number that is neither capped nor bent
 # A number is fitted again once this much more of a batch is outside its caps, and the
 # experiment has grown by a tenth: then all refits together cost a few passes over the rows.
 _DRIFT, _GROWTH = 0.05, 1.1
-_RECOUNT = 1.5
+_RECOUNT = 1.5  # The growth at which a category's rare labels are counted again over all rows.
 Terms = Sequence[Sequence[str]]
 
 
