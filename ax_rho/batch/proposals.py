@@ -35,7 +35,7 @@ ARMS_PER_PARAMETER, LEAST_UNITS = 16, 30
 FEW_ARMS = 4
 # For learning, and for earning: the multiple of the model's doubt under which arms are chosen,
 # which makes up for lengths that were taken as known; and the share of a batch that is even.
-SPREADS, FLOORS = (1.4, 0.7), (0.5, 0.1)
+SPREADS, FLOORS = (1.4, 0.7), (0.9, 0.1)
 LEAST_SHARE = 0.05  # of an even one. An arm that limits leave less is taken out of the batch.
 MOST_PEOPLE = 32  # for whom arms are sought, where each person gets their own
 
