@@ -169,7 +169,8 @@ class Search:
         if settled.any():
             zeros = draws.new_zeros(DRAWS, 1)
             best = best.maximum(self._worth(points[settled], weights, lambda *_: zeros).amax(1))
-        draws, rows, chosen = draws[:, is_open[rows]], rows[is_open[rows]], []
+        draws, rows = draws[:, is_open[rows]], rows[is_open[rows]]
+        chosen: list[int] = []
         while len(chosen) < min(count, len(rows)):
             gain, column = (draws - best[:, None]).clamp_min_(0).sum(0).max(0)
             if gain <= 0:
@@ -185,7 +186,8 @@ def spread_out(
     """Open points that each most lower the variance of all differences; then the others."""
     covariance = correlation(points, points, typical_lengths(points.shape[1]), is_level)
     covariance += covariance.mean() - covariance.mean(0) - covariance.mean(1, keepdim=True)
-    waiting, is_open, chosen = drawn.nonzero()[:, 0].tolist(), is_open & ~drawn, []
+    waiting, is_open = drawn.nonzero()[:, 0].tolist(), is_open & ~drawn
+    chosen: list[int] = []
     while len(chosen) < count and is_open.any():
         error = covariance.diagonal() + DESIGN_ERROR
         if waiting:

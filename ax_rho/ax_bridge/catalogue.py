@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 from ax.api.types import TParameterization
@@ -29,7 +29,7 @@ from ax_rho.errors import InputError
 
 ID_NAMES = ("arm", "arm_id", "id", "name")
 
-NewArms = pd.DataFrame | Sequence[TParameterization | ArmSelector]
+NewArms: TypeAlias = pd.DataFrame | Sequence[TParameterization | ArmSelector]
 
 
 def _choice(name: str, kind: ParameterType, values: list[Any], ordered: bool) -> ChoiceParameter:
@@ -131,7 +131,8 @@ def retire_arms(
 ) -> None:
     arms, properties = snapshot_of(experiment).arms, own_properties(experiment)
     retired = json.loads(properties.get("retired", "[]"))
-    for selector in chain(*(each if is_list_like(each) else [each] for each in selectors)):
+    lists: list[Any] = [each if is_list_like(each) else [each] for each in selectors]
+    for selector in chain(*lists):
         retired += [arms.parameters[i] for i in arms.select(selector).nonzero()[:, 0].tolist()]
     properties["retired"] = json.dumps(retired)
     snapshot_of(experiment)  # Refuses to leave none.

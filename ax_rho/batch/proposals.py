@@ -122,7 +122,7 @@ def _search(snapshot: Snapshot, cube: Cube, points: Tensor, seed: int) -> Search
             ratio = constraint.ratio(evidence.scale * float(surface.cells.mean.mean()))
             bounds.append(Aim(surface, sign * evidence.scale, sign * constraint.value, ratio))
     least = {c.target[0][0]: -c.sign * c.value for c in goals.thresholds if c.change is None}
-    targets = [(term,) for term in goals.several] or [goals.objective]
+    targets: list[Target] = [(term,) for term in goals.several] or [goals.objective]
     return Search(
         cube=cube,
         objectives=[_objective(snapshot, t, least.get(t[0][0])) for t in targets],

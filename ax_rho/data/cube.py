@@ -70,12 +70,14 @@ def _walk(normals: tuple, offsets: tuple, is_equality: tuple) -> np.ndarray:
     """Points from all over the part of the cube where `normals @ point <= offsets`."""
     left, right = (torch.tensor(side, dtype=torch.float64) for side in (normals, offsets))
     equal, binds = torch.tensor(np.array(is_equality)), left.any(1)
-    sides = [
+    below, on = [
         (left[rows], right[rows, None]) if rows.any() else None
         for rows in (binds & ~equal, binds & equal)
     ]
     bounds = left.new_tensor([[0.0], [1.0]]).repeat(1, left.shape[1])
-    walk = HitAndRunPolytopeSampler(*sides, bounds, n_burnin=BURN_IN, n_thinning=THINNING, seed=0)
+    walk = HitAndRunPolytopeSampler(
+        below, on, bounds, n_burnin=BURN_IN, n_thinning=THINNING, seed=0
+    )
     return walk.draw(WALKED_POINTS).numpy()
 
 

@@ -47,8 +47,8 @@ def _matern(distance: Tensor) -> tuple[Tensor, Tensor]:
 
 def correlation(first: Tensor, second: Tensor, lengths: Tensor, is_level: Tensor) -> Tensor:
     """Between points (n, n_axes) and (m, n_axes). Unequal values with no order are 1 apart."""
-    ordered = ((points / lengths)[:, ~is_level] for points in (first, second))
-    distance = torch.cdist(*ordered, compute_mode="donot_use_mm_for_euclid_dist")
+    rows, columns = ((points / lengths)[:, ~is_level] for points in (first, second))
+    distance = torch.cdist(rows, columns, compute_mode="donot_use_mm_for_euclid_dist")
     if is_level.any():
         differ = (first[:, None, is_level] != second[:, is_level]).to(distance)
         distance = (distance.square() + differ @ lengths[is_level] ** -2).clamp_min(1e-300).sqrt()
