@@ -108,6 +108,9 @@ def _guardrail(evidence: Evidence, constraint: Constraint, ahead: int) -> Guardr
     cells, sample, structure = exposure.cells, exposure.sample, arm_structure(evidence)
     guardrail = _unproven(log, constraint, (cells.units * cells.mean).sum(0))
     units, risk = cells.units.sum(0), 1 - log.settings.confidence
+    if (units > 0).sum() > 2:  # A choice among arms leans on those whose data were lucky.
+        risk /= 2
+        guardrail = replace(guardrail, sigmas=-float(ndtri(risk)))
 
     def fit() -> tuple[LinearBelief, Tensor, Check | None, _Steering]:
         noise, steering = cells.noise(guardrail.harmful, risk), _steering(evidence, exposure)

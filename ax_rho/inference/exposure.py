@@ -86,7 +86,7 @@ class Cells:
         """(n_arms,) by how much more harm each arm did in the latest batch than before, if any.
 
         Arms are compared with the status quo, or else with the whole batch. A change d of variance
-        v counts for `d - 2 v / d`, so that luck counts for next to nothing.
+        v counts for `d - v / d`, the part of it that luck does not explain.
         """
         precision = self.units / noise
         weight = precision if control is None else precision * (torch.arange(len(noise)) == control)
@@ -96,7 +96,7 @@ class Cells:
         before = precision[:-1].sum(0)
         change = effect[-1] - ratio((precision * effect)[:-1].sum(0), before)
         variance = 1 / precision[-1] + 1 / before
-        return (change - 2 * variance / change.clamp_min(1e-150)).clamp_min(0)
+        return (change - variance / change.clamp_min(1e-150)).clamp_min(0)
 
 
 @dataclass(frozen=True)

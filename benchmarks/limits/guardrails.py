@@ -21,7 +21,7 @@ from benchmarks.support.reporting import Bench, show
 from integration_tests.helpers import by_arm, new_client, run
 
 STRATEGIES = [rho_strategy, top_two_strategy, real_strategy]
-LEVEL_BATCHES, SEED = 6, 2027
+LEVEL_BATCHES, SEED = 6, 2028
 
 
 def repeated(bench: Bench, count: int, task, *arguments) -> pd.DataFrame:
