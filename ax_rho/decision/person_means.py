@@ -27,7 +27,7 @@ def modelled_means(snapshot: Snapshot, target: Target) -> Belief:
     in doubt: a formula may deny an arm one, and a fit counts large clusters for too little.
     """
     fitted, settings = belief(evidence_of(snapshot, target)), snapshot.settings
-    in_doubt = snapshot.encoding.width == 1 or settings.formula or settings.cluster
+    in_doubt = snapshot.encoding.width == 1 or settings.formula or snapshot.cluster
     if not (in_doubt and isinstance(fitted, LinearBelief)):
         return fitted
     shift = linear_means(snapshot, target).shift.to(fitted.posterior.mean)
