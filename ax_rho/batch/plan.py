@@ -201,7 +201,9 @@ class Planning:
             design=belief.columns(horizon.rows.design),
             units_now=now,
             units_later=horizon.rows.size - horizon.now,
-            decision=decision_to_improve(self.snapshot, belief, horizon.rows, past),
+            decision=decision_to_improve(
+                self.snapshot, belief, horizon.rows, past, n_units=self.n_units
+            ),
             goal=self.snapshot.settings.goal,
             feasible=feasible,
             pending=pending,

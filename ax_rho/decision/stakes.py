@@ -29,12 +29,17 @@ CONTENDING_TARGETS = 128
 
 
 def decision_to_improve(
-    snapshot: Snapshot, fitted: LinearBelief, planned: People | None, past: Enrolled | None = None
+    snapshot: Snapshot,
+    fitted: LinearBelief,
+    planned: People | None,
+    past: Enrolled | None = None,
+    *,
+    n_units: float = 1.0,
 ) -> FinalChoice:
     """The final decision in the belief's basis, with barred arms left out.
 
     Budgets alone become prices. With several objectives, or a guardrail that might bind, it has
-    `stakes` instead.
+    `stakes` instead. `n_units` is the batch's size, which a plan that earns explores by.
     """
     everyone, mean_row = target_population(snapshot, planned, past)
     settings, several = snapshot.settings, snapshot.goals.several
@@ -42,8 +47,8 @@ def decision_to_improve(
     stakes = None
     if (guardrails or several) and settings.best_k == 1:
         earn = getattr(snapshot.allocator, "earn", 0.0)
-        objectives = _objectives(snapshot, fitted, everyone, earn) or [
-            Stake(fitted.for_exploring(earn))
+        objectives = _objectives(snapshot, fitted, everyone, earn, n_units) or [
+            Stake(fitted.for_exploring(earn, n_units))
         ]
         rooms, single = (
             [_room(g, everyone) for g in guardrails],
@@ -105,14 +110,14 @@ def _room(guardrail: Guardrail, people: People) -> Stake:
 
 
 def _objectives(
-    snapshot: Snapshot, fitted: LinearBelief, people: People, earn: float
+    snapshot: Snapshot, fitted: LinearBelief, people: People, earn: float, n_units: float
 ) -> list[Stake]:
     """Each of several objectives, in units of its spread and on the columns of `fitted`."""
     thresholds = {each.target[0][0]: each for each in snapshot.goals.thresholds}
     stakes, control = [], snapshot.arms.status_quo or 0
     for name, belief in objective_beliefs(snapshot).items():
         scale, columns = 1 / spreads(snapshot)[name], belief.columns(people.design)
-        stake = Stake(scaled(belief.for_exploring(earn), scale))
+        stake = Stake(scaled(belief.for_exploring(earn, n_units), scale))
         if (bound := thresholds.get(name)) is not None:
             baseline = float(people.mean(belief.posterior.predict(columns))[control])
             stake = replace(
