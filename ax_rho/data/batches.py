@@ -29,7 +29,7 @@ from ax_rho.data.tables.rounding import Rounded, of_arms
 from ax_rho.errors import DamagedStateError, NewerFormatError
 
 KEY = "ax_rho"
-FORMAT = 2  # Of experiments, batches and exported policies alike.
+FORMAT = 3  # Of experiments, batches and exported policies alike.
 # Keys in a generator run's metadata.
 ASSIGNED, SEED, BATCH_LABEL = "ax_rho_draft", "ax_rho_seed", "ax_rho_batch"
 

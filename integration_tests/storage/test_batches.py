@@ -76,7 +76,7 @@ def test_a_batch_that_cannot_be_stored_is_not_returned(storage):
     [
         ("'{}'", DamagedStateError),
         ("""replace(run_metadata, '"base64": "', '"base64": "AAAA')""", DamagedStateError),
-        ("""replace(run_metadata, '"format": 2', '"format": 3')""", NewerFormatError),
+        ("""replace(run_metadata, '"format": 3', '"format": 4')""", NewerFormatError),
     ],
 )
 def test_spoiled_rows_do_not_load(storage, edit, error):
