@@ -73,7 +73,7 @@ def _residuals(columns: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor,
     share, root = weight / weight.sum(), weight.sqrt()[:, None]
     columns, values = columns - share @ columns, values - share @ values
     spread = (share @ columns.square()).sqrt()
-    varies = spread > 1e-9 * columns.abs().amax().clamp_min(1) if columns.numel() else []
+    varies = spread > 1e-9  # Less is the rounding of a constant.
     scaled = columns[:, varies] / spread[varies] * root
     gram = scaled.T @ scaled
     # With few rows for its columns the fit would follow each row, and nothing would be left.
