@@ -93,12 +93,6 @@ class Posterior:
             shared = torch.cat([shared, factor[..., None]], -1)
         return replace(self, own=own, shared=shared)
 
-    def times_covariance(self, weights: Tensor) -> Tensor:
-        """The full covariance applied to weights (..., n_arms, n_columns) on the coefficients."""
-        column = weights[..., None]
-        factors = (self.shared.mT @ column).sum(-3, keepdim=True)
-        return (self.own @ (self.own.mT @ column) + self.shared @ factors).squeeze(-1)
-
     def deviations(self, own_draws: Tensor, shared_draws: Tensor) -> Tensor:
         """Coefficients less their mean, for draws (n_arms, n_columns, S) and (n_factors, S)."""
         return self.own @ own_draws + self.shared @ shared_draws
