@@ -21,6 +21,8 @@ SPREAD_POINTS = 160
 # In lengths: the steps of the climbers, and the distances of the points near the leaders.
 CLIMBING_STEPS, NEAR_STEPS = (0.3, 0.15, 0.08, 0.03, 0.01), (0.1, 0.25, 0.5)
 MOST_OPTIMISM = 2.0  # of a climber, in standard deviations
+# What the error of a bound at the best arm will come to, as a share of one mean's error.
+MARGIN = 0.5
 PRECISE = 0.01  # Means with a smaller error, as a share of their spread, call for finer steps.
 # The error variance that the first points are laid out for, as a share of the surface's.
 DESIGN_ERROR = 0.25
@@ -167,7 +169,8 @@ class Search:
         if settled.any():
             zeros = draws.new_zeros(DRAWS, 1)
             best = best.maximum(self._worth(points[settled], weights, lambda *_: zeros).amax(1))
-        draws, rows, chosen = draws[:, is_open[rows]], rows[is_open[rows]], []
+        draws, rows = draws[:, is_open[rows]], rows[is_open[rows]]
+        chosen: list[int] = []
         while len(chosen) < min(count, len(rows)):
             gain, column = (draws - best[:, None]).clamp_min_(0).sum(0).max(0)
             if gain <= 0:
@@ -177,16 +180,14 @@ class Search:
         return chosen, [row for row in order[is_open[order]].tolist() if row not in chosen]
 
 
-MARGIN = 0.5
-
-
 def spread_out(
     points: Tensor, is_level: Tensor, is_open: Tensor, drawn: Tensor, count: int
 ) -> tuple[list[int], list[int]]:
     """Open points that each most lower the variance of all differences; then the others."""
     covariance = correlation(points, points, typical_lengths(points.shape[1]), is_level)
     covariance += covariance.mean() - covariance.mean(0) - covariance.mean(1, keepdim=True)
-    waiting, is_open, chosen = drawn.nonzero()[:, 0].tolist(), is_open & ~drawn, []
+    waiting, is_open = drawn.nonzero()[:, 0].tolist(), is_open & ~drawn
+    chosen: list[int] = []
     while len(chosen) < count and is_open.any():
         error = covariance.diagonal() + DESIGN_ERROR
         if waiting:

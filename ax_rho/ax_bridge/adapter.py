@@ -20,7 +20,10 @@ from ax.exceptions.core import AxError
 from ax.generators.base import Generator
 from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
 from ax.utils.stats.model_fit_stats import DIAGNOSTIC_FNS, FISHER_EXACT_TEST_P
-from botorch.models.deterministic import DeterministicModel
+from botorch.models.model import Model
+from botorch.posteriors.gpytorch import GPyTorchPosterior
+from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from ax_rho.ax_bridge.private import note_best_arm
@@ -182,31 +185,43 @@ class BatchAdapter(Adapter):
         return True
 
     def model_best_point(self, *args: Any, **kwargs: Any) -> tuple[Arm, TModelPredictArm] | None:
-        """The best of the arms that have a result. Ax can report no other."""
-        snapshot, data = self.snapshot, self.snapshot.data
-        with suppress(AxError):  # Ax also builds an adapter when it saves, which must not fail.
-            decision = decide(snapshot)
-            reported = set(data.df["arm_name"])
-            for best in decision.ranking.tolist():
-                if snapshot.arms.names[best] in reported:
-                    (found,) = self._observations(decision.predictions(), [best])
-                    arm = snapshot.arms.ax_arm(best, snapshot.experiment)
-                    return arm, (found.means_dict, found.covariance_matrix)
-        return None
+        """Ax can report only an arm that is in a trial."""
+        return best_reported(self.snapshot)
 
 
-class _Means(DeterministicModel):
+def best_reported(snapshot: Snapshot) -> tuple[Arm, TModelPredictArm] | None:
+    """The best of the arms that have a result, with its means and their covariance."""
+    with suppress(AxError):  # Ax also builds an adapter when it saves, which must not fail.
+        decision, arms = decide(snapshot), snapshot.arms
+        reported = set(snapshot.data.df["arm_name"])
+        for best in (arm for arm in decision.ranking.tolist() if arms.names[arm] in reported):
+            found = decision.predictions()
+            means = {name: float(mean[best]) for name, (mean, _) in found.items()}
+            errors = {a: {b: float(found[a][1][best]) * (a == b) for b in found} for a in found}
+            return arms.ax_arm(best, snapshot.experiment), (means, errors)
+    return None
+
+
+class _Means(Model):
     """Some metrics' means, at positions in the cube; a choice is given by its rank."""
 
     def __init__(self, surfaces: Sequence[Surface], counts: Tensor) -> None:
         super().__init__()
-        self.surfaces, self._num_outputs = surfaces, len(surfaces)
+        self.surfaces = surfaces
         self.counts = torch.nn.Parameter(counts, requires_grad=False)  # Ax reads its device.
 
-    def forward(self, X: Tensor) -> Tensor:
+    @property
+    def num_outputs(self) -> int:
+        return len(self.surfaces)
+
+    def posterior(self, X: Tensor, *args: Any, **kwargs: Any) -> GPyTorchPosterior:
+        """Ax takes one metric at a time, and only its mean."""
+        (surface,) = self.surfaces
         points = X.double().where(self.counts == 0, (X + 0.5) / self.counts.clamp_min(1))
-        means = [surface.means(points.flatten(0, -2)) for surface in self.surfaces]
-        return torch.stack(means, -1).view(*X.shape[:-1], -1)
+        mean = surface.means(points.flatten(0, -2)).view(X.shape[:-1])
+        return GPyTorchPosterior(
+            MultivariateNormal(mean, DiagLinearOperator(torch.ones_like(mean)))
+        )
 
     def subset_output(self, idcs: list[int]) -> "_Means":
         return _Means([self.surfaces[number] for number in idcs], self.counts.data)

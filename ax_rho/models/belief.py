@@ -15,19 +15,20 @@ from ax_rho.data.prior import Prior
 from ax_rho.data.tables import codec
 from ax_rho.data.tables.encoding import Encoding
 from ax_rho.errors import InputError
-from ax_rho.linalg import by_row_blocks, pad_to
+from ax_rho.linalg import block_rows, by_row_blocks, pad_to
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.change import Drift, Timeline
 from ax_rho.models.hierarchical import Structure
 from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.posterior import Posterior
-from ax_rho.models.statistics import BLOCK_ROWS
 
 # Arms times columns squared: the size of a covariance matrix for each arm.
 MAX_MODEL_SIZE = 20_000_000
 
 # The share of an outcome's size within which predictions past its range keep their order.
 ORDER_MARGIN = 1e-9
+# Past this, a few units settle the doubt about an unwatched arm, and more would be wasted.
+MOST_DOUBT_RATIO = 4.0
 
 codec.registered("Posterior")(Posterior)
 codec.registered("Amounts")(Amounts)
@@ -242,15 +243,19 @@ class LinearBelief:
             return self
         return replace(self, posterior=self.drift.ahead(self.posterior, batches), drift=None)
 
-    def for_exploring(self, more: float) -> Posterior:
-        """The posterior in which the doubt that time has added counts `more` times over again.
+    def for_exploring(self, more: float, n_units: float) -> Posterior:
+        """The posterior in which the doubt that time has added counts several times over.
 
         A plan that earns needs it: a rare large jump takes fewer units to find than a Gaussian of
-        the same variance would, and pays for longer.
+        the same variance would, and pays for longer. A look is cheaper in a larger batch. So the
+        doubt is added again `more` times its ratio to the variance with which an even split of
+        `n_units` would measure a difference.
         """
         if self.drift is None or more == 0:
             return self.posterior
-        return self.posterior.widened(more * self.drift.effect_doubt)
+        doubt, noise = self.drift.effect_doubt, self.posterior.noise_variance
+        ratio = doubt / (2 * noise * doubt.shape[-1] / n_units)
+        return self.posterior.widened(more * ratio.clamp_max(MOST_DOUBT_RATIO) * doubt)
 
     def of_amounts(self, amounts: Amounts | None) -> "LinearBelief":
         """For a fit to outcomes that `amounts` steadied: with the doubt that they hide."""
@@ -314,7 +319,8 @@ class LinearBelief:
         mean_row = mean_row.to(self.posterior.mean)
         if self.basis is None:
             return mean_row
-        parts = zip(size.to(mean_row).split(BLOCK_ROWS), design.split(BLOCK_ROWS), strict=True)
+        step = block_rows(mean_row.device)
+        parts = zip(size.to(mean_row).split(step), design.split(step), strict=True)
         sums = torch.stack([weight @ self.columns(rows) for weight, rows in parts])
         sampled = sums.sum(0) / float(size.sum())
         # The units seen often are the population, and the plain columns show when that is so.
@@ -353,7 +359,7 @@ def under_arm(fitted: Belief, design: Tensor, arm: Tensor) -> tuple[Tensor, Tens
     """`predict` and `variance` under one arm (n_people,) for each person."""
     if isinstance(fitted, LinearBelief):  # It can spare the other arms' work.
         posterior, means, variances = fitted.posterior, [], []
-        step = max(len(arm), 1) if fitted.basis is None else 4 * BLOCK_ROWS
+        step = max(len(arm), 1) if fitted.basis is None else 4 * block_rows(design.device)
         for rows, arms in zip(design.split(step), arm.split(step), strict=True):
             columns = fitted.columns(rows)
             means.append(fitted.bounded((columns * posterior.mean[arms]).sum(-1), rows, arms))
