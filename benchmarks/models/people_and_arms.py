@@ -36,7 +36,7 @@ STRATEGIES = {
 
 @dataclass
 class World:
-    arms: pd.DataFrame  # The first column is the parameter.
+    arms: pd.DataFrame  # "item", and attributes
     people: Callable[[int], pd.DataFrame]
     means: Callable[[pd.DataFrame, pd.DataFrame], np.ndarray]  # (n_people, n_arms)
     outcomes: Callable[[np.ndarray, pd.DataFrame], np.ndarray]  # from means, and the arms given
@@ -84,7 +84,7 @@ def price(rng, is_range: bool = False) -> World:
             rng.random(len(means)) < means / arms["price"].to_numpy()
         )
 
-    arms = pd.DataFrame({"price": np.linspace(2, 20, 40)})
+    arms = named(pd.DataFrame({"price": np.linspace(2, 20, 40)}))
     return World(arms, lambda n: normal_table(rng, n, 4, "x"), means, revenue, 750, 0, is_range)
 
 
@@ -144,7 +144,7 @@ def given(
     world: World, people: pd.DataFrame, table: pd.DataFrame
 ) -> tuple[np.ndarray, pd.DataFrame]:
     """Each person's mean under the arm that a table gives them, and that arm's row."""
-    name = world.arms.columns[0]
+    name = "price" if world.is_range else "item"
     position, values = pd.factorize(table[name])
     arms = pd.DataFrame({name: values})
     if not world.is_range:
@@ -175,7 +175,7 @@ def kernel_ridge(world: World, people: pd.DataFrame, rng) -> np.ndarray:
     units = world.people(BATCHES * world.batch_size)
     arms = world.arms.iloc[rng.integers(len(world.arms), size=len(units))]
     outcomes = world.outcomes(*given(world, units, arms))
-    outcomes, prices, fits = outcomes - outcomes.mean(), arms.to_numpy(), []
+    outcomes, prices, fits = outcomes - outcomes.mean(), arms["price"].to_numpy(), []
     landmarks = np.c_[units, prices][:400]
     for of_people, of_price in itertools.product((2, 3, 5, 8), (2, 4, 8)):
 
