@@ -146,19 +146,26 @@ def arms_alike(snapshot: Snapshot) -> Finding:
             "p_adjusted": found.p_value.flatten().numpy(),
         }
     )
-    order = np.lexsort((-table["difference_in_sd"].abs(), table["p_adjusted"]))
+    is_unlike = table["p_adjusted"].to_numpy() < FALSE_ALARM
+    is_fault = is_unlike & np.tile(found.is_before, len(snapshot.arms))
+    order = np.lexsort((-table["difference_in_sd"].abs(), table["p_adjusted"], ~is_fault))
     worst = (table := table.iloc[order].reset_index(drop=True)).iloc[0]
-    if worst.p_adjusted >= FALSE_ALARM:
+    if not is_unlike.any():
         return Finding(
             table, HealthcheckStatus.PASS, "The arms' people are as alike as chance allows."
         )
-    return Finding(
-        table,
-        HealthcheckStatus.FAIL,
+    seen = (
         f"The people on arm {worst.arm} differ from the rest in "
         f"{snapshot.shown(worst.feature)}, by {worst.difference_in_sd:+.2f} standard deviations, "
-        "more than the logged probabilities explain. Check how arms were drawn, and who "
-        "stayed, before trusting any result.",
+        "more than the logged probabilities explain."
+    )
+    advice = "how arms were drawn, and who stayed, before trusting any result."
+    if is_fault.any():
+        return Finding(table, HealthcheckStatus.FAIL, f"{seen} Check {advice}")
+    return Finding(
+        table,
+        HealthcheckStatus.WARNING,
+        f"{seen} That is harmless if the arm caused it. If it was known beforehand, check {advice}",
     )
 
 

@@ -26,11 +26,14 @@ class Balance:
 
     Attributes:
         labels: The features' columns, and then groups by the other stored columns.
+        is_before: Whether each label is known to date from before the draw. An attached log's
+            other columns may be the arm's own doing, such as a dose or a second outcome.
         difference: In standard deviations.
         p_value: Adjusted for them all.
     """
 
     labels: list[str]
+    is_before: list[bool]
     difference: Tensor
     p_value: Tensor
 
@@ -42,6 +45,10 @@ def balance(log: Log) -> Balance:
     bands = [Bands.of(sample[name], N_GROUPS) for name in others]
     named = [each.described(label, log.shown(each.name)) for each in bands for label in each.labels]
     labels = [*log.encoding.labels[1:], *named]
+    is_ours = not any("log" in batch.stored for batch in log.batches)
+    design_columns = *log.rule_columns, *log.strata
+    is_before = [True] * (len(labels) - len(named))
+    is_before += [is_ours or each.name in design_columns for each in bands for _ in each.labels]
 
     def groups(block: LoggedUnits, each: Bands) -> Tensor:
         if each.name not in block.units:
@@ -67,4 +74,4 @@ def balance(log: Log) -> Balance:
 
     sums = torch.stack(map_blocks(log, [], add_up)).sum(0)
     size, sums = sums[2, :, :1], sums[..., 1:]
-    return Balance(labels, ratio(sums[0], (sums[2] * size).sqrt()), p_values(sums))
+    return Balance(labels, is_before, ratio(sums[0], (sums[2] * size).sqrt()), p_values(sums))

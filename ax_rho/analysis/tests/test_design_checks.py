@@ -30,16 +30,29 @@ def logged(chance_of_b, claimed, **options):
     return client
 
 
-@pytest.mark.parametrize("options", [{"features": ["member"]}, {"keep": ["member"]}])
-def test_a_log_that_was_not_randomised_as_claimed_fails_a_check(options):
+@pytest.mark.parametrize(
+    "options, status", [({"features": ["member"]}, "FAIL"), ({"keep": ["member"]}, "WARNING")]
+)
+def test_a_log_that_was_not_randomised_as_claimed_is_caught(options, status):
     def finding(claimed):
         return arms_alike(snapshot_of(logged([0.4, 0.6], claimed, **options).experiment))
 
     assert finding([0.4, 0.6]).status == HealthcheckStatus.PASS
     found = finding([0.5, 0.5])
-    assert found.status == HealthcheckStatus.FAIL and "member" in found.message
+    assert found.status.name == status and "member" in found.message
     # 60% of B's people are members and 40% of A's; the standard error is 0.026.
     assert abs(found.table["difference_in_sd"][0]) == pytest.approx(0.4, abs=0.09)
+
+
+def test_a_column_that_the_arm_caused_does_not_stop_a_sound_log():
+    rng = np.random.default_rng(0)
+    is_b = rng.random(4000) < 0.5
+    log = pd.DataFrame({"arm": np.where(is_b, "B", "A"), "age": rng.normal(size=4000)})
+    client = new_client(uniform_strategy(features=["age"]), "AB")
+    opened = rng.random(4000) < 0.2 + 0.3 * is_b
+    client.attach_log(log.assign(opened=opened, y=rng.normal(opened)), fixed_shares=True)
+    assert "opened" in arms_alike(snapshot_of(client.experiment)).message
+    assert client.compute_analyses(display=False)[0].subtitle == "Roll out “B”."
 
 
 def test_our_own_targeting_of_clusters_who_stay_passes_it():
