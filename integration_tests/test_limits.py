@@ -161,7 +161,8 @@ def test_the_objective_itself_can_have_a_floor(strategy):
 def test_protection_can_be_switched_off_in_the_run_but_not_in_the_advice(strategy):
     client = new_client(strategy(protect=False), constraints=["revenue >= 9.5"], status_quo="A")
     run(client, 2, 600, y=by_arm(B=0.5, C=1), revenue=revenue)
-    assert probabilities(client, 1)["C"].mean() > 0.3
+    assert probabilities(client, 0)["C"].mean() > 0.3
+    assert client.get_plans()["unprotected_share"].tolist() == [1, 1]
     assert client.get_best_parameterization()[0] == {"arm": "B"}
 
 
