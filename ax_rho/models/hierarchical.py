@@ -6,6 +6,7 @@ Kernels, formulas and curves add further groups of terms. docs/methods.md has th
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from torch import Tensor
 from ax_rho.data.prior import Prior
 from ax_rho.linalg import identity_like, pad_to
 from ax_rho.models.crossed import crossed
-from ax_rho.models.posterior import Posterior, Scales, Update, condition
+from ax_rho.models.loadings import Block, Loadings
+from ax_rho.models.posterior import Learning, Posterior, Scales, Update
 from ax_rho.models.statistics import Statistics, in_periods
 from ax_rho.models.surface import ArmPoints, learn_surface
 
@@ -154,6 +156,28 @@ def _owned(pair: PairTerms) -> tuple[int, ...]:
     return tuple(pair.own.any(0).nonzero()[:, 0].tolist())
 
 
+def _loadings(
+    groups: list[_Group], every_arm: Tensor, n_columns: int
+) -> tuple[Loadings, list[int]]:
+    """The shared groups in as few blocks as will hold them, and the group of each factor."""
+    common, by_columns, dense = [], defaultdict(list), {}
+    for number, group in enumerate(groups):
+        if group.slopes is not None:
+            dense[number] = group.slopes.to(every_arm)[..., None]
+        elif group.loading is every_arm:
+            common += [(column, number) for column in group.columns]
+        elif group.loading is not None:
+            by_columns[group.columns].append((number, group.loading.to(every_arm)))
+    columns, factor_group = map(list, zip(*common, strict=True))
+    blocks = [Block(every_arm, torch.tensor(columns, device=every_arm.device))]
+    for chosen, members in by_columns.items():
+        loading = torch.cat([each for _, each in members], -1)
+        blocks.append(Block(loading, blocks[0].columns.new_tensor(chosen)))
+        factor_group += [n for n, each in members for _ in range(each.shape[1])] * len(chosen)
+    none = every_arm.new_zeros(len(every_arm), n_columns, 0)
+    return Loadings(blocks, torch.cat([none, *dense.values()], -1)), [*factor_group, *dense]
+
+
 class _Layout:
     """The prior's loadings at unit scale, and the group whose scale each one takes."""
 
@@ -162,24 +186,16 @@ class _Layout:
     def __init__(self, structure: Structure, data: Statistics) -> None:
         n_arms, n_columns = data.moment.shape[-2:]
         identity = identity_like(data.gram)
-        self.groups = _groups(structure, n_columns, identity.new_ones(n_arms, 1))
-        self.own, blocks = identity.new_zeros(1, n_columns), []
-        own_group, factor_group = [self.BATCH] * n_columns, []
+        every_arm = identity.new_ones(n_arms, 1)
+        self.groups = _groups(structure, n_columns, every_arm)
+        self.own, own_group = identity.new_zeros(1, n_columns), [self.BATCH] * n_columns
         for number, group in enumerate(self.groups):
-            chosen = identity[:, list(group.columns)]
-            if group.slopes is not None:
-                blocks.append(group.slopes.to(identity)[..., None])
-            elif group.loading is not None:
-                loading = group.loading.to(identity)
-                blocks.append((chosen[..., None] * loading[:, None, None]).flatten(-2))
-            else:
+            if group.slopes is None and group.loading is None:
                 multiple = 1 if group.by_arm is None else group.by_arm.to(identity)
-                self.own = self.own + chosen.sum(-1) * multiple
+                self.own = self.own + identity[:, list(group.columns)].sum(-1) * multiple
                 for column in group.columns:
                     own_group[column] = number
-                continue
-            factor_group += [number] * blocks[-1].shape[-1]
-        self.shared, self.n_factors = torch.cat(blocks, -1), len(factor_group)
+        self.shared, factor_group = _loadings(self.groups, every_arm, n_columns)
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
         self.widening = structure.widening
@@ -202,11 +218,12 @@ class _Layout:
     def prior(self, sd: Tensor, noise: Tensor, level: Tensor) -> Scales:
         """The prior for group scales `sd` (..., n_groups)."""
         n_columns = self.own.shape[-1]
-        scale = sd[..., self.group[: n_columns + self.n_factors]]
+        scale = sd[..., self.group[: n_columns + self.shared.n_factors]]
         return Scales(
             level=level,
             own=self.own * scale[..., None, :n_columns],
-            shared=self.shared * scale[..., None, None, n_columns:],
+            shared=self.shared,
+            factor_sd=scale[..., n_columns:],
             noise_variance=noise,
             batch_variance=sd[..., self.BATCH] ** 2,
         )
@@ -279,12 +296,10 @@ def fit(
     mean = torch.zeros_like(data.moment)
     if stated is not None:
         mean, loadings = (part.to(mean) for part in stated)
-        loadings = loadings.expand(*scales.shared.shape[:-1], -1)
-        scales, data = (
-            replace(scales, shared=torch.cat([scales.shared, loadings], -1)),
-            data.less(mean),
-        )
-    posterior = condition(scales, data, reference).posterior
+        shared = scales.shared.with_dense(loadings)
+        factor_sd = pad_to(scales.factor_sd, shared.n_factors, value=1.0)
+        scales, data = replace(scales, shared=shared, factor_sd=factor_sd), data.less(mean)
+    posterior = Update(scales, data).posterior(reference)
     # Factors that the prior leaves out would only slow the planner.
     used = posterior.shared.flatten(0, -2).any(0)
     return replace(posterior, mean=posterior.mean + mean, shared=posterior.shared[..., used])
@@ -355,16 +370,16 @@ def outcome_kurtosis(data: Statistics, variance: Tensor) -> Tensor:
     return torch.where(is_rate & (2 * seen < (of_rate := 1 / implied - 3)), of_rate, seen)
 
 
-def _noise(update: Update, data: Statistics, variance: Tensor) -> Tensor:
+def _noise(found: Learning, data: Statistics, variance: Tensor) -> Tensor:
     """Each arm's residual variance, pulled towards the pooled one, (..., n_arms)."""
-    freedom = (data.count - update.fitted_freedom).clamp_min(0)
+    freedom = (data.count - found.fitted_freedom).clamp_min(0)
     count = data.count.sum(-1).clamp_min(1)
     anchor = (10 / count).clamp_max(1)  # Decides only when the residuals say next to nothing.
-    pooled = (update.residual_square.sum(-1) + anchor * variance) / (freedom.sum(-1) + anchor)
+    pooled = (found.residual_square.sum(-1) + anchor * variance) / (freedom.sum(-1) + anchor)
     # Rare or heavy-tailed outcomes say less about their own variance: an arm with no success
     # yet is not a quiet one.
     pull = (NOISE_POOLING * ((outcome_kurtosis(data, variance) - 1) / 2).clamp_min(1))[..., None]
-    noise = (update.residual_square + pull * pooled[..., None]) / (freedom + pull)
+    noise = (found.residual_square + pull * pooled[..., None]) / (freedom + pull)
     return noise.maximum(LEAST_NOISE_SHARE * variance[..., None])
 
 
@@ -390,15 +405,15 @@ def _learn(
     settled = torch.zeros_like(variance, dtype=torch.bool)[..., None]
 
     def update_at(log_variance: Tensor, noise: Tensor) -> Update:
-        prior = layout.prior((log_variance / 2).exp(), noise, data.centre)
-        return condition(prior, data, reference)
+        return Update(layout.prior((log_variance / 2).exp(), noise, data.centre), data)
 
     update: Update | None = None
     for iterations_left in reversed(range(MAX_ITERATIONS)):
         update = update_at(log_variance, noise)
-        own_learned, factor_learned = 1 - update.own_variance, 1 - update.factor_variance
+        found = update.learning()
+        own_learned, factor_learned = 1 - found.own_variance, 1 - found.factor_variance
         slope = layout.by_group(
-            update.own_mean**2 - own_learned, update.factor_mean**2 - factor_learned
+            found.own_mean**2 - own_learned, found.factor_mean**2 - factor_learned
         )
         curvature = layout.by_group(own_learned**2, factor_learned**2) + slope.clamp_min(0) / 2
         pull = slope / 2 - (log_variance - centre) @ stiffness
@@ -408,7 +423,7 @@ def _learn(
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
         step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
-        new_noise = _noise(update, data, variance) if known_noise is None else noise
+        new_noise = _noise(found, data, variance) if known_noise is None else noise
         change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
         settled = settled | (change < layout.tolerance)
         if settled.all() or not iterations_left:
@@ -420,4 +435,4 @@ def _learn(
         widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
         update = update_at(log_variance + widened * math.log(layout.widening), noise)
     assert update is not None
-    return update.posterior
+    return update.posterior(reference)

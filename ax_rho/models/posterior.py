@@ -1,11 +1,14 @@
 """A Gaussian belief over each arm's coefficients, and its exact update."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ax_rho.linalg import by_row_blocks, inverse_root, pad_to, quadratic_form
+from ax_rho.models.loadings import Loadings
 from ax_rho.models.statistics import Statistics, rows_by_arm
 
 # Where columns are collinear and the noise is next to nothing, the sums' rounding would outweigh
@@ -100,20 +103,19 @@ class Posterior:
 
 @dataclass(frozen=True)
 class Scales:
-    """A prior: arm a's coefficients are `level e_0 + own[a] * u_a + shared[a] @ z`."""
+    """A prior: arm a's coefficients are `level e_0 + own[a] * u_a + L_a (factor_sd * z)`."""
 
     level: Tensor  # (...,)
     own: Tensor  # (..., n_arms or 1, n_columns): standard deviations
-    shared: Tensor  # (..., n_arms, n_columns, n_factors)
+    shared: Loadings  # L
+    factor_sd: Tensor  # (..., n_factors)
     noise_variance: Tensor  # (..., n_arms)
     batch_variance: Tensor  # (...,)
 
 
-@dataclass(frozen=True)
-class Update:
-    """A posterior, with the prior's standard normal variables as the data left them."""
+class Learning(NamedTuple):
+    """The prior's standard normal variables as the data left them, and what the fit leaves."""
 
-    posterior: Posterior
     own_mean: Tensor  # (..., n_arms, n_columns)
     own_variance: Tensor  # the same shape
     factor_mean: Tensor  # (..., n_factors + n_batches)
@@ -128,86 +130,109 @@ def _with_prior(precision: Tensor) -> Tensor:
     return precision
 
 
-def _eliminated(prior: Scales, data: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Integrate out each arm's own variables u_a, and solve for the factors z.
-
-    The joint precision is block-arrow, `[[A_a, C_a], [C_a', D]]`. With `R_a R_a' = A_a^-1`, the
-    factors have precision `D - sum_a (R_a' C_a)' (R_a' C_a)`. Batch effects count as factors.
-
-    Returns:
-        R_a; R_a' C_a; R_a' times the arm's score; the factors' mean beside their root.
-    """
-    n_factors = prior.shared.shape[-1]
-    precision = prior.noise_variance.reciprocal()[..., None, None]
-    batch_sd, own_sd = prior.batch_variance.sqrt()[..., None], prior.own[..., None]
-    start = (prior.level - data.centre)[..., None, None, None]
-
-    score = (data.moment[..., None] - data.gram[..., :1] * start) * precision
-    batch_cross = data.batch_design * (precision * batch_sd[..., None, None])
-    cross = torch.cat([(data.gram @ prior.shared).mul_(precision), batch_cross], -1)
-    batch_score = data.batch_outcome * (precision[..., 0] * batch_sd[..., None])
-    batch_score = (batch_score - batch_cross[..., 0, :] * start[..., 0]).sum(-2)
-
-    stacked = prior.shared.flatten(-3, -2)
-    top = stacked.mT @ cross.flatten(-3, -2)
-    batch_block = torch.diag_embed(batch_cross[..., 0, :].sum(-2) * batch_sd)
-    joint = torch.cat([top, torch.cat([top[..., n_factors:].mT, batch_block], -1)], -2)
-    factor_score = torch.cat([stacked.mT @ score.flatten(-3, -2), batch_score[..., None]], -2)
-
-    own_root = inverse_root(_with_prior((data.gram * (own_sd * own_sd.mT)).mul_(precision)))
-    cross, score = own_root.mT @ cross.mul_(own_sd), own_root.mT @ (score * own_sd)
-    stacked = cross.flatten(-3, -2)
-    factor_root = inverse_root(_with_prior(joint) - stacked.mT @ stacked)
-    factor_score = factor_score - stacked.mT @ score.flatten(-3, -2)
-    factor_mean = factor_root @ (factor_root.mT @ factor_score)
-    return own_root, cross, score, torch.cat([factor_mean, factor_root], -1)
-
-
 def _row_squares(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=-1).square()  # It makes no temporary.
 
 
-def condition(prior: Scales, data: Statistics, reference: Tensor) -> Update:
-    """Update `prior` on `data`, each of whose batches has its own unknown effect.
+class Update:
+    """A prior updated on data, each of whose batches has its own unknown effect.
 
-    The result describes the average batch, weighted by `reference` (..., n_batches).
+    Each arm's own variables u_a are integrated out first. With H_a its precision-weighted sums of
+    the columns, the batches and the outcome, D_a its own scales and `R_a R_a'` the covariance of
+    u_a given all else, that leaves `H_a - W_a' W_a` for `W_a = R_a' D_a H_a`. These are pooled into
+    the precision of the factors z, among which batch effects count.
     """
-    n_factors, own_sd = prior.shared.shape[-1], prior.own[..., None]
-    own_root, own_standard, own_score, factors = _eliminated(prior, data)
 
-    # Column 0 is the posterior mean; the others are loadings on the new standard factors.
-    by_arm = factors.unsqueeze(-3)
-    own_standard = (own_standard @ by_arm).neg_()
-    own_standard[..., :1] += own_score
-    own_standard = own_root @ own_standard
-    own_mean, own_variance = own_standard[..., 0].clone(), _row_squares(own_root)
-    tied_variance = _row_squares(own_standard[..., 1:])
-    coefficients = own_standard.mul_(own_sd).add_(prior.shared @ by_arm[..., :n_factors, :])
-    coefficients[..., 0, 0] += (prior.level - data.centre)[..., None]
-    effects = by_arm[..., n_factors:, :] * prior.batch_variance.sqrt()[..., None, None, None]
+    def __init__(self, prior: Scales, data: Statistics) -> None:
+        self.prior, self.data = prior, data
+        precision, own_sd = prior.noise_variance.reciprocal()[..., None, None], prior.own[..., None]
+        self.start = (prior.level - data.centre)[..., None]
+        n_columns, n_batches = data.batch_design.shape[-2:]
+        score = data.moment - data.gram[..., 0] * self.start[..., None]
+        sums = torch.cat([data.gram, data.batch_design, score[..., None]], -1).mul_(precision)
+        self.own_root = inverse_root(_with_prior(sums[..., :n_columns] * (own_sd * own_sd.mT)))
+        self.seen = self.own_root.mT @ (sums * own_sd)  # W
+        self.batch_units = sums[..., 0, n_columns:-1].clone()
+        sums.diagonal(0, -2, -1).mul_(1 + ROUNDING_RIDGE)
+        self.left = sums.sub_(self.seen[..., :n_columns].mT @ self.seen)
 
-    fitted = (data.gram @ coefficients).add_(data.batch_design @ effects, alpha=2)
-    fitted = fitted.mul_(coefficients).sum(-2)
-    fitted = fitted + data.batch_design[..., 0, :] @ effects.squeeze(-3).square()
-    explained = (coefficients[..., 0] * data.moment).sum(-1)
-    explained = explained + (effects[..., 0] * data.batch_outcome).sum(-1)
+        units = self.batch_units.sum(-2)
+        outcome = (data.batch_outcome * precision[..., 0]).sum(-2) - units * self.start
+        batches = torch.cat(
+            [torch.diag_embed(units * (1 + ROUNDING_RIDGE)), outcome[..., None]], -1
+        )
+        stacked = self.seen[..., n_columns:].flatten(-3, -2)
+        batches -= stacked[..., :-1].mT @ stacked
+        side = prior.shared.gathered(self.left[..., n_columns:])
+        top = torch.cat([prior.shared.pooled(self.left[..., :n_columns]), side], -1)
+        joint = torch.cat([top, torch.cat([side[..., :-1].mT, batches], -1)], -2)
 
-    share = reference / reference.sum(-1, keepdim=True).clamp_min(1e-300)
-    coefficients[..., :1, :] += share[..., None, None, :] @ effects
-    coefficients[..., 0, 0] += data.centre[..., None]
-    posterior = Posterior(
-        mean=coefficients[..., 0],
-        own=own_root.mul_(own_sd),
-        shared=coefficients[..., 1:],
-        noise_variance=prior.noise_variance,
-        batch_variance=prior.batch_variance,
-    )
-    return Update(
-        posterior=posterior,
-        own_mean=own_mean,
-        own_variance=own_variance + tied_variance,
-        factor_mean=factors[..., 0],
-        factor_variance=_row_squares(factors[..., 1:]),
-        residual_square=(data.square - 2 * explained + fitted[..., 0]).clamp_min(0),
-        fitted_freedom=(1 - own_variance).sum(-1) + fitted[..., 1:].sum(-1) / prior.noise_variance,
-    )
+        batch_sd = prior.batch_variance.sqrt()[..., None].expand(*units.shape[:-1], n_batches)
+        self.sd = sd = torch.cat([prior.factor_sd, batch_sd], -1)[..., None]
+        self.factor_root = inverse_root(_with_prior(joint[..., :-1] * (sd * sd.mT)))
+        self.factor_mean = self.factor_root @ (self.factor_root.mT @ (joint[..., -1:] * sd))
+
+    def _reached(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """Each arm's shared coefficients and the batch effects, from factors in their own units."""
+        n_factors = self.prior.shared.n_factors
+        shared = self.prior.shared.times(factors[..., :n_factors, :])
+        return shared, factors[..., None, n_factors:, :]
+
+    @cached_property
+    def _means(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Of u_a, of the coefficients less the data's centre, and of the batch effects."""
+        shared, effects = self._reached(self.sd * self.factor_mean)
+        of_columns, of_batches, score = self.seen.tensor_split([shared.shape[-2], -1], -1)
+        own = self.own_root @ (score - of_columns @ shared - of_batches @ effects)
+        coefficients = torch.addcmul(shared, own, self.prior.own[..., None])
+        coefficients[..., 0, 0] += self.start
+        return own, coefficients, effects
+
+    def learning(self) -> Learning:
+        """What it takes to improve the prior's scales. No arm's loadings are formed."""
+        data, n_factors = self.data, self.prior.shared.n_factors
+        own_mean, coefficients, effects = self._means
+        fitted = (data.gram @ coefficients).add_(data.batch_design @ effects, alpha=2)
+        of_batches = data.batch_design[..., 0, :] * effects[..., 0] - 2 * data.batch_outcome
+        square = data.square + ((fitted[..., 0] - 2 * data.moment) * coefficients[..., 0]).sum(-1)
+        square = square + (of_batches * effects[..., 0]).sum(-1)
+
+        root, n_columns = self.sd * self.factor_root, own_mean.shape[-2]
+        covariance = root @ root.mT
+        with_batches, among_batches = self._reached(covariance[..., n_factors:])
+        shared = self.prior.shared.spread(covariance[..., :n_factors, :n_factors])
+        # With the block below the diagonal folded into the one above, as only sums are needed.
+        shared = torch.cat([shared, 2 * with_batches], -1)
+
+        def of_batches_alone(rows: Tensor) -> Tensor:
+            return (rows[..., n_columns:] @ among_batches).mul_(rows[..., n_columns:]).sum(-1)
+
+        pull = self.own_root @ self.seen[..., :-1]  # of the shared terms on u_a
+        tied = (pull[..., :n_columns] @ shared).mul_(pull).sum(-1) + of_batches_alone(pull)
+        own_variance = _row_squares(self.own_root)
+        freedom = (1 - own_variance - tied - of_batches_alone(self.seen[..., :-1])).sum(-1)
+        freedom += shared.mul_(self.left[..., :-1]).sum((-2, -1))
+        freedom += (self.batch_units * among_batches.diagonal(0, -2, -1)).sum(-1)
+        return Learning(
+            own_mean=own_mean[..., 0],
+            own_variance=own_variance + tied,
+            factor_mean=self.factor_mean[..., 0],
+            factor_variance=_row_squares(self.factor_root),
+            residual_square=square.clamp_min(0),
+            fitted_freedom=freedom,
+        )
+
+    def posterior(self, reference: Tensor) -> Posterior:
+        """In the average batch, weighted by `reference` (..., n_batches)."""
+        share = (reference / reference.sum(-1, keepdim=True).clamp_min(1e-300))[..., None, None, :]
+        _, mean, effects = self._means
+        level = (share @ effects)[..., 0, 0] + self.data.centre[..., None]
+        own, n_columns = self.own_root * self.prior.own[..., None], mean.shape[-2]
+        moves = (own @ self.seen[..., :-1]).neg_()  # of the coefficients, with the shared terms
+        moves.diagonal(0, -2, -1).add_(1)
+        moves[..., :1, n_columns:] += share
+        shared, effects = self._reached(self.sd * self.factor_root)
+        shared = moves[..., :n_columns] @ shared
+        shared += (moves[..., n_columns:].flatten(-3, -2) @ effects.squeeze(-3)).view_as(shared)
+        noise, batch = self.prior.noise_variance, self.prior.batch_variance
+        return Posterior(mean[..., 0], own, shared, noise, batch).shifted(level)
