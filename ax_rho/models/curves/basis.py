@@ -1,5 +1,6 @@
 """Columns that turn a linear model into an approximate Gaussian process."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,16 +12,21 @@ from ax_rho.linalg import by_row_blocks, identity_like, inverse_root
 LEAST_SQUARED_DISTANCE = 1e-12
 
 
-def matern(points: Tensor, landmarks: Tensor) -> Tensor:
-    """The Matérn 3/2 kernel `(1 + d) exp(-d)` at distance d, (..., n_points, n_landmarks)."""
+def matern_parts(points: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+    """`matern`, and its factor `exp(-d)`: its slope in the squared distance is minus half that."""
     # Squared lengths ride along as columns, so one product gives the squared distances.
     own, theirs = (part.square().sum(-1, keepdim=True) for part in (points, landmarks))
     left = torch.cat([points, own, torch.ones_like(own)], -1)
     right = torch.cat([-2 * landmarks, torch.ones_like(theirs), theirs], -1)
     squares = (left @ right.T).clamp_min_(LEAST_SQUARED_DISTANCE)
     distance = squares.mul_(squares.rsqrt())  # Torch's `sqrt` takes twice as long.
-    decay = distance.neg().exp_()
-    return torch.addcmul(decay, decay, distance)
+    decay = (distance * (-1 / math.log(2))).exp2_()  # And its `exp`, three times.
+    return torch.addcmul(decay, decay, distance), decay
+
+
+def matern(points: Tensor, landmarks: Tensor) -> Tensor:
+    """The Matérn 3/2 kernel `(1 + d) exp(-d)` at distance d, (..., n_points, n_landmarks)."""
+    return matern_parts(points, landmarks)[0]
 
 
 def whitening(landmarks: Tensor, jitter: float) -> Tensor:
@@ -61,7 +67,7 @@ class Curves:
         def columns(some: Tensor) -> Tensor:
             return (matern(some, landmarks) @ mixing).sub_(offset)
 
-        return by_row_blocks(columns, len(landmarks), points)
+        return by_row_blocks(columns, 3 * len(landmarks), points)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """From a sample of outcomes to the curves that it supports, if any."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.curves.basis import CurvedBasis, Curves, matern, whitening
 from ax_rho.models.curves.relevance import learn_metric
-from ax_rho.models.curves.residuals import FEWEST_ROWS, Residuals, linear_residuals
+from ax_rho.models.curves.residuals import FEWEST_ROWS, ROWS_A_LANDMARK, Residuals, linear_residuals
 from ax_rho.models.curves.screen import Signs, screen
 from ax_rho.models.hierarchical import TYPICAL_INTERACTION
 from ax_rho.models.sample import Sample
@@ -22,49 +23,79 @@ TEST_LEVEL, MANY_ROWS = 0.02, 4000
 GRID = 1 / 16
 # Residuals under this share of the outcome's variance are the fit's own rounding.
 EXACT_FIT = 1e-5
-FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # Between these, four times the root of the rows.
-MOST_SHARED, FEWEST_COLUMNS = 48, 4
-# A column is kept if an arm's units would say at least this much of it, against its prior's 1.
-LEAST_INFORMATION = 0.05
+FEWEST_LANDMARKS, MOST_LANDMARKS = 96, 384  # And no more than four times the root of the rows.
+MOST_SHARED, FEWEST_COLUMNS, LANDMARKS_A_COLUMN = 48, 4, 2
+# The columns that are dropped may add this share to a fit's error, or take it from its gain. That
+# is judged for this many times the rows, as the curves must serve until they are learned again.
+MOST_LOST, ROWS_AHEAD = 0.02, 2
 # Arms times columns squared, past which curves get fewer columns.
 MOST_ELEMENTS = 4_000_000
 
 
+class _Components(NamedTuple):
+    """The principal components of a kernel's Nyström columns, largest first."""
+
+    landmarks: Tensor
+    mixing: Tensor  # (n_landmarks, n_landmarks): from the kernel, for variances that sum to one
+    mean: Tensor  # (n_landmarks,): of the kernel
+    share: Tensor  # (n_landmarks,): each one's variance
+
+    @classmethod
+    def of(cls, rows: Residuals, metric: Tensor, count: int) -> "_Components":
+        landmarks = rows.blended(rows.landmarks(metric, count, passes=2), metric).double()
+        landmarks = (landmarks / GRID).round().unique(dim=0) * GRID
+        mixing = whitening(landmarks, 1e-4)
+        points = rows.features[rows.shuffled[: 2 * ROWS_A_LANDMARK * count]] @ metric
+        kernel = matern(points, landmarks.float())
+        mean = kernel.mean(0)
+        columns = kernel.sub_(mean) @ mixing.float()
+        variance, directions = torch.linalg.eigh((columns.T @ columns / len(columns)).double())
+        total = variance.sum().clamp_min(1e-12)
+        mixing = mixing @ directions.flip(1) / total.sqrt()
+        return cls(landmarks.float(), mixing.float(), mean, variance.flip(0).clamp_min(0) / total)
+
+    def n_useful(self, information: float) -> int:
+        """How many to keep, if an arm's units have `information` on a column of unit variance.
+
+        With information i, against its prior's 1, a column leaves the error `i / (1 + i)` if it
+        is fitted, and i if it is dropped.
+        """
+        each = self.share * information
+        error = each / (1 + each)
+        lost = (each - error).flip(0).cumsum(0)
+        useful = int((lost > MOST_LOST * min(error.sum(), lost[-1])).sum())
+        return max(useful, min(FEWEST_COLUMNS, int((self.share > 1e-6).sum())))
+
+
 def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[Curves, Tensor]:
-    """The leading principal components of a kernel's Nyström columns; what they leave over."""
+    """The leading components of the likeliest kernel; and what shared ones leave over."""
     metric, ratio = learn_metric(rows, signs.relevance)
-    count = int(4 * (scale_up * len(rows.residual)) ** 0.5)
-    count = min(
-        max(count, FEWEST_LANDMARKS), MOST_LANDMARKS, 2 * len(rows.residual) // FEWEST_PEOPLE
-    )
-    landmarks = rows.blended(rows.landmarks(metric, count, passes=2), metric).double()
-    landmarks = (landmarks / GRID).round() * GRID
-    mixing = whitening(landmarks, 1e-4)
-    kernel = matern(rows.features @ metric, landmarks.float())
-    mean = kernel.mean(0)
-    columns = (kernel - mean) @ mixing.float()
-    variance, directions = torch.linalg.eigh((columns.T @ columns / len(columns)).double())
-    total = variance.sum().clamp_min(1e-12)
-    share, directions = variance.flip(0) / total, directions.flip(1)
-    units = scale_up * float(rows.weight.sum()) / len(rows.sizes)
-    useful = int((share * (ratio * units) > LEAST_INFORMATION).sum())
-    width = min(most, count // 2, max(useful, min(FEWEST_COLUMNS, int((share > 1e-6).sum()))))
-    directions = directions[:, :width] / total.sqrt()
-    mixing = (mixing @ directions).float()
+    information = ROWS_AHEAD * ratio * scale_up * float(rows.weight.sum()) / len(rows.sizes)
+    ceiling = max(int(4 * (scale_up * len(rows.residual)) ** 0.5), FEWEST_LANDMARKS)
+    ceiling = min(ceiling, MOST_LANDMARKS, 2 * len(rows.residual) // FEWEST_PEOPLE)
+    count = min(FEWEST_LANDMARKS, ceiling)
+    # Every later pass over people costs a kernel for each landmark, and few columns need few.
+    while True:
+        found = _Components.of(rows, metric, count)
+        width = min(most, found.n_useful(information))
+        if count == ceiling or LANDMARKS_A_COLUMN * width <= count:
+            break
+        count = min(2 * count, ceiling)
+    mixing = found.mixing[:, : min(width, count // LANDMARKS_A_COLUMN)].contiguous()
     size = float(rows.variance * ratio / (1 + ratio)) ** 0.5
     shared = len(rows.sizes) == 1
     curves = Curves(
         centre=rows.centre,
         metric=rows.scaling @ metric,
-        landmarks=landmarks.float(),
+        landmarks=found.landmarks,
         mixing=mixing,
-        offset=mean.double() @ mixing.double(),
+        offset=found.mean.double() @ mixing.double(),
         shared_size=size if shared else size / 3,
         arm_size=min(size, TYPICAL_INTERACTION) if shared else size,
     )
     if not shared:
         return curves, rows.residual
-    columns = columns @ directions.float()
+    columns = replace(curves, centre=0 * metric[:, 0], metric=metric)(rows.features)
     sums = rows.gram(columns, rows.residual[:, None])[0]
     gram = ratio * sums[:-1, :-1]
     coefficients = torch.linalg.solve(gram + identity_like(gram), ratio * sums[:-1, -1])

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.linalg import identity_like
-from ax_rho.models.curves.basis import matern, whitening
+from ax_rho.models.curves.basis import whitening
+from ax_rho.models.curves.kernel_sums import kernel_sums
 from ax_rho.models.curves.residuals import Residuals
 from ax_rho.models.curves.screen import USUAL_LENGTHSCALE
 
@@ -51,8 +52,7 @@ class _Evidence:
         """`-n/2 log(1 - s b' A^-1 b / r'r) - 1/2 log |A|`, with `A = I + s F'F` and `b = F'r`."""
         rows, metric = self.rows, self.metric(parameters)
         placed, total = landmarks @ metric, rows.weight.sum()
-        columns = matern(rows.features @ metric, placed) @ whitening(placed, 1e-3)
-        sums = rows.gram(columns, rows.residual[:, None]).double()
+        sums = kernel_sums(rows, metric, placed, whitening(placed, 1e-3)).double()
         gram, moment = sums[:, :-1, :-1], sums[:, :-1, -1:]
         ratio = parameters[-1].exp() * total / (gram.diagonal(0, 1, 2).sum() + 1e-3 * total)
         factor = torch.linalg.cholesky_ex(ratio * gram + identity_like(gram)).L

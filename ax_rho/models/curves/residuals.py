@@ -58,8 +58,7 @@ class Residuals:
         rows = torch.cat([torch.ones_like(self.weight[:, None]), *columns], 1)
         if (self.weight != 1).any():
             rows = rows * self.weight.sqrt()[:, None]
-        sums = self.products(rows, rows)
-        return sums[:, 1:, 1:] - sums[:, 1:, :1] * sums[:, :1, 1:] / sums[:, :1, :1]
+        return about_means(self.products(rows, rows))
 
     def fitted(self, columns: Tensor, coefficients: Tensor) -> Tensor:
         """Each row's value under its arm's coefficients (n_arms, width), less the arm's mean."""
@@ -120,6 +119,11 @@ class Residuals:
         return points[row.gather(1, distance.topk(FEWEST_PEOPLE, largest=False).indices)].mean(1)
 
 
+def about_means(sums: Tensor) -> Tensor:
+    """Sums of products (n_arms, p, p), centred by their first column, which is the constant."""
+    return sums[:, 1:, 1:] - sums[:, 1:, :1] * sums[:, :1, 1:] / sums[:, :1, :1]
+
+
 def group_means(values: Tensor, weight: Tensor, group: Tensor) -> Tensor:
     totals = torch.bincount(group, weight).clamp_min(1e-30)
     return torch.bincount(group, values * weight) / totals
@@ -129,9 +133,13 @@ def _ridge(gram: Tensor, moment: Tensor, noise: Tensor, least: float = 0.0) -> t
     """Slopes (n_groups, p) shrunk by the prior variance that their scores' size implies.
 
     With slopes of variance v, `E |moment|^2 = noise tr(gram) + v |gram|^2`. Returns v / noise too.
+    No group counts for more than the median one: a large arm sets the shared slopes, and so would
+    say that no arm has any of its own.
     """
-    trace = gram.diagonal(dim1=-2, dim2=-1).sum()
-    excess = float((moment.square().sum() / noise - trace) / (gram.square().sum() + 1e-30))
+    trace = gram.diagonal(dim1=-2, dim2=-1).sum(-1) + 1e-30
+    say = (trace.median() / trace).clamp_max(1).square()
+    beyond_noise = moment.square().sum(-1) / noise - trace
+    excess = float(say @ beyond_noise / (say @ gram.square().sum((-2, -1)) + 1e-30))
     # The upper end keeps collinear columns solvable in float32.
     ratio = min(max(excess, least), 1e4 / float(gram.max() + 1e-30))
     return torch.linalg.solve(ratio * gram + identity_like(gram), ratio * moment), ratio

@@ -4,7 +4,8 @@ import pytest
 import torch
 from gpytorch.kernels import MaternKernel
 
-from ax_rho.models.curves.basis import matern
+from ax_rho.models.curves.basis import matern, whitening
+from ax_rho.models.curves.kernel_sums import kernel_sums
 from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.curves.residuals import linear_residuals
 from ax_rho.models.curves.screen import screen
@@ -41,6 +42,21 @@ def test_the_kernel_is_gpytorchs():
     kernel.lengthscale = torch.tensor(3**0.5, dtype=F64)
     expected = kernel(points, points[:4]).to_dense().detach()
     torch.testing.assert_close(matern(points, points[:4]), expected, atol=1e-6, rtol=0)
+
+
+def test_the_kernels_sums_and_their_gradient_are_autograds():
+    sample = sample_of(lambda x: x[:, 0] ** 2, size=9000, n_features=3)
+    rows = linear_residuals(replace(sample, weight=0.5 + sample.design[:, 1].abs()))
+    in_doubles = {name: getattr(rows, name).double() for name in ("features", "residual", "weight")}
+    rows, generator = replace(rows, **in_doubles), seeded(1)
+    metric, landmarks = (normal(generator, size, 2).requires_grad_() for size in (3, 30))
+    root, weights = whitening(landmarks, 1e-3), normal(generator, 2, 31, 31)
+    plainly = rows.gram(matern(rows.features @ metric, landmarks) @ root, rows.residual[:, None])
+    found, expected = (
+        (sums, torch.autograd.grad((sums * weights).sum(), [metric, landmarks], retain_graph=True))
+        for sums in (kernel_sums(rows, metric, landmarks, root), plainly)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 GAINS = {
@@ -82,6 +98,22 @@ def test_false_alarms_are_as_rare_as_the_level_says(kind):
     found = [screen(linear_residuals(null_sample(kind, seed))) for seed in range(50)]
     # Of 100 tests at 2%, more than 7 fire once in a thousand times.
     assert sum(signs.p_value < 0.02 for pair in found for signs in pair) <= 7
+
+
+def test_one_large_arm_does_not_make_the_others_slopes_pass_for_curves():
+    """As after a batch in which a guardrail kept most people on the status quo."""
+    for seed in range(6):
+        generator, size = seeded(seed), 30_000
+        x, arm = normal(generator, size, 10), (torch.arange(size) % 30 - 23).clamp_min(0)
+        outcome = 0.4 * (arm % 2) * x[:, 0] + normal(generator, size)
+        assert learn_curves(Sample.of(with_constant(x), arm, outcome), 7) is None
+
+
+def test_a_simple_curve_takes_few_landmarks_however_many_the_rows():
+    gain = GAINS["u_shape"]
+    sample = sample_of(gain, size=20_000)
+    assert all(len(curves.landmarks) <= 96 for curves in learn_curves(sample, 2).curves)
+    assert share_of_gain(sample, gain) > 0.995
 
 
 def test_columns_are_centred_uncorrelated_and_ordered():
