@@ -11,6 +11,7 @@ from ax_rho.cache import Cache
 from ax_rho.data.observations import UnitRows
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.belief import LinearBelief, Observations, require_small
+from ax_rho.models.checkpoints import checkpoints
 from ax_rho.models.curves.basis import CurvedBasis
 from ax_rho.models.hierarchical import fit, no_data
 from ax_rho.models.stated import stated_terms
@@ -66,10 +67,12 @@ def statistics_of(
     cache, n_arms, width = observations.cache, observations.n_arms, observations.encoding.width
     n_curves = 0 if basis is None else basis.n_extra
     shape = observations.layout, basis, amounts
+    # An earlier basis keeps its sums, since analyses ask for the earlier fits again.
+    learned_at = basis and checkpoints(observations).curves.n_batches
 
     def add(total: Statistics, position: int) -> Statistics:
         batch = observations.batches[position]
-        slot, key = ("statistics", batch.label), (batch.version, shape)
+        slot, key = ("statistics", batch.label, learned_at), (batch.version, shape)
         if (sums := cache.peek(slot, key)) is None:
             parts = batch.map(partial(_summarised, n_arms=n_arms, basis=basis, amounts=amounts))
             sums = parts[0] if len(parts) == 1 else combine(parts, same_batch=True)
