@@ -177,6 +177,13 @@ def pad_to(tensor: Tensor, *shape: int, value: float = 0.0) -> Tensor:
     return torch.nn.functional.pad(tensor, padding, value=value) if any(padding) else tensor
 
 
+def scattered(values: Tensor, chosen: Tensor, others: float) -> Tensor:
+    """`values` (..., n_chosen) at the places of a mask (n,) along the last axis."""
+    result = values.new_full((*values.shape[:-1], len(chosen)), others)
+    result[..., chosen] = values
+    return result
+
+
 def normal_draws(n_draws: int, n_dimensions: int, generator: torch.Generator) -> Tensor:
     """Standard normal draws (n_dimensions, n_draws) on the CPU, spread by a shifted Sobol net."""
     if n_dimensions > torch.quasirandom.SobolEngine.MAXDIM:

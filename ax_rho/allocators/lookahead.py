@@ -54,6 +54,11 @@ class FinalChoice:
             return self
         return replace(self, offset=self.offset / unit[..., None, None])
 
+    def among(self, arms: Tensor) -> Self:
+        """The choice among the arms of a mask (n_arms,)."""
+        offset = None if self.offset is None else self.offset[..., arms]
+        return replace(self, offset=offset, stakes=self.stakes and self.stakes.among(arms))
+
     def _average(self, by_target: Tensor, some: slice = slice(None)) -> Tensor:
         """(..., n_targets, any) -> (..., any)."""
         if self.weight is None:

@@ -123,6 +123,7 @@ class Real:
     penalty: float | None = None
     gap: float | None = None
     earn: ClassVar[float] = 1.0
+    plans_on: ClassVar[str] = "fitted"
 
     def __post_init__(self) -> None:
         if self.exploration not in ("posterior", "forced"):

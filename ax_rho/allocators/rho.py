@@ -153,6 +153,7 @@ class Rho:
     earn: float = 0.0
     max_steps: int = 40
     plans_frontier: ClassVar[bool] = True
+    plans_on: ClassVar[str] = "live"
     needs_gaussian: ClassVar[bool] = True  # It must update the belief on outcomes yet to come.
 
     def __post_init__(self) -> None:

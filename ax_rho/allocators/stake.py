@@ -39,6 +39,16 @@ class Stake:
         new = replace(old, mean=old.mean @ onto.T, own=onto @ old.own, shared=onto @ old.shared)
         return replace(self, posterior=new)
 
+    def among(self, arms: Tensor) -> Self:
+        """For the arms of a mask (n_arms,). A posterior may be of those alone already."""
+        is_whole = len(self.posterior.mean) == len(arms)
+        return replace(
+            self,
+            posterior=self.posterior.among(arms) if is_whole else self.posterior,
+            baseline=int(arms[: self.baseline].sum()),
+            by_person=None if self.by_person is None else self.by_person[:, arms],
+        )
+
     def coefficients(self, n_worlds: int, generator: torch.Generator) -> Tensor:
         """Draws, (n_worlds, n_arms, width)."""
         return self.posterior.mean + _deviations(self.posterior, n_worlds, generator)
@@ -92,6 +102,16 @@ class Stakes:
     @property
     def all(self) -> list[Stake]:
         return [*self.objectives, *self.guardrails]
+
+    def among(self, arms: Tensor) -> Self:
+        return replace(
+            self,
+            objectives=[stake.among(arms) for stake in self.objectives],
+            guardrails=[stake.among(arms) for stake in self.guardrails],
+            single=self.single[arms.to(self.single)],
+            budgets=[costs[..., arms] for costs in self.budgets],
+            status_quo=self.status_quo and int(arms[: self.status_quo].sum()),
+        )
 
 
 def weightings(normal: Tensor) -> Tensor:

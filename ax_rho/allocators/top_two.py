@@ -362,6 +362,7 @@ class TopTwo:
 
     coin: float = 0.5
     plans_frontier: ClassVar[bool] = True
+    plans_on: ClassVar[str] = "live"
 
     def __post_init__(self) -> None:
         if not (isinstance(self.coin, Real) and 0 < self.coin <= 1):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ax_rho.allocators.ascent import PROJECTION_TOLERANCE
 from ax_rho.allocators.interface import NextBatch, Plan, PlanningSample, default_floor
 from ax_rho.batch.in_blocks import goes_in_blocks, in_blocks
+from ax_rho.batch.in_play import AmongArms, InPlay
 from ax_rho.batch.policy import BatchPolicy, fixed_shares
 from ax_rho.batch.terms import batch_budgets, batch_ways, protection_of
 from ax_rho.data.evidence import evidence_of
@@ -166,7 +167,7 @@ class Planning:
 
     @cached_property
     def horizon(self) -> _Horizon:
-        rows, (n_sampled, _) = self.terms.rows, sample_sizes(len(self.snapshot.arms))
+        rows, (n_sampled, _) = self.terms.rows, sample_sizes(self.snapshot.arms)
         chosen = self.order[:n_sampled] if len(rows) > 1 else torch.arange(1)
         sample = rows.take(chosen, self.n_units)
         everyone = replace(sample, size=sample.size * (1 + self.alike / self.n_units))
@@ -181,6 +182,10 @@ class Planning:
     def feasible(self) -> FeasibleSet:
         """The limits on the rows of `horizon`."""
         return _sample_limits(self.terms, self.horizon)
+
+    @cached_property
+    def in_play(self) -> InPlay | None:
+        return InPlay.of(self.snapshot)
 
     def sample(
         self, belief: LinearBelief, feasible: FeasibleSet | None, past: Enrolled | None = None
@@ -197,17 +202,25 @@ class Planning:
             columns = belief.columns(kept.design) * kept.size.sqrt()[:, None]
             gram = gram_by_arm(columns, kept.allowed.int().argmax(-1), len(self.snapshot.arms))
             pending = gram if pending is None else pending + gram
-        return PlanningSample(
+        play = self.in_play
+        decision = decision_to_improve(
+            self.snapshot,
+            belief,
+            horizon.rows,
+            past,
+            n_units=self.n_units,
+            among=play and play.arms,
+        )
+        sample = PlanningSample(
             design=belief.columns(horizon.rows.design),
             units_now=now,
             units_later=horizon.rows.size - horizon.now,
-            decision=decision_to_improve(
-                self.snapshot, belief, horizon.rows, past, n_units=self.n_units
-            ),
+            decision=decision,
             goal=self.snapshot.settings.goal,
             feasible=feasible,
             pending=pending,
         )
+        return sample if play is None else play.sample(sample)
 
     def next_batch(self) -> NextBatch:
         """What the allocator is given."""
@@ -219,14 +232,15 @@ class Planning:
             # With nothing seen and nothing assumed of single arms, any tilt would be noise.
             pending = any(not batch.trial.status.is_terminal for batch in snapshot.batches)
             informed = pending or bool(structure_of(snapshot).terms or settings.prior.coefficients)
-        return NextBatch(
+        learned = learned_part(snapshot, objective)
+        batch = NextBatch(
             live=snapshot.arms.live,
             n_units=self.n_units,
             batches_left=self.batches_left,
             known=known_coefficients(snapshot, objective).to(settings.device),
             fit=lambda: linear_belief(evidence_of(snapshot, objective)),
             draw_sample=lambda belief: self.sample(belief, self.feasible),
-            read=lambda: observations_of(evidence_of(snapshot, learned_part(snapshot, objective))),
+            read=lambda: observations_of(evidence_of(snapshot, learned)),
             informed=informed,
             model=model_of(snapshot),
             memory=snapshot.memory(),
@@ -239,11 +253,16 @@ class Planning:
             ],
             control=snapshot.arms.status_quo if settings.control_share is None else None,
         )
+        if self.in_play is None:
+            return batch
+        return self.in_play.batch(batch, *(evidence_of(snapshot, t) for t in (objective, learned)))
 
     def allocate(self, batch: NextBatch) -> Plan:
         """The allocator's plan. Its memory is marked with the settings under which it holds."""
         snapshot = self.snapshot
         plan = snapshot.allocator.plan(batch, snapshot.generator("plan", snapshot.next_index))
+        if self.in_play is not None:
+            plan = replace(plan, policy=AmongArms(plan.policy, self.in_play.arms))
         if not plan.memory:
             return plan
         return replace(

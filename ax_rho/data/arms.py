@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,21 @@ class Arms:
             retired=torch.cat([self.retired, ~are_new]),
             attributes=self.attributes.reindex(range(len(self) + len(new))),
             names=(*self.names, *map(describe, new)),
+        )
+
+    def among(self, kept: Tensor) -> "Arms":
+        """The arms of a mask (n_arms,), which has any status quo, as if there were no others."""
+        if kept.all():
+            return self
+        chosen, control = kept.tolist(), self.status_quo
+        return replace(
+            self,
+            parameters=tuple(compress(self.parameters, chosen)),
+            live=self.live[kept],
+            retired=self.retired[kept],
+            attributes=self.attributes[kept.numpy()].reset_index(drop=True),
+            status_quo=None if control is None else sum(chosen[:control]),
+            names=tuple(compress(self.names, chosen)),
         )
 
     def ax_arm(self, position: int, experiment: Experiment) -> Arm:

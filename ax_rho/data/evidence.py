@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache, Value
 from ax_rho.data.arm_readings import per_arm_table, summary_rows
 from ax_rho.data.batches import HELD_FITS
 from ax_rho.data.carry_over import keeping_to_arms
+from ax_rho.data.forgetting import rows_among
 from ax_rho.data.goals import Target, target_of
 from ax_rho.data.log import Log, once
 from ax_rho.data.observations import BatchRows, learned_part, unit_rows
@@ -33,6 +35,7 @@ class Evidence:
             they are other ones.
         signature: Under which the allocator's memory holds.
         until: Only trials before this index count, if it is given.
+        forgotten: Arms that are left out. `batches`, and any fit, number the others afresh.
     """
 
     target: Target
@@ -42,6 +45,7 @@ class Evidence:
     objective_weight: float | None
     signature: int
     until: int | None = None
+    forgotten: tuple[int, ...] = ()
 
     @cached_property
     def learned(self) -> Target:
@@ -65,8 +69,17 @@ class Evidence:
         return [rows for rows in found if self.until is None or rows.label < self.until]
 
     @cached_property
+    def kept_arms(self) -> Tensor:
+        """A mask (n_arms,) of those that are not forgotten."""
+        kept = torch.ones_like(self.log.arms.live)
+        kept[list(self.forgotten)] = False
+        return kept
+
+    @cached_property
     def batches(self) -> list[BatchRows]:
         """Every batch of rows: the history's, those of per-arm means, and then `units`."""
+        if self.forgotten:
+            return rows_among(replace(self, forgotten=()).batches, self.kept_arms, self.cache)
         table, prior = self.readings, self.log.settings.prior
         table = table if self.until is None else table[table["trial_index"] < self.until]
         if len(table) == 0:
@@ -102,12 +115,13 @@ class Evidence:
         # The warm start is part of it, so that a reloaded experiment gives the same answer.
         kept = (b.index for b in log.batches if b.index <= self._last_trial and b.stored["memory"])
         warm = list(kept) if self.memory else None
-        return rows, warm, self.objective_weight, log.encoding, log.setup
+        return rows, warm, self.objective_weight, log.encoding, log.setup, self.forgotten
 
     @property
     def cache(self) -> Cache:
         """For sums that later evidence of the same metrics can build on."""
-        return self.log.cache.get(("evidence", self.learned), None, Cache)
+        slot = "evidence", self.learned, bool(self.forgotten)
+        return self.log.cache.get(slot, self.forgotten, Cache)
 
     def kept(self, name: Hashable, compute: Callable[[], Value], *, given: object = None) -> Value:
         """`compute()`, worked out again only once the evidence, or `given`, has changed."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.cache import Cache
+from ax_rho.data.arms import Arms
 from ax_rho.data.batches import BatchPart
 from ax_rho.data.log import Log
 from ax_rho.data.people import People, PeopleReader, stack
@@ -24,8 +25,9 @@ BATCH = "batch"
 PLANNING_UNITS, PLANNING_TARGETS = 1024, 512
 
 
-def sample_sizes(n_arms: int) -> tuple[int, int]:
+def sample_sizes(arms: Arms) -> tuple[int, int]:
     """How many units and targets to plan on: fewer with many arms, to bound time and memory."""
+    n_arms = int((~arms.retired).sum())
     units = min(PLANNING_UNITS, max(128, 200_000 // n_arms))
     return units, min(PLANNING_TARGETS, max(16, 30_000 // n_arms))
 
@@ -156,7 +158,7 @@ def later_units(log: Log, n_units: float, batches_left: int | None) -> tuple[flo
         return unforecast, None
     if (coming := _weighted(log, table, "forecast")) is None:
         return unforecast + float(_sizes(log, table).sum()), None
-    return unforecast, coming.resampled(sample_sizes(len(log.arms))[0] // 2)
+    return unforecast, coming.resampled(sample_sizes(log.arms)[0] // 2)
 
 
 def target_population(

@@ -19,7 +19,7 @@ from ax_rho.limits.guardrails import Guardrail, shown_unsafe
 from ax_rho.limits.projection import MeanLimit
 from ax_rho.limits.shares import Floor, feasible_set
 from ax_rho.limits.stacked import StackedLimits
-from ax_rho.linalg import on_device
+from ax_rho.linalg import on_device, scattered
 from ax_rho.models.belief import LinearBelief
 
 # Draws for each target from which the final decision's prices are estimated, and how sharply.
@@ -35,11 +35,13 @@ def decision_to_improve(
     past: Enrolled | None = None,
     *,
     n_units: float = 1.0,
+    among: Tensor | None = None,
 ) -> FinalChoice:
     """The final decision in the belief's basis, with barred arms left out.
 
     Budgets alone become prices. With several objectives, or a guardrail that might bind, it has
     `stakes` instead. `n_units` is the batch's size, which a plan that earns explores by.
+    `among` is a mask of the arms that `fitted` describes, if it lacks some.
     """
     everyone, mean_row = target_population(snapshot, planned, past)
     settings, several = snapshot.settings, snapshot.goals.several
@@ -62,12 +64,12 @@ def decision_to_improve(
         offset = None if arms.all() else arms.to(context).log()[None]
         return FinalChoice(context[None], offset=offset, best_k=settings.best_k, stakes=stakes)
 
-    n_targets = sample_sizes(len(snapshot.arms))[1]
+    n_targets = sample_sizes(snapshot.arms)[1]
     people = everyone.resampled(min(n_targets, CONTENDING_TARGETS) if stakes else n_targets)
     targets, weight = fitted.columns(people.design), people.size / people.size.sum()
     offset = None if people.mask is None else people.mask.to(mean_row).log()
     if stakes is None:
-        if (prices := _prices(snapshot, fitted, people)) is not None:
+        if (prices := _prices(snapshot, fitted, people, among)) is not None:
             offset = -prices if offset is None else offset - prices
         return FinalChoice(targets, weight, offset)
     # Thresholds and bounds are on the population's means, which so few people would miss.
@@ -132,18 +134,21 @@ def _objectives(
     return stakes
 
 
-def _prices(snapshot: Snapshot, fitted: LinearBelief, people: People) -> Tensor | None:
+def _prices(
+    snapshot: Snapshot, fitted: LinearBelief, people: People, among: Tensor | None
+) -> Tensor | None:
     """The Lagrange charges (..., n_rows, n_arms) at which the final policy keeps the budgets."""
     if not (budgets := budgets_of(snapshot, people)):
         return None
     copies = math.ceil(PRICE_DRAWS / len(people))
     rows = people.take(torch.arange(len(people)).repeat(copies))
     limits = [MeanLimit(budget.name, budget.values(rows), budget.rate) for budget in budgets]
-    noise = torch.randn(len(rows), len(snapshot.arms), generator=snapshot.generator("prices"))
     sd = fitted.unshared_sd(rows.design)
+    noise = torch.randn(sd.shape[-2:], generator=snapshot.generator("prices"))
     values = fitted.predict(rows.design) + sd * noise.to(sd)
     spread = values.std(-1, keepdim=True).mean(-2, keepdim=True)
     scale = PRICE_SHARPNESS / spread.where(spread > 0, 1.0)
+    values = values if among is None else scattered(values, among, 0.0)
     feasible = feasible_set(rows, Floor.none(len(snapshot.arms)), limits)
     if values.dim() > 2:
         feasible = StackedLimits(feasible, len(values))

@@ -234,6 +234,17 @@ class LinearBelief:
         """The belief of the effects averaged over the run, in place of those that hold now."""
         return replace(self, posterior=self.overall or self.posterior, overall=None)
 
+    def among(self, arms: Tensor) -> "LinearBelief":
+        """The belief of the arms of a mask (n_arms,) as they are now, for a plan."""
+        if arms.all():
+            return self
+        bounds, drift = self.bounds, self.drift and self.drift.among(arms)
+        if bounds is not None and bounds.known is not None:
+            bounds = replace(bounds, known=bounds.known[arms.to(bounds.known.device)])
+        return LinearBelief(
+            self.posterior.among(arms), self.basis, bounds, seen=self.seen, drift=drift
+        )
+
     def ahead(self, batches: int = 1) -> "LinearBelief":
         """The belief of the means in a later batch, with the level that all arms will then share.
 

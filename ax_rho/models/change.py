@@ -62,6 +62,10 @@ class Drift:
         variances = {name: factor**2 * getattr(self, name) for name in names}
         return replace(self, **variances, level_shift=factor * self.level_shift)
 
+    def among(self, arms: Tensor) -> "Drift":
+        names = "effect_step", "effect_wobble", "effect_doubt"
+        return replace(self, **{name: getattr(self, name)[arms] for name in names})
+
     def ahead(self, now: Posterior, batches: int) -> Posterior:
         """The arms' true means so many `batches` after the last, with the level that they share."""
         own = batches * self.effect_step + (batches > 0) * self.effect_wobble

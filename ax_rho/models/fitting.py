@@ -74,7 +74,8 @@ def linear_belief(evidence: Evidence) -> LinearBelief:
 
     is_linear = isinstance(fitted, LinearBelief)
     linear: Any = fitted if is_linear else evidence.kept("summary", summary)
-    return linear.adjusted(evidence.scale, known_coefficients(evidence.log, evidence.target))
+    known = known_coefficients(evidence.log, evidence.target)
+    return linear.adjusted(evidence.scale, known[evidence.kept_arms])
 
 
 def target_context(log: Log, fitted: LinearBelief) -> Tensor:
@@ -89,6 +90,8 @@ def target_context(log: Log, fitted: LinearBelief) -> Tensor:
 def observations_of(evidence: Evidence) -> Observations:
     """What a model is given. A stated prior describes the objective only."""
     log, weight = evidence.log, evidence.objective_weight
+    if evidence.forgotten:
+        log = replace(log, arms=log.arms.among(evidence.kept_arms), cache=evidence.cache)
     return Observations(
         batches=evidence.batches,
         arms=log.arms,

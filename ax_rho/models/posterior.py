@@ -74,6 +74,12 @@ class Posterior:
             shared=row @ self.shared,
         )
 
+    def among(self, arms: Tensor) -> "Posterior":
+        """Of the arms of a mask (n_arms,), where there are no leading dimensions."""
+        by_arm = self.mean, self.own, self.shared, self.noise_variance
+        mean, own, shared, noise = (part[arms] for part in by_arm)
+        return Posterior(mean, own, shared, noise, self.batch_variance)
+
     def shifted(self, shift: Tensor) -> "Posterior":
         """The same with `shift` (..., n_arms or 1) added to each arm's level."""
         return replace(self, mean=self.mean + pad_to(shift[..., None], self.mean.shape[-1]))
