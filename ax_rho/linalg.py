@@ -1,6 +1,7 @@
 """Small tensor routines shared by the model and the allocators."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, Self, TypeVar
@@ -147,6 +148,16 @@ class RepeatedRows:
         if self.products is None:
             return weighted_gram(self.design, weights)
         return (weights.mT.contiguous() @ self.products.mT)[..., self.pair_at]
+
+
+def by_columns(table: Tensor) -> Tensor:
+    """The same table, laid out so that work along its rows is vectorised even if they are short."""
+    return table.mT.contiguous().mT if table.shape[-1] <= SHORT_ROW else table.contiguous()
+
+
+def exp_in_place(values: Tensor) -> Tensor:
+    """Torch's `exp` takes three times as long as its `exp2`."""
+    return values.mul_(1 / math.log(2)).exp2_()
 
 
 def row_softmax(scores: Tensor) -> Tensor:

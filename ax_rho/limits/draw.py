@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ax_rho.data.tables.rounding import Rounded, column_minima
 from ax_rho.errors import InputError
-from ax_rho.linalg import by_row_blocks
+from ax_rho.limits.coins import balanced_coins
+from ax_rho.limits.counts import round_counts
+from ax_rho.linalg import by_columns, by_row_blocks
 
 # More hard limits than this, all on arms alone, are kept by rounding each arm's count.
 FEW_LIMITS = 2
-PROBABILITY_BITS = 32
 MOST_ROUNDED = 50_000_000  # units times arms: rounding counts holds several such tables
-SETTLED = 1e-13
 
 
 def pick(probabilities: Tensor, uniform: Tensor, common: Tensor | None = None) -> Tensor:
@@ -76,10 +73,8 @@ def draw(
         return _systematic(probabilities[0], line, order, generator, stratum)
     if not hard and stratum is None:
         return pick(probabilities, stratified_uniform(_ranks(order), generator))
-    arms = torch.empty_like(order)
     if stratum is None and not _by_counts(hard):
-        arms[order] = _round_by_tree(probabilities, order, hard, generator)
-        return arms
+        return _round_by_tree(probabilities, order, hard, generator)
     if probabilities.numel() > MOST_ROUNDED:
         raise InputError(
             f"{len(order):,} units by {probabilities.shape[1]:,} arms are too many to draw with "
@@ -94,9 +89,9 @@ def draw(
     order = _like_beside_like(order, hard, stratum)
     by_unit = any(values.dim() == 2 for values in hard)
     values = [_above_least(v).expand_as(probabilities)[order].cpu() for v in hard if by_unit]
-    drawn = _round_counts(probabilities[order].cpu(), stratum[order].cpu(), values, generator)
-    arms[order] = drawn.to(order.device)
-    return arms
+    table = probabilities.index_select(0, order).cpu()
+    drawn = round_counts(table, stratum.take(order).cpu(), values, generator)
+    return torch.empty_like(order).scatter_(0, order, drawn.to(order.device))
 
 
 def _by_kind(
@@ -105,7 +100,7 @@ def _by_kind(
     """Rounding counts is dear, so arms that no limit tells apart are first drawn as one `kind`."""
     totals = probabilities.new_zeros(len(order), n_kinds).index_add_(1, kind, probabilities)
     rank = _ranks(order)
-    drawn = _round_counts(totals[order].cpu(), 0 * order.cpu(), [], generator).to(order)[rank]
+    drawn = round_counts(totals[order].cpu(), 0 * order.cpu(), [], generator).to(order)[rank]
     return pick(probabilities * (kind == drawn[:, None]), stratified_uniform(rank, generator))
 
 
@@ -132,15 +127,15 @@ def rounding_slack(hard: Sequence[Tensor], stratum: Tensor | None = None) -> lis
 
     def ranges(rows: Tensor) -> Tensor:
         """Each row's widest range of values within a node, at each depth of the tree."""
-        low = high = rows[:, leaves]
-        widest = [rows[:, :1] * 0]
-        while low.shape[1] > 1:
-            low, high = low[:, ::2].minimum(low[:, 1::2]), high[:, ::2].maximum(high[:, 1::2])
-            widest.append((high - low).amax(1, keepdim=True))
-        return torch.cat(widest, 1)
+        low = high = by_columns(rows).T[leaves]
+        widest = [low[0] * 0]
+        while len(low) > 1:
+            low, high = low[::2].minimum(low[1::2]), high[::2].maximum(high[1::2])
+            widest.append((high - low).amax(0))
+        return torch.stack(widest, 1)
 
     by_depth = (by_row_blocks(ranges, len(leaves), torch.atleast_2d(values)) for values in hard)
-    return [len(hard) * float(found.amax(0).sum()) for found in by_depth]
+    return [len(hard) * float(-column_minima(-found).sum()) for found in by_depth]
 
 
 def _by_counts(hard: Sequence[Tensor]) -> bool:
@@ -197,7 +192,7 @@ def _like_beside_like(order: Tensor, hard: Sequence[Tensor], stratum: Tensor) ->
 
 
 def _stratified_slack(hard: Sequence[Tensor], stratum: Tensor) -> list[float]:
-    """The slack of `_round_counts` for values that vary by unit.
+    """The slack of `round_counts` for values that vary by unit.
 
     A chain lies within one stratum, and moves a total by at most the changes in the values from
     unit to unit, and one value for each arm. In each round, as many chains as there are limits are
@@ -226,158 +221,23 @@ def _round_by_tree(
 ) -> Tensor:
     """Halve each unit's candidate arms again and again, balancing each round of choices."""
     leaves, n_arms = _leaves(hard[0]), probabilities.shape[1]
-    node, width = torch.zeros_like(order), len(leaves)
+    node, width, rank = torch.zeros_like(order), len(leaves), _ranks(order)
 
     def halves(rows: Tensor, node: Tensor) -> Tensor:
         """The chance of the upper half of each row's node, then what that adds to each value."""
-        leaf = node * width + torch.arange(width, device=node.device)
-        cell = rows * n_arms + (arm := leaves[leaf])
-        mass = probabilities.take(cell).mul_(leaf < n_arms).view(len(rows), 2, -1)
-        total, found = mass.sum(-1), []
+        leaf = node.T * width + torch.arange(width, device=node.device)[:, None]
+        cell = rows.T * n_arms + (arm := leaves.take(leaf))
+        mass = probabilities.take(cell).mul_(leaf < n_arms).view(2, -1, len(rows))
+        total, found = mass.sum(1), []
         for values in hard:
             weighted = values.take(cell if values.dim() == 2 else arm).view_as(mass).mul_(mass)
-            found.append((weighted.sum(-1) / total.clamp_min(1e-300)).diff())
-        return torch.cat([total[:, 1:] / total.sum(-1, keepdim=True), *found], 1)
+            found.append((weighted.sum(1) / total.clamp_min(1e-300)).diff(dim=0))
+        return torch.cat([total[1:] / total.sum(0), *found]).T
 
+    rows = torch.arange(len(order), device=order.device)[:, None]
     while width > 1:
-        found = by_row_blocks(halves, width, order[:, None], node[:, None]).T.contiguous()
-        node, width = 2 * node + _balanced_coins(found[0], found[1:], generator), width // 2
+        found = by_row_blocks(halves, 4 * width, rows, node[:, None]).T
+        chance, *effects = (each.index_select(0, order) for each in found)
+        upper = balanced_coins(chance, torch.stack(effects), generator).take(rank)
+        node, width = 2 * node + upper, width // 2
     return leaves[node]
-
-
-def _balanced_coins(chance: Tensor, effect: Tensor, generator: torch.Generator) -> Tensor:
-    """Coins (n,) with the given chances that leave `effect @ coins` (n_limits,) nearly fixed.
-
-    The flight phase of Deville and Tille's cube method, on disjoint blocks at once: a fair
-    random move in a block's null space settles one of its coins. At most n_limits stay open.
-    """
-
-    def uniform(shape: torch.Size) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=chance.dtype).to(chance.device)
-
-    if len(effect) == 1:
-        return _coins_in_a_line(chance, effect[0], generator)
-    chance, size = chance.clone(), len(effect) + 1
-    undecided = ((chance > 0) & (chance < 1)).nonzero()[:, 0]
-    while len(undecided) >= size:
-        whole = len(undecided) // size * size
-        block = undecided[:whole].view(size, -1)
-        basis: list[Tensor] = []
-        start = uniform(block.shape) - 0.5
-        for vector in (*effect[:, block], start):
-            length = vector.square().sum(0).sqrt()
-            for earlier in basis * 2:  # A second pass restores orthogonality lost to rounding.
-                vector = vector - earlier * (earlier * vector).sum(0)
-            left = vector.square().sum(0).sqrt()
-            basis.append(vector * torch.where(left > 1e-11 * length, 1 / left, 0.0))
-        direction, now = basis[-1], chance[block]
-        ahead = torch.where(direction > 0, 1 - now, now)
-        speed = direction.abs().clamp_min(1e-150)
-        forward, backward = (ahead / speed).amin(0), ((1 - ahead) / speed).amin(0)
-        coin = uniform(forward.shape)
-        now += direction * torch.where(coin * (forward + backward) < backward, forward, -backward)
-        settled = (now < SETTLED) | (now > 1 - SETTLED)
-        chance[block] = torch.where(settled, now.round(), now)
-        undecided = torch.cat([undecided[whole:], block[~settled]])
-    return uniform(chance.shape) < chance
-
-
-def _coins_in_a_line(chance: Tensor, effect: Tensor, generator: torch.Generator) -> Tensor:
-    """`_balanced_coins` for one limit: evenly spaced points on the chances, largest effect first.
-
-    The count up to each coin is off by under one, so the total is by under the largest effect.
-    """
-    line, turned = effect.abs().argsort(descending=True, stable=True), effect < 0
-    whole = 1 << PROBABILITY_BITS  # In whole numbers, a chance of 0 or 1 is kept exactly.
-    ticks = (torch.where(turned, 1 - chance, chance) * whole).round().long()[line]
-    ends = ticks.cumsum(0) + int(torch.randint(whole, (), generator=generator))
-    return torch.empty_like(turned).scatter_(0, line, ends % whole < ticks) ^ turned
-
-
-def _round_counts(
-    probabilities: Tensor, stratum: Tensor, hard: Sequence[Tensor], generator: torch.Generator
-) -> Tensor:
-    """Arms whose counts in each stratum are within one of their mean, for rows sorted by stratum.
-
-    Probabilities are rounded one binary digit at a time. The entries whose last digit is set are
-    paired within rows, and within an arm and stratum, which chains them; along each chain they go
-    up and down in turn, as a fair coin decides. The coins are balanced on `hard`, each
-    (n_units, n_arms). Without any, odd entries are paired across strata, so that the counts over
-    all strata are within one as well.
-    """
-    cumulative = probabilities.cumsum(-1)
-    edges = (cumulative / cumulative[:, -1:] * 2.0**PROBABILITY_BITS).round().long().numpy()
-    digits, strata, n_low = np.diff(edges, prepend=0), stratum.numpy(), 0
-    if not hard:
-        n_low, fine = _coarsen(digits, strata, generator)
-        rounded = _halved(digits[fine], strata[fine], (), n_low, generator)
-        digits >>= n_low
-        digits[fine] = rounded
-    digits = _halved(digits, strata, hard, PROBABILITY_BITS - n_low, generator)
-    return torch.from_numpy(digits.argmax(-1))
-
-
-def _coarsen(
-    digits: np.ndarray, strata: np.ndarray, generator: torch.Generator
-) -> tuple[int, np.ndarray]:
-    """Clear most rows' low digits at one stroke, with no change to any mean or any total.
-
-    The sums over all earlier rows of a stratum and all earlier arms are rounded, with a random
-    shift. An entry is a double difference of those, so it moves by under two steps, and must be at
-    least that large. A stratum's last row takes up what is left over.
-
-    Returns:
-        How many digits were cleared, and the rows that still have them.
-    """
-    least = digits[:, digits.any(0)].min(1)
-    n_low = max(int(np.median(least) / 4).bit_length() - 1, 0)
-    rows = np.flatnonzero(least >= 2 << n_low)
-    fine = np.ones(len(digits), bool)
-    if len(rows):
-        is_first = np.diff(strata[rows], prepend=-1) != 0
-        sums, place = digits[rows].cumsum(1).cumsum(0), is_first.cumsum() - 1
-        before = np.concatenate([0 * sums[:1], sums])[is_first.nonzero()[0]]
-        shift = torch.randint(1 << n_low, (len(before), 1), generator=generator).numpy()[place]
-        left = (sums - before[place] + shift) % (1 << n_low)
-        fine[rows] = is_last = np.roll(is_first, -1)
-        moved = (shift - left) * ~is_last[:, None]
-        digits[rows] += np.diff(np.diff(moved, axis=0, prepend=0), prepend=0)
-    return n_low, fine
-
-
-def _halved(
-    digits: np.ndarray,
-    strata: np.ndarray,
-    hard: Sequence[Tensor],
-    times: int,
-    generator: torch.Generator,
-) -> np.ndarray:
-    """`digits` with so many of their last binary places rounded away, one at a time."""
-    for _ in range(times):
-        unit, arm = np.nonzero(digits & 1)  # Rows sum to even, so entries 2k and 2k+1 share one.
-        by_arm = np.argsort(arm.astype(np.int16), kind="stable")
-        pairs, odd = _paired(by_arm, arm * (strata[-1] + 1) + strata[unit])
-        if not hard:
-            pairs = np.concatenate([pairs, _paired(odd, arm)[0]], 1)
-        alike = pairs.ravel(), pairs[::-1].ravel() ^ 1
-        graph = coo_array((np.ones(pairs.size, bool), alike), shape=(len(arm), len(arm)))
-        n_halves, half = connected_components(graph, directed=False)
-        opposite = half[np.arange(len(arm)) ^ 1]
-        chain, sign = np.minimum(half, opposite), np.where(half < opposite, 1, -1)
-        chance = torch.from_numpy(np.bincount(chain, minlength=n_halves).clip(max=1) / 2)
-        if hard:
-            moves = [np.bincount(chain, sign * v.numpy()[unit, arm], n_halves) for v in hard]
-            coins = _balanced_coins(chance, torch.from_numpy(np.stack(moves)).double(), generator)
-        else:
-            coins = torch.rand(n_halves, generator=generator) < chance
-        digits[unit, arm] += np.where(coins.numpy()[chain], sign, -sign)
-        digits >>= 1
-    return digits
-
-
-def _paired(entries: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Neighbours (2, n_pairs) among `entries` that share a group, and the entries left over."""
-    position = np.arange(len(entries))
-    is_first = np.diff(group[entries], prepend=-1) != 0
-    second = np.flatnonzero((position - np.maximum.accumulate(position * is_first)) & 1)
-    return entries[np.stack([second - 1, second])], np.delete(entries, np.r_[second - 1, second])

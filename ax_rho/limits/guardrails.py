@@ -149,9 +149,13 @@ class Guardrail:
         """The tangent limit at an allocation that breaks the bound; None if it holds."""
         if self.interval(by_person, weight, probabilities)[1] <= 0:
             return None
-        error, gradient = self._at((weight @ probabilities).cpu())
+        return self.tangent(by_person, weight @ probabilities)
+
+    def tangent(self, by_person: Tensor | None, shares: Tensor) -> MeanLimit:
+        """The tangent limit where the arms have these `shares`."""
+        error, gradient = self._at(shares.cpu())
         by_arm = self.expected + self.feared + self.surcharge + self.sigmas * gradient
-        by_arm = by_arm.to(probabilities)
+        by_arm = by_arm.to(shares)
         cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
         if by_person is None or self.slopes is None:
             return cut

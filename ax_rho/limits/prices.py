@@ -1,11 +1,14 @@
-"""Newton's method for the prices of a few limits, which the planner needs at every step."""
+"""Newton's method for the prices of a few limits, which the planner needs at every step.
+
+Tables here are (..., n_arms, n_units), so that all work across a unit's few arms is vectorised.
+"""
 
 import numpy as np
 import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
-from ax_rho.linalg import row_softmax
+from ax_rho.linalg import exp_in_place
 
 MAX_STEPS = 48  # Very sharp scores take a dozen to bracket the prices, and as many to find them.
 # No price moves further than this at first: the curvature holds only nearby.
@@ -27,44 +30,43 @@ def newton_prices(
     None if a few steps from `prices` do not find them, as when the limits cannot be met.
 
     Args:
-        scores: (..., n_units, n_arms). Leading axes are separate problems with the same limits.
-        values: (n_limits, n_units, n_arms), each with a range of about 1.
+        scores: (..., n_arms, n_units). Leading axes are separate problems with the same limits.
+        values: (n_limits, n_arms, n_units), each with a range of about 1.
         weight: Of each unit, (n_units,).
         room: The most that each limit's weighted total may be, (n_limits,).
         prices: To start from, (..., n_limits).
         last: Earlier scores, and their softmax at `prices`. Most of a change in the scores
             is often undone by prices, and the first step then predicts that.
     """
-    flat, by_unit = values.flatten(1), values.permute(1, 2, 0).contiguous()
-    weighted = (values * weight[:, None]).flatten(1)
+    flat, inverse = values.flatten(1), weight.clamp_min(1e-150).reciprocal()
+    # New memory for each step would cost a large table more than the arithmetic does.
+    shares, units = scores.new_empty(scores.shape), scores.new_empty(scores.shape)
+    used = scores.new_empty(*scores.shape[:-2], *values.shape)
 
     def spare_at(shares: Tensor) -> np.ndarray:
-        return room - (shares.flatten(-2) @ weighted.T).cpu().numpy()
+        """What each limit has left. The next `step` is from these shares."""
+        return room - (torch.mul(shares, weight, out=units).flatten(-2) @ flat.T).cpu().numpy()
 
-    def covariance(
-        shares: Tensor, others: Tensor, their_means: Tensor, means: Tensor
-    ) -> np.ndarray:
-        """How each limit's total moves with scores that change by each of `others`."""
-        products = (others * shares.flatten(-2).unsqueeze(-2)) @ weighted.T
-        return (products - (their_means.mT * weight) @ means).cpu().numpy()
+    def step(spare: np.ndarray, change: Tensor | None = None) -> np.ndarray:
+        by_unit = torch.mul(values, units.unsqueeze(-3), out=used).sum(-2)
 
-    def step(shares: Tensor, spare: np.ndarray, change: Tensor | None = None) -> np.ndarray:
-        means = torch.einsum("...na,nal->...nl", shares, by_unit)
+        def covariance(others: Tensor, their_means: Tensor) -> np.ndarray:
+            """How each limit's total moves with scores that change by each of `others`."""
+            return (others @ used.flatten(-2).mT - their_means @ by_unit.mT).cpu().numpy()
+
         if change is not None:
-            moved = (shares * change).sum(-1, keepdim=True)
-            spare = (
-                spare
-                - covariance(shares, change.flatten(-2).unsqueeze(-2), moved, means)[..., 0, :]
-            )
-        return _least_prices(covariance(shares, flat, means, means), spare, prices) - prices
+            moved = (units * change).sum(-2, keepdim=True) * inverse
+            spare = spare - covariance(change.flatten(-2).unsqueeze(-2), moved)[..., 0, :]
+        return _least_prices(covariance(flat, by_unit * inverse), spare, prices) - prices
 
     if last is not None:
-        prices = prices + step(last[1], spare_at(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0))
+        prices = prices + step(spare_at(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0))
     reach = np.full_like(prices[..., :1], FIRST_REACH)
     move, promised = np.zeros_like(prices), np.zeros_like(reach)
     for _ in range(MAX_STEPS):
-        shares = row_softmax(scores - (scores.new_tensor(prices) @ flat).view_as(scores))
-        spare = spare_at(shares)
+        torch.matmul(scores.new_tensor(-prices), flat, out=shares.flatten(-2))
+        exp_in_place(shares.add_(scores).sub_(shares.amax(-2, keepdim=True)))
+        spare = spare_at(shares.div_(shares.sum(-2, keepdim=True)))
         unsettled = np.abs(np.minimum(prices, spare)).max(-1, keepdims=True) > tolerance
         if not unsettled.any():
             return prices, shares
@@ -75,7 +77,7 @@ def newton_prices(
         kept = (promised / (np.abs(slope) + promised + 1e-300)).clip(min=0.1)
         taken = np.abs(move).max(-1, keepdims=True)
         reach = np.where(too_far, kept * taken, np.maximum(reach, 2 * taken))
-        ahead = step(shares, spare)
+        ahead = step(spare)
         ahead = ahead / (np.abs(ahead).max(-1, keepdims=True) / reach).clip(min=1)
         prices = prices + unsettled * np.where(too_far, (kept - 1) * move, ahead)
         promised = np.where(too_far, kept * promised, -(spare * ahead).sum(-1, keepdims=True))

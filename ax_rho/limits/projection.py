@@ -1,9 +1,9 @@
 """Limits on an allocation, and the projection onto them that every allocator shares."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ax_rho.limits.prices import newton_prices
-from ax_rho.linalg import block_elements, row_softmax
+from ax_rho.linalg import block_elements, by_columns, by_row_blocks, exp_in_place, row_softmax
 from ax_rho.models.belief import Basis
 
 # A limit counts as met within this share of the range of its values.
@@ -22,7 +22,7 @@ MAX_CUTS = 40
 MAX_BINDING = 24
 SHOWN_ALIKE = 4
 # Newton's method holds every limit's value for every unit and arm.
-NEWTON_LIMITS, NEWTON_NUMBERS = 16, 1_000_000
+NEWTON_LIMITS, NEWTON_NUMBERS, NEWTON_BY_ARM = 16, 32_000_000, 2_000_000
 # Each cut of a chance constraint is this much stricter than exact, so that a few suffice.
 CUT_MARGIN = 0.02
 # Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
@@ -75,6 +75,9 @@ class ChanceLimit(Protocol):
     ) -> MeanLimit | None:
         """The tangent limit at an allocation that breaks this one; None if it holds."""
 
+    def tangent(self, by_person: Tensor | None, shares: Tensor) -> MeanLimit:
+        """The tangent limit where the arms have these `shares`."""
+
 
 class FeasibleSet:
     """The allocations `reserved + (1 - sum reserved) * softmax` that meet some limits.
@@ -120,7 +123,7 @@ class FeasibleSet:
         self.limits, self.prices = tuple(limits), prices
         if not limits:
             return
-        self.dense = [j for j, limit in enumerate(limits) if limit.values.dim() == 2]
+        self.dense = {j: by_columns(x.values) for j, x in enumerate(limits) if x.values.dim() == 2}
         blank = self.reserved.new_zeros(self.reserved.shape[-1])
         self.table = torch.stack([blank if x.values.dim() == 2 else x.values for x in limits])
         self.group = torch.tensor([limit.group for limit in limits], device=blank.device)
@@ -129,18 +132,34 @@ class FeasibleSet:
         self.bounds = np.array([limit.bound - limit.slack for limit in limits])
         self.yields = np.array([limit.yields for limit in limits])
         ranges = (self.table.amax(-1) - self.table.amin(-1)).cpu().numpy()
-        for j in self.dense:
-            ranges[j] = float((limits[j].values.amax(-1) - limits[j].values.amin(-1)).mean())
+        for j, values in self.dense.items():
+            ranges[j] = float((values.amax(-1) - values.amin(-1)).mean())
         # Where all arms are alike, only rounding in the bound itself is forgiven.
         self.ranges = np.maximum(ranges, 1e-6 * np.abs(self.bounds) + 1e-150)
         self.scale = 1 / (self.ranges * np.sqrt(self.mass))
         shape = len(self.weight), len(blank)
         self.room = (self.bounds - self.usage(self.reserved.expand(shape))) * self.mass
-        self.stacked = None
-        small = len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= NEWTON_NUMBERS
-        if small and not self.yields.any():
-            scaled = zip(limits, self.scale.tolist(), strict=True)
-            self.stacked = torch.stack([self.values_of(limit) * scale for limit, scale in scaled])
+        vars(self).pop("stacked", None)
+
+    @cached_property
+    def stacked(self) -> Tensor:
+        """Every limit's scaled values, (n_limits, n_arms, n_units)."""
+        stacked = self.table.new_empty(*self.table.shape, len(self.weight))
+        for j, (limit, scale) in enumerate(zip(self.limits, self.scale.tolist(), strict=True)):
+            values = torch.atleast_2d(self.dense.get(j, limit.values)).T
+            torch.mul(values, self.members[:, limit.group] * scale, out=stacked[j])
+        return stacked
+
+    @property
+    def _is_by_arm(self) -> bool:
+        return not self.dense and bool((self.members[:, self.group.unique()] == 1).all())
+
+    @property
+    def _suits_newton(self) -> bool:
+        numbers = self.table.numel() * len(self.weight)
+        if len(self.limits) > NEWTON_LIMITS or self.yields.any():
+            return False
+        return numbers <= NEWTON_BY_ARM or (numbers <= NEWTON_NUMBERS and not self._is_by_arm)
 
     def values_of(self, limit: MeanLimit) -> Tensor:
         """(n_units, n_arms), and 0 outside the limit's group."""
@@ -149,10 +168,9 @@ class FeasibleSet:
     def usage(self, probabilities: Tensor) -> np.ndarray:
         """Each limit's mean value under an allocation (n_units, n_arms)."""
         total = ((self.weighted_members @ probabilities)[self.group] * self.table).sum(-1)
-        for j in self.dense:
-            limit = self.limits[j]
-            by_unit = torch.einsum("na,na->n", probabilities, limit.values)
-            total[j] = self.weighted_members[limit.group] @ by_unit
+        for j, values in self.dense.items():
+            by_unit = by_row_blocks(_row_products, len(self.table.T), probabilities, values)
+            total[j] = self.weighted_members[self.limits[j].group] @ by_unit[:, 0]
         return total.cpu().numpy() / self.mass
 
     def _priced(self, scores: Tensor, prices: np.ndarray, out: Tensor | None = None) -> Tensor:
@@ -161,9 +179,8 @@ class FeasibleSet:
         priced = torch.addmm(
             scores, self.members, by_group.index_add_(0, self.group, charges), alpha=-1, out=out
         )
-        for j in self.dense:
-            limit = self.limits[j]
-            priced.addcmul_(self.members[:, limit.group, None], limit.values, value=-prices[j])
+        for j, values in self.dense.items():
+            priced.addcmul_(self.members[:, self.limits[j].group, None], values, value=-prices[j])
         return priced
 
     def _fill(self, shares: Tensor) -> Tensor:
@@ -172,7 +189,7 @@ class FeasibleSet:
     def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
         if not self.limits:
             return self._fill(row_softmax(scores))
-        if (found := self._by_newton(scores, tolerance)) is not None:
+        if self._suits_newton and (found := self._by_newton(scores, tolerance)) is not None:
             self.prices, probabilities = found
             return probabilities
         self.prices, probabilities = self._by_descent(scores, tolerance)
@@ -186,20 +203,19 @@ class FeasibleSet:
         return probabilities
 
     def _by_newton(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor] | None:
-        if self.stacked is None:
-            return None
+        scores = scores.mT.contiguous()
         room, start = self.room * self.scale, self.prices / self.scale
         last, self.last = self.last, None
         found = newton_prices(scores, self.stacked, self.free_weight, room, start, last, tolerance)
         if found is None:
             return None
-        self.last = scores, found[1].clone()
-        return found[0] * self.scale, self._fill(found[1])
+        self.last = scores, found[1]
+        shares = found[1].mT.clone(memory_format=torch.contiguous_format)
+        return found[0] * self.scale, self._fill(shares)
 
     def _by_descent(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor]:
         """L-BFGS on the dual: more steps than Newton's, but for any number of units and limits."""
-        by_arm = not self.dense and bool((self.members[:, self.group.unique()] == 1).all())
-        evaluate = self._dual_by_arm(scores) if by_arm else self._dual(scores)
+        evaluate = self._dual_by_arm(scores) if self._is_by_arm else self._dual(scores)
 
         def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
             value, used = evaluate(point * self.scale)
@@ -221,11 +237,11 @@ class FeasibleSet:
         return prices, self._fill(_softmax_in_place(self._priced(scores, prices)))
 
     def _dual(self, scores: Tensor) -> Dual:
-        shares = torch.empty_like(scores, memory_format=torch.contiguous_format)
+        shares = torch.empty_like(scores := by_columns(scores))
 
         def evaluate(prices: np.ndarray) -> tuple[float, np.ndarray]:
             top = self._priced(scores, prices, shares).amax(-1, keepdim=True)
-            total = shares.sub_(top).exp_().sum(-1, keepdim=True)
+            total = exp_in_place(shares.sub_(top)).sum(-1, True)
             used = self.usage(shares.mul_(self.free / total)) * self.mass
             return float(self.free_weight @ total.log_().add_(top)[:, 0]), used
 
@@ -290,17 +306,31 @@ class FeasibleSet:
     def why_it_failed(self) -> str:
         return self.explain(self) if self.explain else listed(self.unmet)
 
+    def resume(self, prices: Mapping[str, float], shares: Tensor) -> None:
+        """Start from the answer to a problem much like this: its prices by name, and its shares."""
+        pairs = zip(self.guardrails, self.by_person, strict=True)
+        cuts = (guardrail.tangent(by_person, shares) for guardrail, by_person in pairs)
+        limits = [*self.stated, *(cut for cut in cuts if prices.get(cut.name))]
+        self._use(limits, np.array([prices.get(limit.name, 0.0) for limit in limits]))
+
     def maximise(self, values: Tensor, sharpness: float = 1e3) -> tuple[Tensor | None, float]:
-        """Nearly the allocation with the largest mean of `values`, and the scale put on them."""
-        spread = float((values.amax(-1) - values.amin(-1)).mean()) or 1.0
-        centred = (values - values.amax(-1, keepdim=True)) / spread
-        scale = 1.0
-        probabilities = self.try_project(centred)
+        """Nearly the allocation with the largest mean of `values`, and the scale put on them.
+
+        The scale grows by steps, from 1; or, with prices to resume from, from as high as the number
+        of units keeps the problem smooth.
+        """
+        top = values.amax(-1, keepdim=True)
+        spread = float((top[:, 0] - values.amin(-1)).mean()) or 1.0
+        centred, scale = by_columns((values - top) / spread), 1.0
+        while self.prices.any() and scale < min(sharpness, len(values) / 100):
+            scale *= 10
+        self.prices = self.prices * scale / spread
+        probabilities = self.try_project(centred * scale)
         while scale < sharpness and probabilities is not None:
             scale *= 10
             self.prices, self.last = self.prices * 10, None
             probabilities = self.try_project(centred * scale)
-        return probabilities, scale / spread
+        return None if probabilities is None else probabilities.contiguous(), scale / spread
 
     def charges(self) -> Tensor:
         """What the last projection subtracted from each score, (n_units, n_arms)."""
@@ -318,6 +348,10 @@ class FeasibleSet:
         """The same units and floors under other linear limits, and no guardrail."""
         arguments = self.design, self.weight, self.members, self.reserved, self.open_arms
         return FeasibleSet(*arguments, limits)
+
+
+def _row_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)
 
 
 def _softmax_in_place(scores: Tensor) -> Tensor:

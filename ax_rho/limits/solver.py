@@ -16,7 +16,8 @@ from torch import Tensor
 from ax_rho.data.arms import Arms
 from ax_rho.data.people import People
 from ax_rho.data.settings import Share
-from ax_rho.limits.budgets import Budget, HardLimits, harden
+from ax_rho.limits.budgets import Budget, HardLimits, harden, on_rows
+from ax_rho.limits.fewer_rows import evenly_spaced, kinds_of
 from ax_rho.limits.guardrails import Guardrail
 from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit, listed
 from ax_rho.limits.shares import (
@@ -37,6 +38,9 @@ SCORE_RANGE = 15.0
 # The search for the least surcharge under which a plan passes its own check tries this many, and
 # is content to leave this part of what the check adds unused.
 MOST_CHECKS, NEAR_ENOUGH = 6, 0.3
+# A decision for many people is made for about this many first. That finds the surcharges, and the
+# prices to start from.
+SAMPLED_ROWS = 4000
 
 
 @dataclass(frozen=True)
@@ -171,17 +175,28 @@ class Limits:
     def _set(
         self, reserve: Floor, bounds: Sequence[Guardrail], *, few: bool = False
     ) -> FeasibleSet:
-        """With `few`, one row stands for all, unless some limit tells the rows apart."""
-        rows, limits = self.rows, [*self.hard.limits, *self._soft]
-        if (share := self.reserve.control_share) is not None and reserve.control_share is None:
-            is_control = torch.arange(len(self.arms)) == reserve.control
-            limits.append(MeanLimit("control_share", is_control.to(rows.size), share, yields=True))
-        by_person, causes = self.by_person, self.causes.with_barred(self.hard.barred)
+        """With `few`, one row stands for all those whom no limit tells apart."""
+        rows, limits, by_person = self.rows, [*self.hard.limits, *self._soft], self.by_person
         if few and self._is_even:
             pairs = zip(bounds, by_person, strict=True)
             bounds = [bound.for_all(departures, self._weight) for bound, departures in pairs]
             rows, by_person = rows.take(torch.arange(1)), [None] * len(bounds)
+        elif few:
+            rows, by_person = self._by_kind
+            limits = [*on_rows(self.hard, rows), *self._soft]
+        if (share := self.reserve.control_share) is not None and reserve.control_share is None:
+            is_control = torch.arange(len(self.arms)) == reserve.control
+            limits.append(MeanLimit("control_share", is_control.to(rows.size), share, yields=True))
+        causes = self.causes.with_barred(self.hard.barred)
         return feasible_set(rows, reserve, limits, bounds, causes=causes, by_person=by_person)
+
+    @cached_property
+    def _by_kind(self) -> tuple[People, list[Tensor | None]]:
+        """A row for each kind of people, and the mean of its `by_person`."""
+        rows, kind = replace(self.rows, design=self.rows.design[:, :1]), kinds_of(self.rows)
+        tables = self.by_person
+        means = [x if x is None else replace(rows, design=x).merged(kind).design for x in tables]
+        return rows.merged(kind), means
 
     @cached_property
     def _is_even(self) -> bool:
@@ -274,15 +289,23 @@ class Limits:
             top = scores.where(self.rows.allowed, -torch.inf).amax(-1, keepdim=True)
             scores = (scores - top).clamp_min(-SCORE_RANGE)
 
-        def attempt(bounds: Sequence[Guardrail]) -> Solution | None:
+        def attempt(bounds: Sequence[Guardrail], like: Solution | None = None) -> Solution | None:
             feasible = self.feasible(bounds)
+            if like is not None:
+                feasible.resume(like.unscaled_prices, like.shares)
             if sharpness is None:
                 probabilities, scale = feasible.try_project(scores), 1.0
             else:
                 probabilities, scale = feasible.maximise(scores, sharpness)
             if probabilities is None:
                 return None
-            return Solution(self, feasible, probabilities, scale, score)
+            return Solution(self, bounds, feasible, probabilities, scale, score)
+
+        if sharpness and (rough := self._on_a_sample(score, scores)) is not None:
+            pairs = zip(self.bounds, rough.bounds, strict=True)
+            found = attempt([replace(ours, surcharge=its.surcharge) for ours, its in pairs], rough)
+            if found and found.miss <= 0 and not found.is_shown_to_break():
+                return found
 
         if (first := attempt(self.bounds)) is None or first.is_shown_to_break():
             return None
@@ -291,9 +314,18 @@ class Limits:
 
         def surcharged(multiple: float) -> Solution | None:
             pairs = zip(self.bounds, first.added, strict=True)
-            return attempt([bound.raised(multiple * added, first.shares) for bound, added in pairs])
+            raised = [bound.raised(multiple * added, first.shares) for bound, added in pairs]
+            return attempt(raised, first)
 
         return _least_that_passes(surcharged)
+
+    def _on_a_sample(self, score: Score, scores: Tensor) -> "Solution | None":
+        """Roughly the highest mean score for some of the rows; None if they are few anyway."""
+        if (stride := len(scores) // SAMPLED_ROWS) < 4:
+            return None
+        some = evenly_spaced(self.people, scores, stride)
+        few = replace(self, people=self.people.take(some, self.n_units), rounded=False)
+        return few.solved(score, scores=scores[some], sharpness=SAMPLED_ROWS / 4)
 
 
 def _least_that_passes(surcharged: Callable[[float], "Solution | None"]) -> "Solution | None":
@@ -320,6 +352,7 @@ class Solution:
 
     Attributes:
         limits: Those that held in the end.
+        bounds: Their guardrails, with the surcharges under which this was solved.
         feasible: With the prices that give the probabilities.
         probabilities: One row if the people are all alike.
         scale: What the scores were multiplied by.
@@ -327,6 +360,7 @@ class Solution:
     """
 
     limits: Limits
+    bounds: Sequence[Guardrail]
     feasible: FeasibleSet
     probabilities: Tensor
     scale: float
@@ -336,6 +370,14 @@ class Solution:
     def prices(self) -> Prices:
         names = [budget.name for budget in self.limits.budgets]
         return Prices.of(self.feasible, list(self.limits.rows.groups), names)
+
+    @property
+    def unscaled_prices(self) -> dict[str, float]:
+        """By name, on the scores as they were given. A guardrail's is the sum over its tangents."""
+        found: dict[str, float] = {}
+        for limit, price in zip(self.feasible.limits, self.feasible.prices.tolist(), strict=True):
+            found[limit.name] = found.get(limit.name, 0.0) + price / self.scale
+        return found
 
     @cached_property
     def shares(self) -> Tensor:

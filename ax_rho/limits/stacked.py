@@ -42,8 +42,6 @@ class StackedLimits(FeasibleSet):
         if self.open_arms is not None:
             scores = scores.masked_fill(~self.open_arms, -math.inf)
         if len(self.limits) * scores.numel() <= MOST_NUMBERS:
-            if self.stacked is None:
-                self.stacked = self._all_values() * scores.new_tensor(self.scale)[:, None, None]
             if (found := self._by_newton(scores, tolerance)) is not None:
                 self.prices, probabilities = found
                 return probabilities
@@ -74,5 +72,4 @@ class StackedLimits(FeasibleSet):
             return self.weight.new_zeros(len(binding), 0, len(self.weight), self.reserved.shape[-1])
         first = np.argsort(~binding, kind="stable")[:, : binding.sum(-1).max()]
         kept = self.weight.new_tensor(np.take_along_axis(binding, first, -1))
-        values = self._all_values() if self.stacked is None else self.stacked
-        return values[torch.from_numpy(first)] * kept[..., None, None]
+        return self.stacked.mT[torch.from_numpy(first)] * kept[..., None, None]
