@@ -22,7 +22,9 @@ MAX_CUTS = 40
 MAX_BINDING = 24
 SHOWN_ALIKE = 4
 # Newton's method holds every limit's value for every unit and arm.
-NEWTON_LIMITS, NEWTON_NUMBERS, NEWTON_BY_ARM = 16, 32_000_000, 2_000_000
+NEWTON_LIMITS, NEWTON_NUMBERS = 16, 32_000_000
+# Where prices depend on the arm alone, the other method's steps are very cheap.
+NEWTON_NUMBERS_BY_ARM = 1_000_000
 # Each cut of a chance constraint is this much stricter than exact, so that a few suffice.
 CUT_MARGIN = 0.02
 # Very sharp scores can stall the dual solver; they are then flattened until it succeeds.
@@ -139,6 +141,10 @@ class FeasibleSet:
         self.scale = 1 / (self.ranges * np.sqrt(self.mass))
         shape = len(self.weight), len(blank)
         self.room = (self.bounds - self.usage(self.reserved.expand(shape))) * self.mass
+        self.is_by_arm = not self.dense and bool((self.members[:, self.group.unique()] == 1).all())
+        most = NEWTON_NUMBERS_BY_ARM if self.is_by_arm else NEWTON_NUMBERS
+        small = len(limits) <= NEWTON_LIMITS and len(limits) * math.prod(shape) <= most
+        self.suits_newton = small and not self.yields.any()
         vars(self).pop("stacked", None)
 
     @cached_property
@@ -149,17 +155,6 @@ class FeasibleSet:
             values = torch.atleast_2d(self.dense.get(j, limit.values)).T
             torch.mul(values, self.members[:, limit.group] * scale, out=stacked[j])
         return stacked
-
-    @property
-    def _is_by_arm(self) -> bool:
-        return not self.dense and bool((self.members[:, self.group.unique()] == 1).all())
-
-    @property
-    def _suits_newton(self) -> bool:
-        numbers = self.table.numel() * len(self.weight)
-        if len(self.limits) > NEWTON_LIMITS or self.yields.any():
-            return False
-        return numbers <= NEWTON_BY_ARM or (numbers <= NEWTON_NUMBERS and not self._is_by_arm)
 
     def values_of(self, limit: MeanLimit) -> Tensor:
         """(n_units, n_arms), and 0 outside the limit's group."""
@@ -189,7 +184,7 @@ class FeasibleSet:
     def _project_linear(self, scores: Tensor, tolerance: float) -> Tensor | None:
         if not self.limits:
             return self._fill(row_softmax(scores))
-        if self._suits_newton and (found := self._by_newton(scores, tolerance)) is not None:
+        if self.suits_newton and (found := self._by_newton(scores, tolerance)) is not None:
             self.prices, probabilities = found
             return probabilities
         self.prices, probabilities = self._by_descent(scores, tolerance)
@@ -215,7 +210,7 @@ class FeasibleSet:
 
     def _by_descent(self, scores: Tensor, tolerance: float) -> tuple[np.ndarray, Tensor]:
         """L-BFGS on the dual: more steps than Newton's, but for any number of units and limits."""
-        evaluate = self._dual_by_arm(scores) if self._is_by_arm else self._dual(scores)
+        evaluate = self._dual_by_arm(scores) if self.is_by_arm else self._dual(scores)
 
         def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
             value, used = evaluate(point * self.scale)
