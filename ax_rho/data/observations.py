@@ -190,12 +190,17 @@ def _steered_rows(
     if len(arm) == 0:
         return found[0]
     seen = np.concatenate([_observed(log, batch, part, target)[0] for part in parts])
-    propensity = torch.cat([part.propensity() for part in parts])[seen]
-    is_open = torch.cat([open_arms(log, part) for part in parts])[seen]
-    weight, levels = unconfounded(
-        design, arm, outcome, propensity, is_open, fully_logged=not parts[0].propensity_only
-    )
-    weight *= torch.cat([rows.units for rows in found])
+
+    def compute() -> tuple[Tensor, Levels | None]:
+        propensity = torch.cat([part.propensity() for part in parts])[seen]
+        is_open = torch.cat([open_arms(log, part) for part in parts])[seen]
+        logged = not parts[0].propensity_only
+        return unconfounded(design, arm, outcome, propensity, is_open, fully_logged=logged)
+
+    # A fit reads a new batch several times in a row, so the latest answer is kept.
+    key = [part.token for part in parts], batch.version_for(dict(target)), log.encoding, log.setup
+    weight, levels = log.cache.get(("unconfounded", target), key, compute)
+    weight = weight * torch.cat([rows.units for rows in found])
     keys = np.concatenate([part.keys for part in parts])[seen]
     return UnitRows(design, arm, outcome, weight, keys=keys, levels=levels)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.linalg import identity_like
+from ax_rho.linalg import identity_like, inverse_root
 
 # The ways in which arms were closed are told apart up to this many, the commonest first.
 MOST_CLOSURES = 64
@@ -56,7 +56,7 @@ def unconfounded(
     members, is_open = order.split(counts.tolist()), is_open[:, given]
     weight = torch.empty_like(outcome)
     for rows in members:
-        weight[rows] = _balancing_weights(design[rows], propensity[rows])
+        weight[rows] = _balancing_weights(design.index_select(0, rows), propensity[rows])
     levels, doubt = _closure_levels(design, members, weight, is_open)
     net = outcome if levels is None else outcome - levels.of(outcome)
     for position, rows in enumerate(members):
@@ -71,18 +71,17 @@ def unconfounded(
 def _residuals(columns: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """`values` (n, k) less their weighted ridge fit on a constant and `columns`; the leverages."""
     share, root = weight / weight.sum(), weight.sqrt()[:, None]
-    columns, values = columns - share @ columns, values - share @ values
-    spread = (share @ columns.square()).sqrt()
+    columns, values = (columns - share @ columns).mul_(root), values - share @ values
+    gram = columns.T @ columns
+    spread = (gram.diagonal() / weight.sum()).sqrt()
     varies = spread > 1e-9  # Less is the rounding of a constant.
-    scaled = columns[:, varies] / spread[varies] * root
-    gram = scaled.T @ scaled
+    scale = spread.reciprocal().where(varies, 0.0)
     # With few rows for its columns the fit would follow each row, and nothing would be left.
-    ridge = max(len(gram), 1) ** 2 / weight.sum()
-    solved = torch.cholesky_solve(
-        scaled.T, torch.linalg.cholesky(gram + (ridge + 1e-9 * len(weight)) * identity_like(gram))
-    )
-    fitted = scaled @ (solved @ (values * root)) / root
-    return values - fitted, share + (scaled * solved.T).sum(1)
+    ridge = max(int(varies.sum()), 1) ** 2 / weight.sum() + 1e-9 * len(weight)
+    whitening = inverse_root(gram * scale.outer(scale) + ridge * identity_like(gram))
+    white = columns @ (scale[:, None] * whitening)
+    fitted = white @ (white.T @ (values * root)) / root
+    return values - fitted, share + white.square_().sum(1)
 
 
 def _balancing_weights(design: Tensor, propensity: Tensor) -> Tensor:
@@ -137,7 +136,8 @@ def _closure_levels(
     columns, _ = _residuals(design[:, 1:], _closures(is_open), torch.ones_like(weight))
     within = torch.empty_like(columns)
     for rows in members:
-        within[rows] = _residuals(design[rows, 1:], columns[rows], weight[rows])[0]
+        features = design.index_select(0, rows)[:, 1:]
+        within[rows] = _residuals(features, columns[rows], weight[rows])[0]
     information = (within.T * weight) @ columns
     inverse = torch.linalg.inv(information + identity_like(information) / VAGUE_GAP**2)
     estimator = inverse @ (within.T * weight)

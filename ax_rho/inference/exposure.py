@@ -169,8 +169,8 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
 
     def columns(block: LoggedUnits) -> tuple[Tensor, Tensor]:
         """The design and which arms were open, for those to whom fewer were may be unlike."""
-        is_open = block.probabilities > 0
-        forced = is_open.sum(1, keepdim=True) == 1
+        is_open = block.probabilities.sign()
+        forced = (is_open @ is_open.new_ones(n_arms, 1) == 1).to(is_open)
         outcome = block.logged(target, block.probabilities).outcome
         return torch.cat([block.design, forced, is_open[:, gated]], 1), outcome
 
@@ -200,7 +200,9 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
                 chances = chances if known.all() else chances[known]
                 opened[0] += block.arm[known].bincount(minlength=n_arms)
                 opened[1] += block.arm.bincount(minlength=n_arms)
-                opened[2:] += torch.stack([(chances > 0).sum(0), ratio(chances**0, chances).sum(0)])
+                ones = chances.new_ones(len(chances))  # A product sums short rows far faster.
+                opened[2] += ones @ chances.sign()
+                opened[3] += ones @ chances.reciprocal().nan_to_num_(posinf=0)
                 if anyone and not log.settings.sticky:
                     continue
                 # Units that sway a mean most, such as rare events, are the likeliest to be kept.
@@ -209,10 +211,13 @@ def _of_batch(evidence: Evidence, batch: Batch) -> _Batch:
                 luck = torch.from_numpy(mix(block.keys, log.salt("checked")) / 2.0**64)
                 kept = (luck < CHECKED_UNITS * share).nonzero()[:, 0]
                 net = outcome - design[:, width:] @ slopes[width:] + open_level
-                table = torch.stack([block.arm, net, weight, share * count.sum(), luck], 1)
-                units = block.units.iloc[kept.numpy(), :]
-                units = units.filter([*log.rule_columns, *log.settings.group_columns])
-                sample.append((units, block.design[kept], table[kept], block.keys[kept.numpy()]))
+                values = block.arm, net, weight, share * count.sum(), luck
+                table = torch.stack([each.take(kept) for each in values], 1)
+                units = block.units.filter([*log.rule_columns, *log.settings.group_columns])
+                at = kept.numpy()
+                sample.append(
+                    (units.iloc[at], block.design.index_select(0, kept), table, block.keys[at])
+                )
             return torch.cat([_summed(rows, n_arms, log.cluster), opened]), sample
 
         found = map_blocks(log, [target], total, [batch])
@@ -277,7 +282,11 @@ def _sample(evidence: Evidence, read: dict[int, _Batch], cells: Cells) -> Logged
             kept = (luck < chance).nonzero()[:, 0]
             columns = design, position * n_arms + arm, outcome, weight, chance
             pieces.append(
-                (units.iloc[kept.numpy()], keys[kept.numpy()], *(c[kept] for c in columns))
+                (
+                    units.iloc[kept.numpy()],
+                    keys[kept.numpy()],
+                    *(c.index_select(0, kept) for c in columns),
+                )
             )
     if not sum(len(piece[0]) for piece in pieces):
         return None

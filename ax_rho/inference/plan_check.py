@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -64,15 +65,22 @@ class Check:
     residual: Tensor  # (n_units,)
     variance: Tensor  # (n_arms,): of each arm's mean over all its units
 
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of the logged design."""
+        design = self.sample.people.design
+        weight = 1 / self.sample.chance.to(design)
+        mean = (weight := weight / weight.sum()) @ design
+        covariance = (design.T * weight) @ design - mean.outer(mean)
+        covariance.diagonal().add_(RIDGE)
+        return mean, covariance
+
     def _likeness(self, context: Tensor) -> Tensor:
         """Weights under which the logged units have the mean design row `context`.
 
         They are `1 + (x - mean)' inv(covariance) (context - mean)` (Deville and Sarndal 1992).
         """
-        design, weight = self.sample.people.design, 1 / self.sample.chance.to(context)
-        mean = (weight := weight / weight.sum()) @ design
-        covariance = (design.T * weight) @ design - mean.outer(mean)
-        covariance.diagonal().add_(RIDGE)
+        design, (mean, covariance) = self.sample.people.design, self._moments
         tilt = torch.linalg.solve(covariance, context - mean)
         return (1 + design @ tilt - mean @ tilt).clamp_min(TRACE).cpu()
 

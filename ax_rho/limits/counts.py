@@ -62,7 +62,9 @@ def _knocked_out(
         mass = mass + (part := probabilities.take(first + arm))
         effect = [mass, *(mass * (v.take(first + arm) - v.take(first + holder)) for v in hard)]
         group = stratum.index_select(0, rows) * n_arms + holder
-        chance = nearly_settled(part / mass.clamp_min(1e-300), torch.stack(effect), generator, group)
+        chance = nearly_settled(
+            part / mass.clamp_min(1e-300), torch.stack(effect), generator, group
+        )
         split = chance.frac().nonzero()[:, 0]
         kept.append((rows[split], holder[split], mass[split] * (1 - chance[split])))
         mass[split] *= chance[split]

@@ -30,7 +30,7 @@ def newton_prices(
     None if a few steps from `prices` do not find them, as when the limits cannot be met.
 
     Args:
-        scores: (..., n_arms, n_units), contiguous. Leading axes are separate problems with the same limits.
+        scores: (..., n_arms, n_units), contiguous. Leading axes are problems with the same limits.
         values: (n_limits, n_arms, n_units), each with a range of about 1.
         weight: Of each unit, (n_units,).
         room: The most that each limit's weighted total may be, (n_limits,).
@@ -65,7 +65,13 @@ def newton_prices(
     move, promised = np.zeros_like(prices), np.zeros_like(reach)
     for _ in range(MAX_STEPS):
         charges = scores.new_tensor(prices).view(-1, len(flat))
-        torch.addmm(scores.view(len(charges), -1), charges, flat, alpha=-1, out=shares.view(len(charges), -1))
+        torch.addmm(
+            scores.view(len(charges), -1),
+            charges,
+            flat,
+            alpha=-1,
+            out=shares.view(len(charges), -1),
+        )
         exp_in_place(shares.sub_(shares.amax(-2, keepdim=True)))
         spare = spare_at(shares.div_(shares.sum(-2, keepdim=True)))
         unsettled = np.abs(np.minimum(prices, spare)).max(-1, keepdims=True) > tolerance

@@ -41,10 +41,10 @@ class StackedLimits(FeasibleSet):
             return super().try_project(scores, tolerance)
         if self.open_arms is not None:
             scores = scores.masked_fill(~self.open_arms, -math.inf)
-        if len(self.limits) * scores.numel() <= MOST_NUMBERS:
-            if (found := self._by_newton(scores, tolerance)) is not None:
-                self.prices, probabilities = found
-                return probabilities
+        fits = len(self.limits) * scores.numel() <= MOST_NUMBERS
+        if fits and (found := self._by_newton(scores, tolerance)) is not None:
+            self.prices, probabilities = found
+            return probabilities
         projected, self.prices, self.last = [], self.prices.copy(), None
         for run, own in enumerate(scores):
             single = copy.copy(self._single)
