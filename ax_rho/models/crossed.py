@@ -11,8 +11,8 @@ from torch import Tensor
 
 # A direction is dropped if the arms vary along it by less than this share of the leading one.
 LEAST_VARIANCE = 0.01
-# A step of the fit costs arms times columns times the square of the coefficients.
-MOST_COEFFICIENTS, MOST_WORK = 512, 2 * 10**9
+# The posterior holds a number for each arm, column and coefficient.
+MOST_COEFFICIENTS, MOST_NUMBERS = 320, 10**7
 CROSSED_CURVES = 16  # the leading columns of each set of curves
 
 Columns = tuple[int, ...]
@@ -49,7 +49,7 @@ def crossed(
     """
     if not traits or not slopes:
         return []
-    room = min(MOST_COEFFICIENTS, int((MOST_WORK / (len(traits[0]) * n_columns)) ** 0.5))
+    room = min(MOST_COEFFICIENTS, MOST_NUMBERS // (len(traits[0]) * n_columns))
     groups = [(trait, slopes) for trait in _leading(traits, max(1, room // len(slopes)))]
     room -= len(slopes) * sum(trait.shape[1] for trait, _ in groups)
     for columns in (each[:CROSSED_CURVES] for each in curves):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from ax_rho.data.tables import codec
+from ax_rho.data.tables.bulk import power_of_two
 from ax_rho.models.belief import LinearBelief, Observations, require_small
 from ax_rho.models.change import timeline
 from ax_rho.models.checkpoints import (
@@ -108,5 +109,5 @@ def basis_of(observations: Observations) -> CurvedBasis | None:
             sample = replace(sample, outcome=amounts(sample.outcome))
         return learn_curves(sample, observations.n_arms, at.summary.n_rows)
 
-    key = *sample_key(observations, at.n_batches), observations.n_arms
+    key = *sample_key(observations, at.n_batches), power_of_two(observations.n_arms)
     return observations.cache.get(("curves", at.n_batches), key, learn)

@@ -37,7 +37,7 @@ MOST_CELLS, MOST_RANK = 512, 192  # The cost is cubic in each.
 RANK_TOLERANCE = 0.01
 
 
-def _matern(distance: Tensor) -> tuple[Tensor, Tensor]:
+def matern(distance: Tensor) -> tuple[Tensor, Tensor]:
     """The correlation, and minus twice its derivative in the squared distance."""
     scaled = 5**0.5 * distance
     decay = (-scaled).exp()
@@ -52,7 +52,7 @@ def correlation(first: Tensor, second: Tensor, lengths: Tensor, is_level: Tensor
     if is_level.any():
         differ = (first[:, None, is_level] != second[:, is_level]).to(distance)
         distance = (distance.square() + differ @ lengths[is_level] ** -2).clamp_min(1e-300).sqrt()
-    return _matern(distance)[0]
+    return matern(distance)[0]
 
 
 def typical_lengths(n_axes: int) -> Tensor:
@@ -263,7 +263,7 @@ def learn_surface(cells: PlacedMeans) -> Surface:
         """Minus the log posterior. Its slope in the covariance is `(C^-1 - C^-1 y y' C^-1) / 2`."""
         scales = torch.from_numpy(np.exp(2 * logs))
         lengths, size, sizes = scales[:n_axes], scales[n_axes], scales[-3:]
-        smooth, slope = _matern((gaps @ lengths.reciprocal()).sqrt())
+        smooth, slope = matern((gaps @ lengths.reciprocal()).sqrt())
         smooth = smooth.add_(bowl).add_(same_arm, alpha=JITTER)
         full = (size * smooth + sizes @ parts + LEVEL_VARIANCE).view(n_cells, n_cells)
         factor = torch.linalg.cholesky(full)

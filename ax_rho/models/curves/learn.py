@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ax_rho.data.tables.bulk import power_of_two
 from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
 from ax_rho.models.curves.basis import CurvedBasis, Curves, matern, whitening
@@ -128,7 +129,8 @@ def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> Curv
         return None
     if len(sample) < FEWEST_ROWS or (rows := linear_residuals(sample)) is None:
         return None
-    room = int((MOST_ELEMENTS / n_arms) ** 0.5) - len(rows.centre)
+    # Rounded, so that a basis outlasts the adding of a few arms.
+    room = int((MOST_ELEMENTS / power_of_two(n_arms)) ** 0.5) - len(rows.centre)
     if room < 2 * FEWEST_COLUMNS or rows.variance < EXACT_FIT:
         return None
     scale_up = (n_rows or len(sample)) / len(sample)
