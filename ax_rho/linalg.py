@@ -33,6 +33,7 @@ def by_row_blocks(
 ) -> Tensor:
     """Apply `compute` to blocks of rows (axis -2) of `tables`; a row needs `width` numbers.
 
+    The result is laid out `by_columns` if the blocks are.
     `out` may be overwritten with the result, to spare the memory of a new table.
     """
     first = tables[0]
@@ -46,7 +47,10 @@ def by_row_blocks(
         rows = slice(start, start + size)
         block = compute(*(None if table is None else table[..., rows, :] for table in tables))
         if result is None:
-            result = block.new_empty(*block.shape[:-2], n_rows, block.shape[-1])
+            shape = *block.shape[:-2], n_rows, block.shape[-1]
+            is_by_columns = block.shape[-1] <= SHORT_ROW and not block.is_contiguous()
+            result = block.new_empty(shape)
+            result = result.view(result.mT.shape).mT if is_by_columns else result
         result[..., rows, :] = block
     assert result is not None
     return result
@@ -79,16 +83,23 @@ def outer_rows(design: Tensor) -> Tensor:
     return (design.unsqueeze(-1) * design.unsqueeze(-2)).flatten(-2)
 
 
-def _pair_products(design: Tensor, pairs: Tensor) -> Tensor:
-    """Products (..., n_pairs, n) of the `pairs` (2, n_pairs) of columns."""
-    columns = design.mT.contiguous()
-    return columns.index_select(-2, pairs[0]).mul_(columns.index_select(-2, pairs[1]))
+def _pairs(width: int, device: torch.device) -> Tensor:
+    """Every two columns once, (2, n_pairs): each with itself, then with the next, and so on."""
+    number = torch.arange(width * (width + 1) // 2, device=device)
+    return torch.stack([number % width, (number + number // width) % width]).sort(0).values
+
+
+def _pair_products(design: Tensor) -> Tensor:
+    """Products (..., n_pairs, n) of the `_pairs` of columns, whose order lets one step make all."""
+    columns, width = design.mT.contiguous(), design.shape[-1]
+    shifted = torch.cat([columns, columns[..., : width // 2, :]], -2).unfold(-2, width, 1).mT
+    return (shifted * columns.unsqueeze(-3)).flatten(-3, -2)[..., : width * (width + 1) // 2, :]
 
 
 def _folded(matrices: Tensor, pairs: Tensor) -> Tensor:
-    """Each pair's coefficient in x' M x, (..., n_pairs, n_arms)."""
-    folded = (matrices + matrices.mT.triu(1)).flatten(-2).mT
-    return folded.index_select(-2, pairs[0] * matrices.shape[-1] + pairs[1])
+    """Each pair's coefficient in x' M x, (..., n_arms, n_pairs)."""
+    folded = (matrices + matrices.mT.triu(1)).flatten(-2)
+    return folded.index_select(-1, pairs[0] * matrices.shape[-1] + pairs[1])
 
 
 def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
@@ -96,21 +107,26 @@ def quadratic_form(design: Tensor, matrices: Tensor) -> Tensor:
     n_arms, width = matrices.shape[-3], matrices.shape[-1]
     if 2 * width <= 3 * n_arms and design.shape[-2] > 8 * width:
         # Each product of two columns is needed only once, which halves the work.
-        pairs = torch.triu_indices(width, width, device=design.device)
-        folded = _folded(matrices, pairs)
-        size = max(pairs.shape[1], n_arms)
-        return by_row_blocks(lambda x: _pair_products(x, pairs).mT @ folded, size, design)
+        folded = _folded(matrices, _pairs(width, design.device))
+        size = max(folded.shape[-2:])
+        return by_row_blocks(lambda x: (folded @ _pair_products(x)).mT, size, design)
     if width <= n_arms:
         flat = matrices.flatten(-2).mT
         return by_row_blocks(lambda x: outer_rows(x) @ flat, max(width**2, n_arms), design)
-    stacked = matrices.flatten(-3, -2)
+    # In the upper triangle, a band of rows needs only the columns from its own first one on.
+    upper, band = matrices.triu() + matrices.mT.triu(1), max(SHORT_ROW, width // 4)
+    bands = {at: upper[..., at : at + band, at:].flatten(-3, -2) for at in range(0, width, band)}
 
     def compute(x: Tensor) -> Tensor:
         columns = x.mT.contiguous()  # With units along the last axis, every step is vectorised.
-        products = (stacked @ columns).unflatten(-2, (n_arms, width)).mul_(columns.unsqueeze(-3))
-        return products.sum(-2).mT.contiguous()
+        total: Any = None
+        for at, stacked in bands.items():
+            products = (stacked @ columns[..., at:, :]).unflatten(-2, (n_arms, -1))
+            part = products.mul_(columns[..., None, at : at + band, :]).sum(-2)
+            total = part if total is None else total.add_(part)
+        return total.mT
 
-    return by_row_blocks(compute, n_arms * width, design)
+    return by_row_blocks(compute, n_arms * min(band, width), design)
 
 
 def weighted_gram(design: Tensor, weights: Tensor) -> Tensor:
@@ -130,8 +146,8 @@ class RepeatedRows:
 
     def __init__(self, design: Tensor, n_arms: int) -> None:
         self.design, width = design, design.shape[-1]
-        self.pairs = first, second = torch.triu_indices(width, width, device=design.device)
-        self.products = _pair_products(design, self.pairs) if width <= 2 * n_arms else None
+        self.pairs = first, second = _pairs(width, design.device)
+        self.products = _pair_products(design) if width <= 2 * n_arms else None
         self.pair_at = first.new_empty(width, width)
         numbers = torch.arange(len(first), device=design.device)
         self.pair_at[first, second] = self.pair_at[second, first] = numbers
@@ -142,7 +158,7 @@ class RepeatedRows:
     def quadratic_form(self, matrices: Tensor) -> Tensor:
         if self.products is None:
             return quadratic_form(self.design, matrices)
-        return self.products.mT @ _folded(matrices, self.pairs)
+        return (_folded(matrices, self.pairs) @ self.products).mT
 
     def weighted_gram(self, weights: Tensor) -> Tensor:
         if self.products is None:
@@ -164,8 +180,9 @@ def row_softmax(scores: Tensor) -> Tensor:
     """Softmax over the last axis; torch's own is several times slower on short rows."""
     if scores.shape[-1] > SHORT_ROW:
         return scores.softmax(-1)
-    weights = (scores - scores.amax(-1, keepdim=True)).exp_()
-    return weights.div_(weights @ weights.new_ones(weights.shape[-1], 1))
+    scores = by_columns(scores)
+    weights = exp_in_place(scores - scores.amax(-1, keepdim=True))
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 def identity_like(matrices: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ax_rho.data.population import PLANNING_TARGETS, PLANNING_UNITS
 from ax_rho.data.settings import Goal
 from ax_rho.data.tables import codec
 from ax_rho.limits.projection import FeasibleSet
-from ax_rho.linalg import by_row_blocks, quadratic_form, row_softmax
+from ax_rho.linalg import by_columns, by_row_blocks, exp_in_place, quadratic_form, row_softmax
 from ax_rho.models.belief import Basis, LinearBelief, Observations, OutcomeModel
 
 LEAST_SCORE = -700.0  # Its exponential is still above zero.
@@ -99,17 +99,22 @@ class MeasuringPolicy:
 
     def _raised(self, scores: Tensor, allowed: Tensor | None) -> Tensor:
         scores = scores if self.charges is None else scores - self.charges.unsqueeze(-2)
-        kept = self.kept.unsqueeze(-2).expand(*scores.shape[:-1], 2)
-        least = scores.new_full(kept.shape, 1 / scores.shape[-1])
+        # Arms come before units here, so that every step is vectorised.
+        kept = self.kept.unsqueeze(-1).expand(*scores.shape[:-2], 2, scores.shape[-2])
+        least = scores.new_full((2, 1), 1 / scores.shape[-1])
         if allowed is not None:
-            scores, allowed = scores.where(allowed, -math.inf), allowed.expand_as(scores)
-            least = allowed.gather(-1, kept) / allowed.sum(-1, keepdim=True).to(scores)
-        scores = scores.log_softmax(-1).clamp_min_(LEAST_SCORE)
+            scores, allowed = scores.where(allowed, -math.inf), allowed.expand_as(scores).mT
+            least = allowed.gather(-2, kept) / allowed.sum(-2, keepdim=True).to(scores)
+        scores = by_columns(scores).mT
+        scores = scores - scores.amax(-2, keepdim=True)
+        weights = exp_in_place(scores.clamp_min_(LEAST_SCORE).clone())
+        total = weights.sum(-2, keepdim=True)
         # Raise one kept arm, the other or both: the smallest c of these is the one that fits.
-        raised = scores.new_tensor([[1, 0, 1], [0, 1, 1]])
-        rest = (1 - scores.gather(-1, kept).exp() @ raised).clamp_min_(1e-12)
-        scale = ((1 - least @ raised) / rest).amin(-1, keepdim=True).clamp_(1e-12, 1)
-        return scores.add_(scale.log_()).scatter_reduce_(-1, kept, least.log(), "amax")
+        raised = scores.new_tensor([[1, 0], [0, 1], [1, 1]])
+        rest = (1 - raised @ weights.gather(-2, kept).div_(total)).clamp_min_(1e-12)
+        scale = ((1 - raised @ least) / rest).amin(-2, keepdim=True).clamp_(1e-12, 1)
+        at_least = scores.add_(scale.div_(total).log_()).gather(-2, kept).maximum(least.log())
+        return scores.scatter_(-2, kept, at_least).mT
 
     def log_weights(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         scores = self.policy.log_weights(design, allowed)

@@ -7,6 +7,8 @@ batch's outcomes of a metric count once all of them are in, or once that metric 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ax_rho.cache import Cache
 from ax_rho.data.batches import Batch, BatchPart
 from ax_rho.data.goals import Target
@@ -51,9 +53,12 @@ def _missing_by_part(snapshot: Snapshot, batch: Batch) -> list[dict[str, int]]:
     metrics = expected_metrics(snapshot, batch)
 
     def count(part: BatchPart) -> dict[str, int]:
-        absent = part.attached.reindex(columns=metrics).isna().to_numpy(bool)
-        totals = (absent & usable(snapshot, batch, part)[:, None]).sum(0)
-        return dict(zip(metrics, totals.tolist(), strict=True))
+        attached, used = part.attached, usable(snapshot, batch, part)
+
+        def absent(name: str) -> np.ndarray:
+            return np.isnan(attached[name].to_numpy()) if name in attached else used
+
+        return {name: int(np.count_nonzero(used & absent(name))) for name in metrics}
 
     return snapshot.per_part("missing", count, batch.parts, given=(batch.abandoned_arms, metrics))
 

@@ -80,7 +80,9 @@ def predictions(log: Log, predict: Callable[[Tensor], Tensor], design: Tensor) -
     is_small = len(log.arms) * sum(batch.n_units for batch in log.batches) <= MOST_HELD
     if not (isinstance(fitted, LinearBelief) and fitted.basis is not None and is_small):
         return predict(design.to(log.settings.device)).cpu()
-    contents = (hash(table.cpu().numpy().tobytes()) for table in (fitted.posterior.mean, design))
+    # Equal rows have equal projections on an arbitrary direction, and others almost never.
+    marks = design @ torch.arange(design.shape[1]).to(design).add(0.5).sin()
+    contents = (hash(table.cpu().numpy().tobytes()) for table in (fitted.posterior.mean, marks))
     return log.answers.get(("predicted", *contents), None, lambda: predict(design).cpu())
 
 

@@ -52,8 +52,8 @@ def _summarised(
     def columns(design: Tensor) -> Tensor:
         assert basis is not None
         # The curves are centred, so they average to nothing over the units behind a mean.
-        curves = basis(design)[:, design.shape[1] :] * (not are_means)
-        return torch.cat([design[:, :1], curves, design[:, 1:]], 1)
+        found = (curves(design).mul_(not are_means) for curves in basis.curves)
+        return torch.cat([design[:, :1], *found, design[:, 1:]], 1)
 
     outcome = rows.outcome if amounts is None or are_means else amounts(rows.outcome)
     weights = rows.weight, rows.within_variance

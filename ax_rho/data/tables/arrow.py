@@ -121,6 +121,11 @@ def _needs_no_note(dtype: Any) -> bool:
 
 def _encoded(column: pd.Series) -> tuple[Any, Note]:
     dtype = column.dtype
+    if (
+        isinstance(dtype, np.dtypes.Float64DType)
+        and not np.isnan(values := column.to_numpy()).any()
+    ):
+        return pa.array(values), {}  # Arrow's own search for NaN is several times slower.
     if _needs_no_note(dtype):
         return pa.array(column), {}
     if isinstance(dtype, pd.CategoricalDtype):

@@ -214,7 +214,8 @@ class Encoding:
             else:
                 found = feature.read(frame[name])
             (values if feature.is_number else codes).append(found)
-        design, encoder = torch.empty(len(frame), self.width, dtype=torch.float64), self.encoder
+        # NumPy asks the system for large pages, which are several times quicker to fill.
+        design, encoder = torch.from_numpy(np.empty((len(frame), self.width))), self.encoder
         step = max(1024, block_rows(torch.device("cpu"), 4 * self.width))
         for start in range(0, len(frame), step):
             rows = slice(start, min(start + step, len(frame)))

@@ -5,7 +5,9 @@ from ax_rho.linalg import RepeatedRows, quadratic_form, weighted_gram
 
 
 @pytest.mark.parametrize("n_rows", [5, 200])
-@pytest.mark.parametrize(("n_arms", "width"), [(3, 1), (9, 4), (4, 6), (4, 8), (2, 9)])
+@pytest.mark.parametrize(
+    ("n_arms", "width"), [(3, 1), (9, 4), (4, 6), (4, 8), (2, 9), (9, 5), (3, 37)]
+)
 def test_forms_and_grams_are_their_plain_sums_at_every_shape(n_rows, n_arms, width):
     generator = torch.Generator().manual_seed(0)
     design, weights, matrices = (
