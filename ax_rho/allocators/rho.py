@@ -37,6 +37,7 @@ TOLERANCE, TOLERANCE_ON_SAMPLE = 0.003, 0.02
 # Planning is exact up to this many arms times columns squared. Beyond it, it is done in a few
 # mixtures of the columns: this many, or fewer to keep that product within the last figure.
 EXACT_SIZE, PLANNING_COLUMNS, PLANNING_SIZE = 20_000, 32, 1_000_000
+EXACT_TIES = 4000  # Arms times shared factors, past which only a few of the factors tie arms.
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,9 @@ def solve(
     advantage, columns = posterior.mean - average, None
     means = design @ advantage.mT
     earned_anyway = ((design @ average.mT)[..., 0] * units).sum(-1) / units.sum(-1)
-    width = min(PLANNING_COLUMNS, math.isqrt(PLANNING_SIZE // n_arms))
-    if n_arms * n_columns**2 > EXACT_SIZE and n_columns > 1.25 * width:
+    width = min(n_columns, PLANNING_COLUMNS, math.isqrt(PLANNING_SIZE // n_arms))
+    is_wide = n_arms * n_columns**2 > EXACT_SIZE and n_columns > 1.25 * width
+    if is_wide or (width > 1 and n_arms * posterior.shared.shape[-1] > EXACT_TIES):
         columns, posterior, decision = in_few_columns(posterior, design, decision, width)
         contenders = contenders and contenders.in_columns(columns, design)
         design = design @ columns

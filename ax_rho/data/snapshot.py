@@ -202,9 +202,8 @@ class Snapshot(Log):
     @property
     def memory_signature(self) -> int:
         """Changes with the settings, objective and scales, under which alone a memory holds."""
-        texts = self.strategy, self.properties.get("catalogue"), repr(self.goals.objective)
-        scales = repr(self.encoding.scales)
-        return zlib.crc32("".join(text or "" for text in (*texts, scales)).encode())
+        texts = self.strategy or "", repr(self.goals.objective), repr(self.encoding.scales)
+        return zlib.crc32("".join(texts).encode())
 
     def memory(self) -> dict[str, torch.Tensor]:
         return self.remembered(self.memory_signature)

@@ -38,8 +38,8 @@ LEAST_NOISE_SHARE = 1e-7
 # Of a rate p, in multiples of p (1 - p). Batches and features explain a part of it.
 RATE_VARIANCE = 0.5, 1.1
 MAX_ITERATIONS = 30
-# Iterations on curves, or on this many arms times columns cubed, are dear, so they stop sooner.
-SETTLED_LOG_CHANGE, SETTLED_IF_DEAR, DEAR = 0.1, 0.5, 10**8
+# Iterations are dear, and stop sooner, on curves or past this cube of columns or of factors.
+SETTLED_LOG_CHANGE, SETTLED_IF_DEAR, DEAR = 0.1, 0.5, 3 * 10**7
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class _Layout:
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
         self.widening = structure.widening
-        is_dear = structure.curves or n_arms * n_columns**3 > DEAR
+        is_dear = structure.curves or n_arms * n_columns**3 + self.shared.n_factors**3 > DEAR
         self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
 
     def hyperprior(self, variance: Tensor, column_variance: Tensor) -> tuple[Tensor, Tensor]:
