@@ -301,13 +301,11 @@ class Limits:
                 return None
             return Solution(self, bounds, feasible, probabilities, scale, score)
 
+        first = None
         if sharpness and (rough := self._on_a_sample(score, scores)) is not None:
             pairs = zip(self.bounds, rough.bounds, strict=True)
-            found = attempt([replace(ours, surcharge=its.surcharge) for ours, its in pairs], rough)
-            if found and found.miss <= 0 and not found.is_shown_to_break():
-                return found
-
-        if (first := attempt(self.bounds)) is None or first.is_shown_to_break():
+            first = attempt([replace(ours, surcharge=its.surcharge) for ours, its in pairs], rough)
+        if (first := first or attempt(self.bounds)) is None or first.is_shown_to_break():
             return None
         if first.miss <= 0:
             return first
