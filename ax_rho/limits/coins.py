@@ -30,20 +30,31 @@ def nearly_settled(
         group: (n,) with equal values together. Each then keeps its own totals, and some open coins.
     """
     chance, size, idle = chance.clone(), len(effect) + 1, 0
-    undecided, start = chance.frac().nonzero()[:, 0], 0
+    undecided, start = positions(chance.frac()), 0
     while len(undecided) >= size and idle < size:
         whole = (len(undecided) - start) // size * size
-        block = undecided[start : start + whole].view(-1, size).T.contiguous()
-        effects = [row.take(block) for row in effect]
-        direction = _null_direction(effects, generator)
+        block = torch.stack(undecided[start : start + whole].view(-1, size).unbind(1))
+        direction = _null_direction([_at(row, block) for row in effect], generator)
         if group is not None:
-            direction *= group.take(block[0]) == group.take(block[-1])
+            direction *= _at(group, block[0]) == _at(group, block[-1])
             start = (start + 1) % size  # Blocks that straddle two groups are cut elsewhere next.
-        chance.put_(block, _to_an_edge(chance.take(block), direction, generator))
-        left = chance.index_select(0, undecided).frac_().nonzero()[:, 0]
+        moved = _to_an_edge(_at(chance, block), direction, generator)
+        chance.scatter_(0, block.flatten(), moved.flatten())
+        left = positions(chance.index_select(0, undecided).frac_())
         idle = idle + 1 if len(left) == len(undecided) else 0
         undecided = undecided.index_select(0, left)
     return chance
+
+
+def positions(values: Tensor) -> Tensor:
+    """Of the `values` (n,) that are not 0. NumPy finds them several times faster."""
+    if values.device.type != "cpu":
+        return values.nonzero()[:, 0]
+    return torch.from_numpy((values.numpy() != 0).nonzero()[0])
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    return values.index_select(0, index.flatten()).view(index.shape)
 
 
 def _uniform_like(like: Tensor, generator: torch.Generator) -> Tensor:

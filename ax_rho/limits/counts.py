@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from ax_rho.limits.coins import PROBABILITY_BITS, balanced_coins, nearly_settled
+from ax_rho.limits.coins import PROBABILITY_BITS, balanced_coins, nearly_settled, positions
 
 # Strata are knocked out first if they have this many rows for each arm, on average.
 ROWS_PER_ARM = 4
@@ -61,16 +61,16 @@ def _knocked_out(
         first = rows * n_arms
         mass = mass + (part := probabilities.take(first + arm))
         effect = [mass, *(mass * (v.take(first + arm) - v.take(first + holder)) for v in hard)]
-        group = stratum.index_select(0, rows) * n_arms + holder
+        group = (strata := stratum.index_select(0, rows)) * n_arms + holder
         chance = nearly_settled(
             part / mass.clamp_min(1e-300), torch.stack(effect), generator, group
         )
-        split = chance.frac().nonzero()[:, 0]
+        split = positions(chance.frac())
         kept.append((rows[split], holder[split], mass[split] * (1 - chance[split])))
         mass[split] *= chance[split]
         # The new arm's rows go last, which keeps each group together.
-        stay, move = (chance == 0).nonzero()[:, 0], chance.nonzero()[:, 0]
-        order = torch.cat([stay, move[group.take(move).floor_divide_(n_arms).argsort(stable=True)]])
+        stay, move = positions(chance == 0), positions(chance)
+        order = torch.cat([stay, move.take(strata.take(move).argsort(stable=True))])
         holder = torch.cat([holder.index_select(0, stay), torch.full_like(move, arm)])
         rows, mass = rows.index_select(0, order), mass.index_select(0, order)
     arms, mass = (torch.empty_like(each).scatter_(0, rows, each) for each in (holder, mass))

@@ -221,6 +221,11 @@ def _round_by_tree(
 ) -> Tensor:
     """Halve each unit's candidate arms again and again, balancing each round of choices."""
     leaves, n_arms = _leaves(hard[0]), probabilities.shape[1]
+    is_open = probabilities.amax(-1) < 1  # In a final choice, very few rows are.
+    arms = torch.empty_like(order) if is_open.all() else probabilities.max(-1).indices
+    if not len(rows := is_open.nonzero()):
+        return arms
+    order = (is_open.cumsum(0) - 1).take(order[is_open.take(order)])
     node, width, rank = torch.zeros_like(order), len(leaves), _ranks(order)
 
     def halves(rows: Tensor, node: Tensor) -> Tensor:
@@ -234,10 +239,9 @@ def _round_by_tree(
             found.append((weighted.sum(1) / total.clamp_min(1e-300)).diff(dim=0))
         return torch.cat([total[1:] / total.sum(0), *found]).T
 
-    rows = torch.arange(len(order), device=order.device)[:, None]
     while width > 1:
         found = by_row_blocks(halves, 4 * width, rows, node[:, None]).T
         chance, *effects = (each.index_select(0, order) for each in found)
         upper = balanced_coins(chance, torch.stack(effects), generator).take(rank)
         node, width = 2 * node + upper, width // 2
-    return leaves[node]
+    return arms.put_(rows, leaves.take(node))

@@ -132,12 +132,16 @@ class Guardrail:
         error = float(shares @ pull) ** 0.5
         return error, pull / max(error, 1e-150)
 
+    def margin(self, shares: Tensor) -> float:
+        """What the confidence adds to the excess at the arms' `shares`."""
+        return self.sigmas * self._at(shares.cpu())[0]
+
     def interval(
         self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
     ) -> tuple[float, float]:
         """The least and most that the excess could be, for rows with these shares of the units."""
         shares = (weight @ probabilities).cpu()
-        excess, margin = float(shares @ self.expected), self.sigmas * self._at(shares)[0]
+        excess, margin = float(shares @ self.expected), self.margin(shares)
         if by_person is not None:
             excess += float(weight @ torch.einsum("na,na->n", probabilities, by_person))
         most = excess + margin + float((shares * (self.feared + self.surcharge)).sum()) + self.slack

@@ -19,7 +19,7 @@ from ax_rho.data.settings import Share
 from ax_rho.limits.budgets import Budget, HardLimits, harden, on_rows
 from ax_rho.limits.fewer_rows import evenly_spaced, kinds_of
 from ax_rho.limits.guardrails import Guardrail
-from ax_rho.limits.projection import FeasibleSet, InfeasibleLimits, MeanLimit, listed
+from ax_rho.limits.projection import CUT_MARGIN, FeasibleSet, InfeasibleLimits, MeanLimit, listed
 from ax_rho.limits.shares import (
     THIS_BATCH,
     Causes,
@@ -285,6 +285,7 @@ class Limits:
             return None
         unpriced = [budget.name for budget in self.hard.budgets]
         scores = score(self.rows, unpriced) if scores is None else scores
+        score = _remembering(score)
         if self.gives_way and self.spare is not None:
             top = scores.where(self.rows.allowed, -torch.inf).amax(-1, keepdim=True)
             scores = (scores - top).clamp_min(-SCORE_RANGE)
@@ -326,6 +327,18 @@ class Limits:
         return few.solved(score, scores=scores[some], sharpness=SAMPLED_ROWS / 4)
 
 
+def _remembering(score: Score) -> Score:
+    """Each attempt is checked on the same logged people, whose scores may be dear."""
+    known: dict[Tensor, Tensor] = {}  # Tensors are keys by identity.
+
+    def remembered(people: People, unpriced: Collection[str]) -> Tensor:
+        if people.design not in known:
+            known[people.design] = score(people, unpriced)
+        return known[people.design]
+
+    return remembered
+
+
 def _least_that_passes(surcharged: Callable[[float], "Solution | None"]) -> "Solution | None":
     """A plan that fails its check is made again under a multiple of what the check added.
 
@@ -338,7 +351,7 @@ def _least_that_passes(surcharged: Callable[[float], "Solution | None"]) -> "Sol
             low = multiple
         else:
             high, best = multiple, found or best
-        if found is not None and -NEAR_ENOUGH * max(found.added) <= found.miss <= 0:
+        if found is not None and -found.leeway <= found.miss <= 0:
             break
         multiple = min(2 * multiple, (low + high) / 2)
     return best
@@ -411,6 +424,12 @@ class Solution:
         """The most by which a checked bound is past its limit."""
         pairs = zip(self.guardrails, self.limits.by_person, strict=True)
         return max((self._interval(*pair)[1] for pair in pairs), default=0.0)
+
+    @property
+    def leeway(self) -> float:
+        """How far within its limit a bound may be and still count as tight, as tangents go."""
+        pairs = zip(self.limits.bounds, self.added, strict=True)
+        return max(NEAR_ENOUGH * added + CUT_MARGIN * b.margin(self.shares) for b, added in pairs)
 
     def is_shown_to_break(self) -> bool:
         """Any of the bounds that are watched."""
