@@ -1,7 +1,6 @@
 """What a rule for choosing arms is worth, on units that had no part in choosing it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -38,7 +37,6 @@ from ax_rho.inference.layouts import one_arm
 from ax_rho.inference.measures import Score, targets_of
 from ax_rho.inference.scores import score_choices
 from ax_rho.inference.working_model import predictions
-from ax_rho.limits.projection import InfeasibleLimits
 
 Rule = Callable[[pd.DataFrame], Any]
 MAX_TREE_DEPTH = 6
@@ -71,7 +69,10 @@ class PolicyValue:
 def _choices(
     fit: Fit, block: LoggedUnits, personal: bool, tree: TreeRule | None
 ) -> dict[str, Tensor]:
-    """The arms that a fit would have recommended: blind to features, `personal`, and by a tree."""
+    """The arms that a fit would have recommended: blind to features, `personal`, and by a tree.
+
+    There are none if nothing could have been recommended yet.
+    """
     people = block.people
     # A batch says nothing of arms that it could not give.
     if not block.probabilities.amin() > 0:
@@ -90,7 +91,8 @@ def _choices(
         arms["policy"] = decision.choose_by(values, people, None, value_of)
     if tree is not None:
         arms["tree"] = greedy(tree.scores(block.units).to(people.design), people)
-    return arms
+    found = {name: arm for name, arm in arms.items() if isinstance(arm, Tensor)}
+    return found if len(found) == len(arms) else {}
 
 
 def policy_value(
@@ -127,10 +129,7 @@ def policy_value(
     def read() -> Iterator[tuple[Cell, LoggedUnits, Score]]:
         n_units = n_unsupported = 0
         for cell, fit, block in held_out(snapshot, targets_of(measures), batches):
-            arms = {}
-            if fit is not None:
-                with suppress(InfeasibleLimits):  # Nothing could have been recommended yet.
-                    arms = _choices(fit, block, rule is None, trees.get(fit))
+            arms = {} if fit is None else _choices(fit, block, rule is None, trees.get(fit))
             score: Any = score_choices
             if rule is not None:
                 answer = rule(block.units.copy())

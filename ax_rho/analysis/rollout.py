@@ -15,13 +15,13 @@ from ax_rho.data.log import once
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.population import stated_target
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.decision.decision import Rollout, decide
+from ax_rho.decision.decision import NoChoice, Rollout, decide
 from ax_rho.inference.measures import Score, targets_of
 from ax_rho.inference.scores import Scores, score_arms
 
 
 @once
-def rollout_of(snapshot: Snapshot) -> Rollout:
+def rollout_of(snapshot: Snapshot) -> Rollout | NoChoice:
     """For the stated target population, or else for a sample of the people enrolled."""
     people, units = stated_target(snapshot), sample_people(snapshot)
     # Batches from before an option was set lack its columns.

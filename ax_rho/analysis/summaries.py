@@ -21,7 +21,7 @@ from ax_rho.data.log import once
 from ax_rho.data.people import PeopleReader
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.decision.bounds import guardrails_of
-from ax_rho.decision.decision import decide
+from ax_rho.decision.decision import NoChoice, decide
 from ax_rho.inference.exposure import exposure_of
 from ax_rho.inference.tally import tally
 from ax_rho.inference.two_way import ratio
@@ -112,13 +112,16 @@ def feature_bands(snapshot: Snapshot) -> list[Bands]:
     return [Bands.of(people[name], SHOWN_GROUPS) for name in snapshot.features if name in people]
 
 
-def segments_table(snapshot: Snapshot) -> pd.DataFrame:
+def segments_table(snapshot: Snapshot) -> pd.DataFrame | NoChoice:
     """The `share` of each `segment` of a sample of people that is recommended each arm.
 
     Segments are groups by the few features that say most about the recommendation, if any do.
     """
     people, n_arms = sample_people(snapshot), len(snapshot.arms)
-    chosen = decide(snapshot).choose(PeopleReader.of(snapshot).read(people)).cpu().numpy()
+    arms = decide(snapshot).choose(PeopleReader.of(snapshot).read(people))
+    if isinstance(arms, NoChoice):
+        return arms
+    chosen = arms.cpu().numpy()
 
     def counted(bands: Bands) -> pd.DataFrame:
         codes, labels = bands.split(people[bands.name])

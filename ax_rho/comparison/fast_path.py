@@ -39,7 +39,7 @@ from ax_rho.data.population import (
 from ax_rho.data.settings import Settings
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.tables.ids import smallest
-from ax_rho.decision.decision import Decision
+from ax_rho.decision.decision import Decision, required
 from ax_rho.decision.within import affordable_arms
 from ax_rho.limits.projection import FeasibleSet
 from ax_rho.limits.stacked import StackedLimits
@@ -217,7 +217,7 @@ class SideBySide:
                 arms = self.best_arm(run, belief).expand(len(design))
             else:
                 people = self._people(design, len(design))
-                arms = Decision(view).choose_by(belief.predict(people.design), people)
+                arms = required(Decision(view).choose_by(belief.predict(people.design), people))
             found.append(arms.cpu().numpy())
         return found
 

@@ -80,7 +80,7 @@ def best_within(
     values: Tensor | None = None,
     guardrails: Sequence[Guardrail] | None = None,
 ) -> Within | None:
-    """The choice of highest value; None if none is shown to keep the guardrails.
+    """The choice of highest value; None if none is shown to keep the constraints.
 
     Args:
         snapshot: The experiment.
@@ -88,9 +88,6 @@ def best_within(
         value_of: From any design to values (n_rows, n_arms); None if they are alike for all.
         values: The people's own, if they are at hand.
         guardrails: Those of a choice for people like these, where the log is not to be read again.
-
-    Raises:
-        InfeasibleLimits: If there is no guardrail, and nothing meets the budgets.
     """
     guardrails = guardrails_of(snapshot) if guardrails is None else guardrails
     if not all(guardrail.vouches for guardrail in guardrails):
@@ -122,7 +119,7 @@ def best_within(
     if not any(torch.as_tensor(bound.surcharge).isinf().any() for bound in guardrails):
         found = limits.solved(score, scores=values[: len(limits.rows)], sharpness=SHARPNESS)
     if found is None and not guardrails:
-        raise limits.conflict()
+        return None
     within = None if found is None else _priced(found, values)
     by_features_alone = not people.alike and replace(people, design=people.design[:, :1]).alike
     if not by_features_alone or (found is not None and not _is_surcharged(found)):

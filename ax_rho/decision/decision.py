@@ -7,7 +7,8 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.waiting import waiting_note
 from ax_rho.decision.arm_means import ArmMeans, arm_means, linear_means
 from ax_rho.decision.best_within import Within, best_within, greedy
-from ax_rho.decision.bounds import guardrails_of
+from ax_rho.decision.bounds import budgets_of, guardrails_of, limits_on
 from ax_rho.decision.person_means import modelled_means, person_means
 from ax_rho.decision.ratios import ValueOf, steepest_values, terms_of
 from ax_rho.decision.regret import chance_best
@@ -37,6 +38,7 @@ from ax_rho.models.belief import Belief
 from ax_rho.models.fitting import linear_belief, target_context
 
 Predictions = dict[str, tuple[Tensor, Tensor]]  # by metric: means and variances, (n_arms,)
+Answer = TypeVar("Answer")
 
 
 def require_evidence(snapshot: Snapshot) -> None:
@@ -54,6 +56,24 @@ def decide(snapshot: Snapshot) -> "Decision":
     snapshot.goals.require_one()
     require_evidence(snapshot)
     return Decision(snapshot)
+
+
+@dataclass(frozen=True)
+class NoChoice:
+    """The answer where nothing is known to meet the constraints. Working out why can be dear."""
+
+    error: Callable[[], InfeasibleLimits]
+
+
+def required(answer: Answer | NoChoice) -> Answer:
+    """For a verb that must give arms.
+
+    Raises:
+        InfeasibleLimits: If there is no choice.
+    """
+    if isinstance(answer, NoChoice):
+        raise answer.error()
+    return answer
 
 
 @dataclass(frozen=True)
@@ -229,25 +249,24 @@ class Decision:
         people, _ = target_population(snapshot, None)
 
         def best_for(value_of: ValueOf) -> Tensor:
-            return self._rollout(people, value_of).probabilities
+            if isinstance(best := self._rollout(people, value_of), Rollout):
+                return best.probabilities
+            return _given(greedy(value_of(people.design), people), people)
 
         return steepest_values(terms, modelled(objective), modelled, people, best_for)
 
     def choose(
         self, people: People, order: Tensor | None = None, values: Tensor | None = None
-    ) -> Tensor:
+    ) -> Tensor | NoChoice:
         """The recommended arm (n_rows,) for each of `people`.
 
         Args:
             people: Those to choose for.
             order: A limit that binds is filled from rows of equal gain at random, in this order.
             values: (n_rows, n_arms) in place of `value_of`'s, for rows that are clusters.
-
-        Raises:
-            InfeasibleLimits: If no choice is known to meet the constraints.
         """
         if self.snapshot.settings.goal == "best_arm":
-            return self._by_rank(people, self.ranking).choose(people)
+            return self._arms(self._by_rank(people, self.ranking), people, order)
         if values is None and not self.snapshot.goals.constraints:
             # The values of all people need not be held at once.
             blocks = people.blocks(block_rows(people.size.device, len(self.snapshot.arms)))
@@ -261,12 +280,18 @@ class Decision:
         people: People,
         order: Tensor | None = None,
         value_of: ValueOf | None = None,
-    ) -> Tensor:
+    ) -> Tensor | NoChoice:
         """As `choose`, for any `values`. By `value_of`, guardrails are checked on logged units."""
         if not self.snapshot.goals.constraints:
             return greedy(values, people)
-        if (best := self._search(people, value_of, values)) is None:
-            return self._last_resort(people).choose(people)
+        best = self._search(people, value_of, values) or self._last_resort(people)
+        return self._arms(best, people, order)
+
+    def _arms(
+        self, best: FinalPolicy | Within | NoChoice, people: People, order: Tensor | None
+    ) -> Tensor | NoChoice:
+        if not isinstance(best, Within):
+            return best if isinstance(best, NoChoice) else best.choose(people)
         if best.balanced is None:
             return best.probabilities.argmax(-1)
         order = torch.arange(len(people), device=people.size.device) if order is None else order
@@ -274,26 +299,28 @@ class Decision:
 
     def rule(self, people: People) -> FinalPolicy:
         """`choose` as a function of one person, with the limits priced on `people`."""
-        if isinstance(best := self._best_for(people, self.value_of), Within):
+        best: FinalPolicy | Within = required(self._best_for(people, self.value_of))
+        if isinstance(best, Within):
             return without_draws(self.value_of, best, people)
         if self.standings:
             self.warn_if_unshown(int(best.choose(people)[0]), people)
         return best
 
-    def rollout(self, people: People | None = None) -> Rollout:
+    def rollout(self, people: People | None = None) -> Rollout | NoChoice:
         """What `choose` does for `people`; by default, for the target population."""
         people = target_population(self.snapshot, None)[0] if people is None else people
         return self._rollout(people, self.value_of)
 
-    def _rollout(self, people: People, value_of: ValueOf) -> Rollout:
-        if isinstance(best := self._best_for(people, value_of), Within):
+    def _rollout(self, people: People, value_of: ValueOf) -> Rollout | NoChoice:
+        if isinstance(best := self._best_for(people, value_of), NoChoice):
+            return best
+        if isinstance(best, Within):
             return Rollout(people, best.probabilities)
-        arm = best.choose(people)
-        given = torch.nn.functional.one_hot(arm, len(self.snapshot.arms)).to(people.design)
+        given = _given(arm := best.choose(people), people)
         stays = int(arm[0]) == self.snapshot.arms.status_quo
         return Rollout(people, given, self.unshown(int(arm[0]), people) if stays else ())
 
-    def _best_for(self, people: People, value_of: ValueOf) -> FinalPolicy | Within:
+    def _best_for(self, people: People, value_of: ValueOf) -> FinalPolicy | Within | NoChoice:
         if self.snapshot.settings.goal == "best_arm":
             return self._by_rank(people, self.ranking)
         if not self.snapshot.goals.constraints:
@@ -307,18 +334,22 @@ class Decision:
             return None
         return best_within(self.snapshot, people, value_of, values, self.guardrails)
 
-    def _last_resort(self, people: People) -> FinalPolicy:
+    def _last_resort(self, people: People) -> FinalPolicy | NoChoice:
         """Where no mix is shown to keep the guardrails, the best single arm that may be given."""
+        if not self.guardrails:  # Then nothing meets the budgets.
+            budgets = budgets_of(self.snapshot, people)
+            return NoChoice(limits_on(self.snapshot, people, budgets).conflict)
         # These people may be unlike the target population, so it must be safe for both.
         known = [*self.standings, *standings(self.snapshot, self.guardrails, people)]
         return self._by_rank(people, self._ranked(self._candidates(people, known)))
 
-    def _by_rank(self, people: People, ranking: Tensor) -> FinalPolicy:
+    def _by_rank(self, people: People, ranking: Tensor) -> FinalPolicy | NoChoice:
         """Each person gets the first arm of `ranking` that is open to them."""
         if not len(ranking):
-            raise self._nothing_keeps("No choice")
+            return NoChoice(partial(self._nothing_keeps, "No choice"))
         if not people.allowed[..., ranking].any(-1).all():
-            raise InfeasibleLimits("Some people may get none of the arms that meet the bounds.")
+            message = "Some people may get none of the arms that meet the bounds."
+            return NoChoice(partial(InfeasibleLimits, message))
         rank = torch.full((len(self.snapshot.arms),), -math.inf, dtype=torch.float64)
         rank[ranking] = -torch.arange(len(ranking)).to(rank)
         return FinalPolicy(for_everyone(rank))
@@ -331,7 +362,8 @@ class Decision:
         elif self.guardrails:
             found = self._search(people := sample(), self.value_of)
             if found is None:
-                self.warn_if_unshown(int(self._last_resort(people).choose(people)[0]), people)
+                arms = required(self._last_resort(people)).choose(people)
+                self.warn_if_unshown(int(arms[0]), people)
             checked = found.guardrails if found else ()
         parts = ["belief", "value_of", *["guardrails"] * (not checked)]
         if checked is not None or not self.is_personal:
@@ -339,6 +371,11 @@ class Decision:
         ready = replace(self, checked=checked)
         vars(ready).update({part: getattr(self, part) for part in parts})  # as if it had read them
         return ready
+
+
+def _given(arm: Tensor, people: People) -> Tensor:
+    """The probabilities (n_rows, n_arms) that give each row its `arm` for certain."""
+    return torch.nn.functional.one_hot(arm, people.allowed.shape[-1]).to(people.design)
 
 
 def predictions(snapshot: Snapshot, metrics: Iterable[str] | None = None) -> Predictions:

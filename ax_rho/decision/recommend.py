@@ -14,7 +14,7 @@ from ax_rho.data.tables.encoding import Encoding
 from ax_rho.data.tables.frames import UNIT_ID, select
 from ax_rho.data.tables.ids import keys_of, mix
 from ax_rho.decision.best_within import greedy
-from ax_rho.decision.decision import Decision, decide, predictions
+from ax_rho.decision.decision import Decision, decide, predictions, required
 from ax_rho.decision.person_means import person_means
 from ax_rho.linalg import block_rows
 from ax_rho.models.belief import Belief, LinearBelief, under_arm
@@ -120,8 +120,9 @@ def _choose_for_table(decision: Decision, people: People, frame: pd.DataFrame) -
 
     if (column := snapshot.settings.cluster) is None or column not in frame:
         shuffled = snapshot.goals.constraints and UNIT_ID in frame
-        return decision.choose(people, order(keys_of(frame[UNIT_ID])) if shuffled else None)
+        keys = keys_of(frame[UNIT_ID]) if shuffled else None
+        return required(decision.choose(people, None if keys is None else order(keys)))
     rows, member, keys = in_clusters(people, frame, column)
     values = decision.value_of(people.design)
     totals = values.new_zeros(len(rows), values.shape[1]).index_add_(0, member, values)
-    return decision.choose(rows, order(keys), totals / rows.size[:, None])[member]
+    return required(decision.choose(rows, order(keys), totals / rows.size[:, None]))[member]

@@ -27,9 +27,8 @@ from ax_rho.analysis.wording import arm_in_words, bound_in_words, format_chance
 from ax_rho.data.evidence import evidence_of
 from ax_rho.data.snapshot import Snapshot
 from ax_rho.data.waiting import waiting_note
-from ax_rho.decision.decision import Rollout, decide
+from ax_rho.decision.decision import NoChoice, Rollout, decide
 from ax_rho.inference.pools import Pools, estimate_pools
-from ax_rho.limits.projection import InfeasibleLimits
 
 # An arm that goes to this share of the people is said to go to everyone.
 NEARLY_ALL = 0.99
@@ -71,9 +70,7 @@ def _decision(snapshot: Snapshot) -> tuple[str, list[Line]]:
     if snapshot.goals.several:
         return frontier_in_words(snapshot)
     winner = winner_of(snapshot)
-    try:
-        rollout = rollout_of(snapshot)
-    except InfeasibleLimits:
+    if isinstance(rollout := rollout_of(snapshot), NoChoice):
         return "Roll out nothing yet: no choice is known to keep the limits.", []
     shares, is_early = rollout.shares, is_too_early(snapshot)
     if shares.max() < NEARLY_ALL:

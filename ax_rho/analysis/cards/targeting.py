@@ -30,7 +30,7 @@ from ax_rho.analysis.wording import arm_labels
 from ax_rho.data.holdout import steps_of
 from ax_rho.data.log import once
 from ax_rho.data.snapshot import Snapshot
-from ax_rho.limits.projection import InfeasibleLimits
+from ax_rho.decision.decision import NoChoice
 from ax_rho.models.fitting import model_of
 from ax_rho.models.low_rank.model import LowRankModel
 
@@ -111,9 +111,7 @@ class SegmentsCard(ExperimentAnalysis):
 
     def make_card(self, snapshot: Snapshot) -> AnalysisCardBase:
         title, figure = "Who gets which arm", None
-        try:
-            table = segments_table(snapshot)
-        except InfeasibleLimits:
+        if isinstance(table := segments_table(snapshot), NoChoice):
             return self._card(title, "No choice of arms is known to keep the limits.")
         finding, value = "No one feature sways the choice much.", scored_policy(snapshot)
         if value is None or not value.helps:

@@ -58,9 +58,30 @@ def test_so_do_draws_within_strata(hard, alike):
     assert within_chance(arms.view(copies, 12), probabilities)
 
 
+@pytest.mark.parametrize("name", ["none", "unit costs", "unit costs and capacity"])
+def test_so_do_draws_within_large_strata(name):
+    """Each stratum has the same 60 units, most of which are settled before counts are rounded."""
+    copies, probabilities = 1000, chances(10, 60, alike=False)
+    table, units = probabilities.repeat(copies, 1), torch.arange(60 * copies)
+    arms = draw(table, units, seeded(11), tiled(HARD[name], 5 * copies), units // 60)
+    assert within_chance(arms.view(copies, 60), probabilities)
+
+
+@pytest.mark.parametrize("name", ["budget", "unit costs and capacity"])
+def test_units_whose_arm_is_certain_get_it(name):
+    hard, probabilities = tiled(HARD[name], 100), chances(12, 1200, alike=False).clone()
+    certain = torch.arange(1200) % 3 > 0
+    probabilities[certain] = one_hot(probabilities[certain].argmin(1), 5).double()
+    arms = draw(probabilities, torch.randperm(1200, generator=seeded(0)), seeded(1), hard)
+    excess = one_hot(arms, 5) - probabilities
+    assert not excess[certain].any()
+    for values, slack in zip(hard, rounding_slack(hard), strict=True):
+        assert (excess * values).sum().abs() <= slack
+
+
 @hard_limits
 @alike_or_not
-@pytest.mark.parametrize("n_strata", [0, 40])
+@pytest.mark.parametrize("n_strata", [0, 3, 40, 200])
 def test_counts_and_totals_stay_within_their_bounds(hard, alike, n_strata):
     hard, probabilities = tiled(hard, 100), chances(12, 1200, alike)
     stratum = torch.randint(n_strata, (1200,), generator=seeded(1)) if n_strata else None
