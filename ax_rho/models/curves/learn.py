@@ -28,6 +28,7 @@ MOST_SHARED, FEWEST_COLUMNS, LANDMARKS_A_COLUMN = 48, 4, 2
 # The columns that are dropped may add this share to a fit's error, or take it from its gain. That
 # is judged for this many times the rows, as the curves must serve until they are learned again.
 MOST_LOST, ROWS_AHEAD = 0.02, 2
+NO_LOSS = 1e-4  # of the gain. Without it, each row would cost more the more rows there are.
 # Arms times columns squared, past which curves get fewer columns.
 MOST_ELEMENTS = 4_000_000
 
@@ -63,7 +64,8 @@ class _Components(NamedTuple):
         each = self.share * information
         error = each / (1 + each)
         lost = (each - error).flip(0).cumsum(0)
-        useful = int((lost > MOST_LOST * min(error.sum(), lost[-1])).sum())
+        allowed = max(MOST_LOST * min(error.sum(), lost[-1]), NO_LOSS * lost[-1])
+        useful = int((lost > allowed).sum())
         return max(useful, min(FEWEST_COLUMNS, int((self.share > 1e-6).sum())))
 
 

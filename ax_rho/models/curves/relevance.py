@@ -13,7 +13,7 @@ from ax_rho.models.curves.kernel_sums import kernel_sums
 from ax_rho.models.curves.residuals import Residuals
 from ax_rho.models.curves.screen import USUAL_LENGTHSCALE
 
-LANDMARKS, STEPS = 48, 5
+LANDMARKS, FEWEST_STEPS, MOST_STEPS = 48, 4, 15
 # The parameters are each feature's log relevance, then these four, with normal priors: the power
 # to which the local spread is divided out; the log lengthscale; the log weight of the straight
 # lines' predictions, if they are used; the log ratio of the curves' variance to the noise's.
@@ -85,21 +85,26 @@ class _Guess(NamedTuple):
 
 
 def _climbed(guess: _Guess) -> tuple[_Guess, float]:
-    """A few bounded gradient steps are enough, and they keep noise from being fitted."""
+    """A few bounded gradient steps, and more while two of them move the value more than noise can.
+
+    Noise would give about a half for each parameter. A distance that is left unfinished spreads
+    its curves over many more columns, which every later pass over people pays for.
+    """
     evidence, parameters, landmarks = guess
     stride = parameters.new_tensor([FIRST_STRIDE] * (len(parameters) - 4) + list(FIRST_STRIDES))
-    last, best_value = torch.zeros_like(stride), -math.inf
-    for steps_left in reversed(range(STEPS)):
-        with torch.set_grad_enabled(steps_left > 0):
-            at = parameters.clone().requires_grad_()
-            value = evidence(at, landmarks)
-        if value > best_value:
-            guess, best_value = guess._replace(parameters=parameters), float(value.detach())
-        if steps_left:
-            slope = torch.autograd.grad(value, at)[0].nan_to_num(0.0, 0.0, 0.0)
-            stride = torch.where(slope * last < 0, stride / 2, stride * 1.1)
-            parameters, last = parameters + (slope / 4).clamp(-stride, stride), slope
-    return guess, best_value
+    last, seen = torch.zeros_like(stride), [-math.inf]
+    for step in range(MOST_STEPS + 1):
+        with torch.enable_grad():
+            value = evidence(at := parameters.clone().requires_grad_(), landmarks)
+        if value > max(seen):
+            guess = guess._replace(parameters=parameters)
+        seen.append(float(value.detach().nan_to_num(-math.inf)))
+        if step >= FEWEST_STEPS and not max(seen[-3:]) - min(seen[-3:]) > len(parameters) / 2:
+            break
+        slope = torch.autograd.grad(value, at)[0].nan_to_num(0.0, 0.0, 0.0)
+        stride = torch.where(slope * last < 0, stride / 2, stride * 1.1)
+        parameters, last = parameters + (slope / 4).clamp(-stride, stride), slope
+    return guess, max(seen)
 
 
 def learn_metric(rows: Residuals, signs: Tensor) -> tuple[Tensor, float]:
