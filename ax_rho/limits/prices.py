@@ -14,6 +14,8 @@ MAX_STEPS = 48  # Very sharp scores take a dozen to bracket the prices, and as m
 # No price moves further than this at first: the curvature holds only nearby.
 FIRST_REACH = 3.0
 FLATTEST = 1e-9  # curvature
+# Of more units than this, those with no second arm above that share are first taken as settled.
+MANY_UNITS, REMOTE_SHARE = 10_000, 1e-30
 
 
 def newton_prices(
@@ -63,7 +65,7 @@ def newton_prices(
         prices = prices + step(spare_at(last[1]), (scores - last[0]).nan_to_num_(0, 0, 0))
     reach = np.full_like(prices[..., :1], FIRST_REACH)
     move, promised = np.zeros_like(prices), np.zeros_like(reach)
-    for _ in range(MAX_STEPS):
+    for number in range(MAX_STEPS):
         charges = scores.new_tensor(prices).view(-1, len(flat))
         torch.addmm(
             scores.view(len(charges), -1),
@@ -77,6 +79,10 @@ def newton_prices(
         unsettled = np.abs(np.minimum(prices, spare)).max(-1, keepdims=True) > tolerance
         if not unsettled.any():
             return prices, shares
+        at_start = scores, values, weight, spare, prices, shares, tolerance
+        if number == 0 and (closer := _among_undecided(*at_start)) is not None:
+            prices = closer
+            continue
         # `spare` is the slope of the convex function that the prices minimise. Where a move went
         # well past its lowest point, go back along it; where it hardly bent, trust a longer one.
         slope = (spare * move).sum(-1, keepdims=True)
@@ -90,6 +96,30 @@ def newton_prices(
         promised = np.where(too_far, kept * promised, -(spare * ahead).sum(-1, keepdims=True))
         move = np.where(too_far, kept * move, ahead)
     return None
+
+
+def _among_undecided(
+    scores: Tensor,
+    values: Tensor,
+    weight: Tensor,
+    spare: np.ndarray,
+    prices: np.ndarray,
+    shares: Tensor,
+    tolerance: float,
+) -> np.ndarray | None:
+    """The prices that the few units who respond to them give; None unless scores are that sharp.
+
+    `prices` led to `shares` and left `spare`.
+    """
+    if scores.dim() > 2 or len(weight) <= MANY_UNITS:
+        return None
+    near = (shares.clone().gt_(REMOTE_SHARE).sum(0) > 1).nonzero()[:, 0]
+    if not 0 < len(near) < len(weight) / 2:
+        return None
+    scores, values, weight, shares = (each[..., near] for each in (scores, values, weight, shares))
+    room = spare + (values * shares * weight).sum((1, 2)).cpu().numpy()
+    given = scores.contiguous(), values.contiguous(), weight, room, prices, None, tolerance
+    return None if (found := newton_prices(*given)) is None else found[0]
 
 
 def _least_prices(curvature: np.ndarray, spare: np.ndarray, prices: np.ndarray) -> np.ndarray:

@@ -311,10 +311,14 @@ class Limits:
         if first.miss <= 0:
             return first
 
+        latest = first
+
         def surcharged(multiple: float) -> Solution | None:
+            nonlocal latest
             pairs = zip(self.bounds, first.added, strict=True)
             raised = [bound.raised(multiple * added, first.shares) for bound, added in pairs]
-            return attempt(raised, first)
+            latest = (found := attempt(raised, latest)) or latest
+            return found
 
         return _least_that_passes(surcharged)
 
