@@ -25,6 +25,7 @@ from ax_rho.analysis.gain_curve import GainCurve, gain_curve
 from ax_rho.analysis.person_effects import arm_model, person_effects
 from ax_rho.analysis.policy_value import PolicyValue, Rule, policy_value
 from ax_rho.analysis.report.page import render_report
+from ax_rho.analysis.scope import limited
 from ax_rho.analysis.stopping import StoppingSummary, stopping_summary
 from ax_rho.analysis.tradeoff import tradeoff
 from ax_rho.analysis.winner import winner_row
@@ -299,7 +300,7 @@ class BatchClient(Client):
             catalogue.add_arms(self.experiment, table)
 
     def retire_arms(self, *arms: ArmSelector | Sequence[ArmSelector]) -> None:
-        """Stop assigning and recommending arms. Their data stays in the model.
+        """Stop assigning and recommending arms. Their outcomes stay in the results and the model.
 
         Args:
             arms: Each is an arm's name, the value of its only parameter, or "size=2, colour=red";
@@ -920,6 +921,8 @@ class BatchClient(Client):
         cost: str | None = None,
         level: float = 0.95,
         always_valid: bool = False,
+        last_batches: int | None = None,
+        live_only: bool = False,
     ) -> pd.DataFrame:
         """Each arm's mean had every unit enrolled got it, and its difference from a reference arm.
 
@@ -930,11 +933,13 @@ class BatchClient(Client):
             reference: By default the status quo, or else the first arm.
             by: Features, or columns stored with `keep=`; each group of units gets its own rows.
                 A number with many values is cut into four bands.
-            factors: Parameters whose levels get a row each, in place of the arms.
+            factors: Parameters or arms' attributes whose levels get a row each, in place of arms.
             pools: Sets of arms that get a row each, such as `{"any": ["short", "long"]}`.
             cost: The metric to price extra outcomes in; by default one that is known in advance.
             level: The share of intervals that hold.
             always_valid: Widen the intervals so that they hold when read after every batch.
+            last_batches: Read only so many of the latest batches that have outcomes.
+            live_only: Leave out retired arms, other than the reference.
 
         Returns:
             A row for each arm and metric, with its mean, difference, lift and p-values;
@@ -949,7 +954,7 @@ class BatchClient(Client):
             True
         """
         return effects_table(
-            self._snapshot(),
+            limited(self._snapshot(), last_batches, live_only),
             metrics=metrics,
             reference=reference,
             by=by,
@@ -1166,6 +1171,8 @@ class BatchClient(Client):
         analyses: Sequence[Analysis] | None = None,
         *,
         names: Mapping[ArmSelector, str] | None = None,
+        last_batches: int | None = None,
+        live_only: bool = False,
     ) -> None:
         """Write the decision and the evidence for it as one HTML file that opens offline.
 
@@ -1173,13 +1180,20 @@ class BatchClient(Client):
             filepath: Where to write. A file already there is replaced in one step.
             analyses: As for `compute_analyses`.
             names: What the reader calls any of the metrics, features and arms.
+            last_batches: Report as if the run were only so many of its latest batches.
+            live_only: Leave retired arms out of the effects.
 
         Example:
             >>> client.write_report("report.html", names={"visit": "visits", "none": "no mail"})
         """
         name = self.experiment.name if self.experiment.has_name else "Experiment"
-        cards = compute_cards(self.experiment, strategy_of(self), analyses, names)
-        page = render_report(f"{name}: results", cards)
+        cards = compute_cards(
+            self.experiment, strategy_of(self), analyses, names, last_batches, live_only
+        )
+        part = {None: "", 1: " of the last batch"}.get(
+            last_batches, f" of the last {last_batches} batches"
+        )
+        page = render_report(f"{name}: results{part}", cards)
         with replacing(filepath) as file:
             file.buffer.write(page.encode())
 

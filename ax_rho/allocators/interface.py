@@ -33,7 +33,8 @@ class Allocator(Protocol):
     It is a frozen dataclass of settings, marked with `register`, and keeps no state. It need not
     know of limits: its policy is projected onto them. It may have the attributes `earn`, from 0
     to 1, which lowers the default floor, and `default_model`, which `model=` overrides. Where
-    there are several objectives, it is given another weighted sum of them for each batch.
+    there are several objectives, it is given another weighted sum of them for each batch. With
+    `plans_on = "live"`, it is given the arms that are not retired as if there were no others.
     """
 
     def plan(self, batch: "NextBatch", generator: torch.Generator) -> "Plan":

@@ -36,7 +36,7 @@ class _Suggestion(NamedTuple):
 
 
 def reference_arm(snapshot: Snapshot) -> int:
-    return snapshot.arms.status_quo or 0
+    return snapshot.reference
 
 
 def responders_table(snapshot: Snapshot) -> pd.DataFrame:

@@ -60,6 +60,8 @@ class Log:
     cache: Cache
     derived: Derived = field(default_factory=dict)  # ratios and capped metrics
     display_names: Mapping[str, str] = field(default_factory=dict)  # see `shown`
+    live_only: bool = False  # whether results leave out the arms that are no longer in use
+    first_arm: int = 0  # of the part of the run that results are for
 
     @cached_property
     def answers(self) -> Cache:
@@ -69,6 +71,11 @@ class Log:
     @property
     def features(self) -> list[str]:
         return features_in(self.unit_terms)
+
+    @property
+    def reference(self) -> int:
+        """The arm that results compare the others with, unless they are told another."""
+        return self.first_arm if self.arms.status_quo is None else self.arms.status_quo
 
     @property
     def rule_columns(self) -> list[str]:

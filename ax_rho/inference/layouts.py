@@ -1,4 +1,4 @@
-"""What the rows of an effects table are: arms, the levels of a parameter, or pools of arms."""
+"""What the rows of an effects table are: arms, the levels of a factor, or pools of arms."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from ax_rho.data.settings import ArmSelector
 from ax_rho.data.tables.frames import as_text
 from ax_rho.errors import InputError
 from ax_rho.inference.pools import Pools
+
+MOST_NAMED = 20  # in an error: an embedding has hundreds of columns
 
 PoolsOption = Mapping[str, ArmSelector | Sequence[ArmSelector]]
 
@@ -51,38 +53,59 @@ def layouts_for(
         raise InputError("Give factors or pools, not both: each makes a table of its own.")
     if factors:
         return [_levels(log, name, reference) for name in factors]
-    return [by_arm(log, reference) if pools is None else _pools(log, pools, reference)]
+    if pools is not None:
+        return [_pools(log, pools, reference)]
+    return [_live_arms(by_arm(log, reference)) if log.live_only else by_arm(log, reference)]
 
 
 def by_arm(log: Log, reference: ArmSelector | None) -> Layout:
     arms = log.arms
-    position = (arms.status_quo or 0) if reference is None else one_arm(log, reference)
+    position = log.reference if reference is None else one_arm(log, reference)
     column = "reference_arm_name", arms.names[position]
     return Layout(Pools.of_arms(len(arms), position), arms.table, column, arms.live.numpy())
 
 
+def _live_arms(whole: Layout) -> Layout:
+    """The rows of `by_arm` for the arms in use, and for the reference."""
+    reference = whole.pools.reference
+    rows = np.union1d(np.flatnonzero(whole.always_shown), reference)
+    pools = Pools(whole.pools.members[rows], int((rows < reference).sum()))
+    labels = whole.labels.iloc[rows].reset_index(drop=True)
+    return Layout(pools, labels, whole.reference_column, whole.always_shown[rows])
+
+
 def _in_the_run(log: Log) -> Tensor:
-    """(n_arms,) whether the arm was given in a batch that has outcomes."""
+    """(n_arms,) whether the arm was given in a batch that has outcomes, and is to be shown."""
     observed = (b for b in log.batches if any(part.metrics for part in b.parts))
     given = {arm.name for batch in observed for arm in batch.trial.arms}
-    return torch.tensor([name in given for name in log.arms.names])
+    found = torch.tensor([name in given for name in log.arms.names])
+    return found & log.arms.live if log.live_only else found
 
 
 def _reference_arms(log: Log, reference: ArmSelector | None) -> Tensor:
     if reference is not None:
         return log.arms.select(reference)
-    return torch.arange(len(log.arms)) == (log.arms.status_quo or 0)
+    return torch.arange(len(log.arms)) == log.reference
 
 
 def _levels(log: Log, name: str, reference: ArmSelector | None) -> Layout:
-    if name not in (varying := log.arms.varying):
-        raise InputError(f"factors names {name!r}; the parameters that vary are {list(varying)}.")
-    values = pd.Series([as_text(arm.get(name)) for arm in log.arms.parameters])
+    arms, attributes = log.arms, list(log.arms.attributes)
+    if name in arms.varying:
+        values = pd.Series([as_text(arm.get(name)) for arm in arms.parameters])
+    elif name in attributes:
+        values = arms.attributes[name].astype(object).map(as_text, na_action="ignore")
+    else:
+        others = f", and the arms' attributes are {attributes[:MOST_NAMED]}" if attributes else ""
+        raise InputError(
+            f"factors names {name!r}; the parameters that vary are {list(arms.varying)}{others}."
+        )
     codes, labels = pd.factorize(values.where(_in_the_run(log).numpy()))
+    if len(labels) == 0:
+        raise InputError(f"No arm with a value for {name!r} has an outcome yet.")
     members = torch.from_numpy(codes) == torch.arange(len(labels))[:, None]
     holding = (members & _reference_arms(log, reference)).any(1).nonzero()[:, 0].tolist()
     # A reference such as "size=large" leaves the other parameters with the default one.
-    default = max(0, int(codes[log.arms.status_quo or 0]))
+    default = max(0, int(codes[log.reference]))
     position = holding[0] if len(holding) == 1 else default
     table = pd.DataFrame({"parameter": name, "level": labels, "n_arms": members.sum(1).numpy()})
     column = "reference_level", labels[position]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ax_rho.data.prior import Prior
 from ax_rho.linalg import identity_like, pad_to
-from ax_rho.models.crossed import crossed
+from ax_rho.models.crossed import CROSSED_CURVES, crossed
 from ax_rho.models.loadings import Block, Loadings
 from ax_rho.models.posterior import Learning, Posterior, Scales, Update
 from ax_rho.models.statistics import Statistics, in_periods
@@ -95,6 +95,9 @@ class Structure:
 DEFAULT_STRUCTURE = Structure()
 
 
+EVERY_ARM = torch.ones(1, 1)  # the loading of a coefficient that all arms share alike
+
+
 class _Group(NamedTuple):
     """Coefficients with one scale: shared by arms through `loading`, or else each arm's own."""
 
@@ -109,16 +112,16 @@ class _Group(NamedTuple):
     is_widened: bool = True  # by `Structure.widening`
 
 
-def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Group]:
+def _groups(structure: Structure, n_columns: int) -> list[_Group]:
     start = n_columns - sum(curves.width for curves in structure.curves)
     paired = tuple(sorted({column for pair in structure.pairs for column in _owned(pair)}))
     slopes = tuple(column for column in range(1, start) if column not in paired)
     shared = slopes if structure.shared_columns is None else structure.shared_columns
     own = slopes if structure.arm_columns is None else structure.arm_columns
     groups = [
-        _Group((0,), VAGUE_LEVEL_SD, every_arm, is_learned=False, stated="level"),
+        _Group((0,), VAGUE_LEVEL_SD, EVERY_ARM, is_learned=False, stated="level"),
         _Group((), TYPICAL_BATCH_EFFECT, is_widened=False, stated="batch_effects"),
-        _Group(shared, TYPICAL_SHARED_SLOPE, every_arm, stated="shared_slopes"),
+        _Group(shared, TYPICAL_SHARED_SLOPE, EVERY_ARM, stated="shared_slopes"),
         _Group((0,) * structure.arm_effects, TYPICAL_ARM_EFFECT, stated="arm_effects")
         if structure.arm_sizes is None
         else _Group((0,), 1.0, by_arm=structure.arm_sizes[:, None], is_learned=False),
@@ -132,7 +135,7 @@ def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Gr
         if terms.size is not None:
             groups[-1] = groups[-1]._replace(typical=terms.size, is_learned=False)
     if structure.pairs:  # A person's other scores may say how well they do under any arm.
-        groups.append(_Group(paired, TYPICAL_INTERACTION, every_arm, stated="shared_slopes"))
+        groups.append(_Group(paired, TYPICAL_INTERACTION, EVERY_ARM, stated="shared_slopes"))
     for pair in structure.pairs:
         groups.append(_Group((), TYPICAL_SHARED_SLOPE, slopes=pair.slopes))
         # An arm has only its own part of the columns, among which a typical size is shared out.
@@ -145,7 +148,7 @@ def _groups(structure: Structure, n_columns: int, every_arm: Tensor) -> list[_Gr
         curved.append(columns)
         if curves.shared_size is not None:
             common = columns[:MOST_SHARED_CURVES]
-            groups.append(_Group(common, curves.shared_size, every_arm, is_widened=False))
+            groups.append(_Group(common, curves.shared_size, EVERY_ARM, is_widened=False))
         groups.append(_Group(columns, curves.arm_size, is_widened=False))
     for loading, columns in crossed(structure.traits, slopes, curved, n_columns):
         groups.append(_Group(columns, TYPICAL_INTERACTION, loading, family=f"with {columns[0]}"))
@@ -164,7 +167,7 @@ def _loadings(
     for number, group in enumerate(groups):
         if group.slopes is not None:
             dense[number] = group.slopes.to(every_arm)[..., None]
-        elif group.loading is every_arm:
+        elif group.loading is EVERY_ARM:
             common += [(column, number) for column in group.columns]
         elif group.loading is not None:
             by_columns[group.columns].append((number, group.loading.to(every_arm)))
@@ -183,11 +186,12 @@ class _Layout:
 
     BATCH = 1
 
-    def __init__(self, structure: Structure, data: Statistics) -> None:
+    def __init__(
+        self, structure: Structure, data: Statistics, groups: list[_Group] | None = None
+    ) -> None:
         n_arms, n_columns = data.moment.shape[-2:]
         identity = identity_like(data.gram)
-        every_arm = identity.new_ones(n_arms, 1)
-        self.groups = _groups(structure, n_columns, every_arm)
+        self.structure, self.groups = structure, groups or _groups(structure, n_columns)
         self.own, own_group = identity.new_zeros(1, n_columns), [self.BATCH] * n_columns
         for number, group in enumerate(self.groups):
             if group.slopes is None and group.loading is None:
@@ -195,12 +199,26 @@ class _Layout:
                 self.own = self.own + identity[:, list(group.columns)].sum(-1) * multiple
                 for column in group.columns:
                     own_group[column] = number
-        self.shared, factor_group = _loadings(self.groups, every_arm, n_columns)
+        self.shared, factor_group = _loadings(self.groups, identity.new_ones(n_arms, 1), n_columns)
         batch_group = [self.BATCH] * data.batch_outcome.shape[-1]
         self.group = torch.tensor(own_group + factor_group + batch_group, device=identity.device)
-        self.widening = structure.widening
-        is_dear = structure.curves or n_arms * n_columns**3 + self.shared.n_factors**3 > DEAR
-        self.tolerance = SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE
+        self.is_dear = n_arms * n_columns**3 + self.shared.n_factors**3 > DEAR
+
+    def leading(self, data: Statistics) -> "tuple[_Layout, Statistics] | None":
+        """The same groups and data on the first few of each set of curves, if that saves much."""
+        kept = list(range(end := self.own.shape[-1] - sum(c.width for c in self.structure.curves)))
+        for curves in self.structure.curves:
+            kept += range(end, end + min(curves.width, CROSSED_CURVES))
+            end += curves.width
+        if not self.is_dear or 2 * len(kept) > end or self.structure.pairs:
+            return None
+        place = {column: position for position, column in enumerate(kept)}
+        groups = [
+            group._replace(columns=tuple(place[c] for c in group.columns if c in place))
+            for group in self.groups
+        ]
+        data = data.reordered(self.group.new_tensor(kept))
+        return _Layout(self.structure, data, groups), data
 
     def hyperprior(self, variance: Tensor, column_variance: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (..., n_groups) and the precision matrix of the groups' log variances."""
@@ -280,7 +298,7 @@ def fit(
         pairs = (pair.standardised(mean.flatten(), scale.flatten()) for pair in structure.pairs)
         layout = _Layout(replace(structure, pairs=tuple(pairs)), data)
         with torch.inference_mode():  # It trims the overhead of each of many small steps.
-            fitted = _learn(layout, standard, variance, reference, noise_variance)
+            fitted = _learned(layout, standard, variance, noise_variance).posterior(reference)
         del standard
         parts = fitted.mean[..., None], fitted.own, fitted.shared
         coefficients, own, shared = (_in_own_units(part, mean, scale) for part in parts)
@@ -383,33 +401,46 @@ def _noise(found: Learning, data: Statistics, variance: Tensor) -> Tensor:
     return noise.maximum(LEAST_NOISE_SHARE * variance[..., None])
 
 
-def _learn(
-    layout: _Layout,
-    data: Statistics,
-    column_variance: Tensor,
-    reference: Tensor,
-    known_noise: float | None,
-) -> Posterior:
-    """Fisher scoring on the log variances of the groups, alternating with the noise."""
+def _learned(
+    layout: _Layout, data: Statistics, column_variance: Tensor, known_noise: float | None
+) -> Update:
+    """The update under the likeliest scales. A few of the curves find where to look for them."""
     variance = outcome_variance(data)
-    centre, stiffness = layout.hyperprior(variance, column_variance)
-    held = [number for number, group in enumerate(layout.groups) if not group.is_learned]
+    hyperprior = centre, _ = layout.hyperprior(variance, column_variance)
     log_variance = centre.clone()
     between = (data.square.sum(-1) - data.spread[..., 0]) / data.count.sum(-1).clamp_min(1)
     log_variance[..., layout.BATCH] = between.maximum(centre[..., layout.BATCH].exp()).log()
     noise = variance[..., None].expand_as(data.square)
     if known_noise is not None:
         noise = torch.full_like(noise, known_noise)
+    for stage in filter(None, [layout.leading(data), (layout, data)]):
+        found = _scored(*stage, hyperprior, log_variance, noise, known_noise is None)
+        update, log_variance, noise = found
+    if (widening := layout.structure.widening) != 1:
+        widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
+        log_variance = log_variance + widened * math.log(widening)
+        update = Update(layout.prior((log_variance / 2).exp(), noise, data.centre), data)
+    return update
+
+
+def _scored(
+    layout: _Layout,
+    data: Statistics,
+    hyperprior: tuple[Tensor, Tensor],
+    log_variance: Tensor,
+    noise: Tensor,
+    learns_noise: bool,
+) -> tuple[Update, Tensor, Tensor]:
+    """Fisher scoring on the log variances of the groups, alternating with the noise."""
+    variance, (centre, stiffness) = outcome_variance(data), hyperprior
+    held = [number for number, group in enumerate(layout.groups) if not group.is_learned]
+    is_dear = layout.is_dear or layout.structure.curves
     reach = torch.full_like(centre, 2.0)
     step = torch.zeros_like(centre)
     settled = torch.zeros_like(variance, dtype=torch.bool)[..., None]
-
-    def update_at(log_variance: Tensor, noise: Tensor) -> Update:
-        return Update(layout.prior((log_variance / 2).exp(), noise, data.centre), data)
-
     update: Update | None = None
     for iterations_left in reversed(range(MAX_ITERATIONS)):
-        update = update_at(log_variance, noise)
+        update = Update(layout.prior((log_variance / 2).exp(), noise, data.centre), data)
         found = update.learning()
         own_learned, factor_learned = 1 - found.own_variance, 1 - found.factor_variance
         slope = layout.by_group(
@@ -423,16 +454,13 @@ def _learn(
         # The curvature is approximate, so a reversal shortens that group's stride.
         reach = torch.where(proposal * step < 0, (step.abs() / 2).clamp_min(0.02), reach * 1.3)
         step = proposal.clamp(-reach.clamp_max(2), reach.clamp_max(2))
-        new_noise = _noise(found, data, variance) if known_noise is None else noise
+        new_noise = _noise(found, data, variance) if learns_noise else noise
         change = torch.cat([step, 5 * (new_noise / noise).log()], -1).abs().amax(-1, keepdim=True)
-        settled = settled | (change < layout.tolerance)
+        settled = settled | (change < (SETTLED_IF_DEAR if is_dear else SETTLED_LOG_CHANGE))
         if settled.all() or not iterations_left:
             break
         update = None  # With many arms and columns, two would not fit in memory.
         log_variance = torch.where(settled, log_variance, log_variance + step)
         noise = torch.where(settled, noise, new_noise)
-    if layout.widening != 1:
-        widened = log_variance.new_tensor([group.is_widened for group in layout.groups])
-        update = update_at(log_variance + widened * math.log(layout.widening), noise)
     assert update is not None
-    return update.posterior(reference)
+    return update, log_variance, noise

@@ -21,6 +21,7 @@ from ax_rho.analysis.cards.targeting import (
     SegmentsCard,
 )
 from ax_rho.analysis.report.names import with_names
+from ax_rho.analysis.scope import limited
 from ax_rho.ax_bridge.private import snapshot_of, stored_properties
 from ax_rho.data.batches import batches_of, counts
 from ax_rho.data.blocks import holding
@@ -71,13 +72,15 @@ def compute_cards(
     strategy: GenerationStrategy | None,
     analyses: Sequence[Analysis] | None,
     names: Mapping[ArmSelector, str] | None = None,
+    last_batches: int | None = None,
+    live_only: bool = False,
 ) -> list[AnalysisCardBase]:
     """See `BatchClient.compute_analyses`. Ours share one snapshot, and so their work."""
     has_units = any(counts(batch.trial) for batch in batches_of(experiment))
     if not has_units and "strategy" not in stored_properties(experiment):
         chosen = [OverviewAnalysis()] if analyses is None else analyses
         return [analysis.compute_or_error_card(experiment, strategy) for analysis in chosen]
-    snapshot = with_names(snapshot_of(experiment), names or {})
+    snapshot = with_names(limited(snapshot_of(experiment), last_batches, live_only), names or {})
     with holding(snapshot):
         chosen = _default_analyses(snapshot) if analyses is None else analyses
         ready = (a.reading(snapshot) if isinstance(a, ExperimentAnalysis) else a for a in chosen)

@@ -30,7 +30,7 @@ MOST_SHARED, FEWEST_COLUMNS, LANDMARKS_A_COLUMN = 48, 4, 2
 # is judged for this many times the rows, as the curves must serve until they are learned again.
 MOST_LOST, ROWS_AHEAD = 0.02, 2
 NO_LOSS = 1e-4  # of the gain. Without it, each row would cost more the more rows there are.
-# Arms times columns squared, past which curves get fewer columns.
+# Arms times columns squared, past which curves get fewer columns. They get half at the most.
 MOST_ELEMENTS = 4_000_000
 
 
@@ -132,7 +132,8 @@ def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> Curv
     if len(sample) < FEWEST_ROWS or (rows := linear_residuals(sample)) is None:
         return None
     # Rounded, so that a basis outlasts the adding of a few arms.
-    room = int((MOST_ELEMENTS / power_of_two(n_arms)) ** 0.5) - len(rows.centre)
+    widest = int((MOST_ELEMENTS / power_of_two(n_arms)) ** 0.5)
+    room = min(widest - len(rows.centre), widest // 2)
     if room < 2 * FEWEST_COLUMNS or rows.variance < EXACT_FIT:
         return None
     scale_up = (n_rows or len(sample)) / len(sample)
