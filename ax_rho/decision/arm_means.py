@@ -76,7 +76,8 @@ def linear_means(snapshot: Snapshot, target: Target, before: int | None = None) 
 
 def _is_taken_at_its_word(snapshot: Snapshot) -> bool:
     """A stated prior is the user's word, and a model of nothing but arms is the design's own."""
-    settings, is_ours = snapshot.settings, model_of(snapshot) in BUILT_IN.values()
+    settings = snapshot.settings
+    is_ours = type(model_of(snapshot)) in map(type, BUILT_IN.values())
     only_arms = snapshot.encoding.width == 1 and settings.formula is None
     plain = is_ours and only_arms and settings.history is None and snapshot.cluster is None
     return plain or settings.prior is not None
