@@ -54,7 +54,8 @@ def batches(bench):
         "top_two": (cells(), lambda _: top_two_strategy(), 8),
         "real": (cells(), lambda _: real_strategy(batches=4), 8),
         "sobol": (cells(), lambda problem: ax_rivals(problem)["sobol"], 8),
-        "botorch": (cells(), quick_botorch, 2),
+        "botorch": (cells(), quick_botorch, 5),
+        "ax_default": (cells(), lambda problem: ax_rivals(problem)["botorch"], 2),
     }
     show("Four batches of 16 arms, with a level that drifts", rows(bench, strategies))
 
@@ -76,8 +77,8 @@ def no_noise(bench):
     for shape, trials in (("booth", 20), ("branin", 25), ("hartmann6", 40)):
         problems = [Landscape(shape, batches=trials, arms=1, noise=0, drift=0)]
         strategies = {
-            "rho": (problems, rho(), 16),
-            "botorch": (problems, lambda problem: ax_rivals(problem)["botorch"], 4),
+            "rho": (problems, rho(), 12),
+            "botorch": (problems, lambda problem: ax_rivals(problem)["botorch"], 3),
         }
         show(f"{trials} one-arm trials of {shape}", rows(bench, strategies))
 
