@@ -21,10 +21,13 @@ from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.hierarchical import DEFAULT_STRUCTURE, CurveTerms, Structure, fit
 from ax_rho.models.linear import LinearModel, statistics_of
 from ax_rho.models.moves import Cells
+from ax_rho.models.odds.linearised import RateCurves
+from ax_rho.models.odds.rates import odds_of, slopes_of
 from ax_rho.models.passing_arms import pooled_timeline
 from ax_rho.models.statistics import Statistics, in_periods
 
 codec.registered("Curves")(Curves)
+codec.registered("RateCurves")(RateCurves)
 codec.registered("CurvedBasis")(CurvedBasis)
 
 
@@ -82,10 +85,13 @@ class DefaultModel:
             terms = (CurveTerms(c.width, c.shared_size, c.arm_size) for c in basis.curves)
             structure = replace(structure, curves=tuple(terms))
         statistics = statistics_of(observations, basis, amounts)
+        if (slopes := slopes_of(observations, basis)) is not None:
+            statistics = slopes.taken_from(statistics)
         sample_ahead(observations)
         fitted = fit_in_time(
             statistics, structure=structure, past_batches=observations.n_past_batches
         )
+        fitted = fitted if slopes is None else slopes.added_to(fitted)
         totals = statistics.gram[:, 0].sum(0) if basis else None
         seen = None if totals is None else totals / totals[0]
         return replace(
@@ -106,7 +112,10 @@ def basis_of(observations: Observations) -> CurvedBasis | None:
         sample = sample_of(observations, at.n_batches)
         if (amounts := amounts_of(observations, at)) is not None:
             sample = replace(sample, outcome=amounts(sample.outcome))
-        return learn_curves(sample, observations.n_arms, at.summary.n_rows)
+        if (odds := odds_of(observations, at)) is None:
+            return learn_curves(sample, observations.n_arms, at.summary.n_rows)
+        others = learn_curves(odds.leaves(sample), observations.n_arms, at.summary.n_rows)
+        return CurvedBasis((odds.curves(), *(others.curves if others else ())))
 
     key = *sample_key(observations, at.n_batches), observations.n_arms
     return observations.cache.get(("curves", at.n_batches), key, learn)

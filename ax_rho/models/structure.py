@@ -1,6 +1,7 @@
 """The model's terms for an experiment: a kernel over its arms, or the user's formula."""
 
 from collections.abc import Collection, Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,13 @@ def _descriptor(arms: Arms, name: str, *, raw: bool = False) -> Tensor:
     if not raw and getattr(parameter, "log_scale", False):
         values = np.log(values.where(values > 0))
     return torch.tensor(values.fillna(values.mean()).fillna(0).to_numpy())
+
+
+def ordered_descriptors(arms: Arms, most: int) -> Tensor:
+    """The first ordered parameters, and then attributes, (n_arms, at most `most`)."""
+    found = (_descriptor(arms, name)[:, None] for name in (*arms.varying, *arms.attributes))
+    ordered = islice(filter(torch.is_floating_point, found), most)
+    return torch.cat([torch.zeros(len(arms), 0, dtype=torch.float64), *ordered], 1)
 
 
 def points_of(arms: Arms) -> ArmPoints:
