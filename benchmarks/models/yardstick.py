@@ -139,9 +139,11 @@ def read(data, name):
 def runs(data, tables, methods, replications, seed):
     for name in tables:
         table = read(data, name)
-        held_out = min(1000, len(table) // 3)
+        size = {"held_out": min(1000, len(table) // 3)}
+        if data in KEEL:  # Rows that came twice would mislead the forest's choice of a leaf size.
+            size["batch_size"] = min(500, (len(table) - size["held_out"]) // 8)
         for label, (own, other) in RATES.items():
-            problem = LabelledTable(table, label="label", rates=(own, other), held_out=held_out)
+            problem = LabelledTable(table, label="label", rates=(own, other), **size)
             for method, index in ((m, i) for m in methods for i in range(replications)):
                 strategy = RIVALS.get(method) or OURS[method](batches=8, **problem.options)
                 start = time.process_time()
