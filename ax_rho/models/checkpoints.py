@@ -138,6 +138,15 @@ def checkpoints(observations: Observations) -> Checkpoints:
     return cache.fold("checkpoints", observations.versions, add, Checkpoints())
 
 
+def shape_checkpoint(observations: Observations) -> Checkpoint | None:
+    """That from which to learn how the features act; None if there are none, or the user said."""
+    encoding, has_formula = observations.encoding, observations.structure.arm_columns is not None
+    if encoding.width == 1 or encoding.raw or has_formula:
+        return None
+    at = checkpoints(observations).curves
+    return at if at.summary.n_rows else None
+
+
 def bounds(observations: Observations) -> Bounds | None:
     """The range of a rate, or of an amount of one sign, if every outcome so far lies in it."""
     seen = checkpoints(observations).latest.summary
@@ -224,3 +233,9 @@ def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amou
 
     key = sample_key(observations, at.n_batches)
     return observations.cache.get(("amounts", at.n_batches), key, learn)
+
+
+def steadied_sample(observations: Observations, at: Checkpoint) -> Sample:
+    """A sample of the rows up to a checkpoint, with heavy tails steadied as they were then."""
+    sample, amounts = sample_of(observations, at.n_batches), amounts_of(observations, at)
+    return sample if amounts is None else replace(sample, outcome=amounts(sample.outcome))

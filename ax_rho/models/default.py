@@ -11,10 +11,10 @@ from ax_rho.models.change import timeline
 from ax_rho.models.checkpoints import (
     amounts_of,
     bounds,
-    checkpoints,
     sample_ahead,
     sample_key,
-    sample_of,
+    shape_checkpoint,
+    steadied_sample,
 )
 from ax_rho.models.curves.basis import CurvedBasis, Curves
 from ax_rho.models.curves.learn import learn_curves
@@ -67,7 +67,7 @@ def fit_in_time(
 
 @dataclass(frozen=True)
 class DefaultModel:
-    """The linear model, with curves, steadied amounts, a range, and effects that may change.
+    """The linear model, with log odds, curves, steadied amounts, a range, and effects that move.
 
     Each is learned, and costs next to nothing where the data do not show it. A stated prior
     gives the linear model, and a formula keeps its own terms. docs/models.md says more.
@@ -100,19 +100,13 @@ class DefaultModel:
 
 
 def basis_of(observations: Observations) -> CurvedBasis | None:
-    """The curves that the rows up to the last checkpoint show, if any."""
-    encoding, has_formula = observations.encoding, observations.structure.arm_columns is not None
-    if encoding.width == 1 or encoding.raw or has_formula:
-        return None
-    at = checkpoints(observations).curves
-    if at.summary.n_rows == 0:
+    """Columns for the log odds and the curves that the rows up to the last checkpoint show."""
+    if (at := shape_checkpoint(observations)) is None:
         return None
 
     def learn() -> CurvedBasis | None:
-        sample = sample_of(observations, at.n_batches)
-        if (amounts := amounts_of(observations, at)) is not None:
-            sample = replace(sample, outcome=amounts(sample.outcome))
-        if (odds := odds_of(observations, at)) is None:
+        sample = steadied_sample(observations, at)
+        if (odds := odds_of(observations)) is None:
             return learn_curves(sample, observations.n_arms, at.summary.n_rows)
         others = learn_curves(odds.leaves(sample), observations.n_arms, at.summary.n_rows)
         return CurvedBasis((odds.curves(), *(others.curves if others else ())))

@@ -21,6 +21,7 @@ from ax_rho.models.low_rank.draws import statistics_of
 from ax_rho.models.low_rank.enhancement import is_small
 from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.sampler import fit_low_rank
+from ax_rho.models.odds.rates import follows_parameters
 
 CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
 # A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
@@ -40,9 +41,15 @@ class LowRankModel:
     noise_variance: float | None = None  # of the objective
 
     def restricts(self, observations: Observations) -> bool:
-        """Whether low rank is assumed. A pair feature's coefficients have full rank."""
+        """Whether low rank is assumed.
+
+        A pair feature's coefficients have full rank, and a dose needs no factors to describe it.
+        """
         small = is_small(observations.n_arms, observations.encoding.width, self.rank)
-        return not (small or observations.structure.pairs)
+        if small or observations.structure.pairs:
+            return False
+        is_told = self.rank is not None or self.noise_variance is not None
+        return is_told or not follows_parameters(observations)
 
     def fit(self, observations: Observations, generator: torch.Generator) -> LinearBelief:
         noise = None if observations.weight is None else self.noise_variance

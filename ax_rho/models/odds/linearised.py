@@ -21,7 +21,7 @@ N_DRAWS = 32  # of the logistic coefficients, which carry their doubt
 
 @dataclass(frozen=True)
 class RateCurves:
-    """The principal components of the arms' logistic rates, centred like `Curves`."""
+    """The principal components of the arms' means by the logistic fit, centred like `Curves`."""
 
     slopes: Tensor  # (n_inputs, n_indices): for the leading columns of the design
     loading: Tensor  # (2 * n_indices, n_rates)
@@ -38,9 +38,10 @@ class RateCurves:
         slopes[0] -= fit.centre @ slopes
         loading, level = (part[..., fit.own] for part in fit.by_arm(descriptors, fit.mean))
         rates = rates_at(design[:, : len(slopes)] @ slopes, loading, level)
-        _, sizes, directions = torch.linalg.svd(rates - rates.mean(0), full_matrices=False)
+        amounts = fit.amounts(descriptors)[fit.own]
+        _, sizes, directions = torch.linalg.svd((rates - rates.mean(0)) * amounts, False)
         width = min(MOST_COLUMNS, int((sizes**2 > LEAST_VARIANCE * sizes[0] ** 2).sum()))
-        mixing = directions[:width].T * len(rates) ** 0.5 / sizes.norm()
+        mixing = (amounts * directions[:width]).T * len(rates) ** 0.5 / sizes.norm()
         return cls(slopes, loading, level, mixing.contiguous(), rates.mean(0) @ mixing)
 
     @property
@@ -57,7 +58,7 @@ class RateCurves:
 
 @dataclass(frozen=True)
 class Slopes:
-    """How each arm's rate varies among people, by the logistic fit, in the columns of a basis.
+    """How each arm's mean varies among people, by the logistic fit, in the columns of a basis.
 
     It is the mean of the linear model's prior. It averages to nothing for each arm, so the arms'
     levels, with their doubt and their moves, are left to that model.
@@ -81,7 +82,7 @@ class Slopes:
         generator = torch.Generator().manual_seed(0)
         draws = torch.randn(N_DRAWS, len(fit.mean), generator=generator, dtype=torch.float64)
         mean, *drawn = (
-            onto @ fit.rates(design, descriptors, coefficients)
+            onto @ fit.means(design, descriptors, coefficients)
             for coefficients in (fit.mean, *(fit.mean + draws @ fit.root.T))
         )
         doubt = (torch.stack(drawn, -1) - mean[..., None]) * (share / N_DRAWS) ** 0.5

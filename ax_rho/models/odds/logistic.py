@@ -5,6 +5,8 @@
 d_j is an ordered descriptor of the arm, such as its dose, and the level is a parabola in each,
 plus the arm's own effect. The square lets a person's best dose move without their best rate
 moving too. Without it, a design that gives people their best doses would mislead the fit.
+
+The odds are those of an outcome other than zero. The mean is their rate times the arm's amount.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 
 from ax_rho.linalg import inverse_root
+from ax_rho.models.curves.residuals import MOST_ARMS, group_means
 from ax_rho.models.sample import Sample
 from ax_rho.models.statistics import MOST_PERIODS
 
@@ -22,8 +25,11 @@ from ax_rho.models.statistics import MOST_PERIODS
 VAGUE_SD, TYPICAL_SD = 3.0, 0.5
 # Slopes follow Student's law with this freedom, since a few features often do most of the work.
 SLOPE_FREEDOM = 2.0
-MOST_OWN_LEVELS = 64  # Arms with fewer rows than these have only the parabolas.
 MOST_STEPS, SETTLED_GAIN = 20, 0.1  # The gain of a step is in log likelihood.
+
+
+def rates_at(index: Tensor, loading: Tensor, level: Tensor) -> Tensor:
+    return (torch.cat([index, index * index], -1) @ loading + level).sigmoid()
 
 
 @dataclass(frozen=True)
@@ -34,19 +40,26 @@ class Logistic:
     unit: Tensor  # (n_inputs,)
     origin: Tensor  # (n_descriptors,)
     spread: Tensor  # (n_descriptors,)
-    own: Tensor  # the arms that have a level of their own
+    own: Tensor  # the arms that have a level of their own: those with the most rows
+    amount: Tensor  # the coefficients of a parabola in each descriptor
     mean: Tensor  # (n_coefficients,)
     root: Tensor  # of the coefficients' covariance
-    gain: float = 0.0  # over straight lines in the same terms, as a chi-square
 
     def features(self, design: Tensor) -> Tensor:
         return (design[:, : len(self.centre)] - self.centre) / self.unit
 
-    def arm_columns(self, descriptors: Tensor) -> Tensor:
-        """(n_arms, any): the standardised descriptors, their squares, 1, and the own levels."""
+    def parabolas(self, descriptors: Tensor) -> Tensor:
+        """For each arm: the standardised descriptors, their squares, and 1."""
         placed = (descriptors - self.origin) / self.spread
-        own = torch.arange(len(placed))[:, None] == self.own
-        return torch.cat([placed, placed.square(), placed.new_ones(len(placed), 1), own], 1)
+        return torch.cat([placed, placed.square(), placed.new_ones(len(placed), 1)], 1)
+
+    def arm_columns(self, descriptors: Tensor) -> Tensor:
+        own = torch.arange(len(descriptors))[:, None] == self.own
+        return torch.cat([self.parabolas(descriptors), own], 1)
+
+    def amounts(self, descriptors: Tensor) -> Tensor:
+        """Each arm's mean outcome where that is not zero."""
+        return self.parabolas(descriptors) @ self.amount
 
     def parts(self, coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """a beside the b_j, (n_inputs, 1 + n_descriptors); the k_j; and the rest."""
@@ -63,89 +76,142 @@ class Logistic:
         squares = torch.cat([bends.new_zeros(1), bends])[:, None].expand_as(loading)
         return torch.cat([loading, squares]), arms @ rest[: arms.shape[1]]
 
-    def rates(self, design: Tensor, descriptors: Tensor, coefficients: Tensor) -> Tensor:
+    def means(self, design: Tensor, descriptors: Tensor, coefficients: Tensor) -> Tensor:
         """(n_people, n_arms)."""
         index = self.features(design) @ self.parts(coefficients)[0]
-        return rates_at(index, *self.by_arm(descriptors, coefficients))
+        return rates_at(index, *self.by_arm(descriptors, coefficients)) * self.amounts(descriptors)
 
-
-def rates_at(index: Tensor, loading: Tensor, level: Tensor) -> Tensor:
-    return (torch.cat([index, index * index], -1) @ loading + level).sigmoid()
+    def crossing(self) -> float:
+        """Wald's statistic for the b_j, in standard deviations beyond what chance would give."""
+        chosen = slice(len(self.centre), (1 + len(self.origin)) * len(self.centre))
+        mean, root = self.mean[chosen], self.root[chosen]
+        statistic = float((mean @ inverse_root(root @ root.T)).square().sum())
+        return (statistic - len(mean)) / max(2 * len(mean), 1) ** 0.5
 
 
 def _blank(sample: Sample, descriptors: Tensor) -> Logistic:
-    """The units of the features and descriptors, from the sample's rows alone."""
+    """The units of the features and descriptors, and the amounts, from the sample's rows alone."""
     # Later columns may belong to categories that these rows lack, and that other designs omit.
     design = sample.design[:, : int(sample.design.any(0).nonzero().max()) + 1]
     placed, sizes = descriptors[sample.arm], torch.bincount(sample.arm)
-    origin, empty = placed.mean(0), design.new_zeros(0)
+    origin, none = placed.mean(0), design.new_zeros(0)
     spread = (placed - origin).square().mean(0).sqrt()
-    own = sizes.argsort(descending=True, stable=True)[: min(MOST_OWN_LEVELS, (sizes > 0).sum())]
-    return Logistic(design.mean(0), design.std(0).clamp_min(1), origin, spread, own, empty, empty)
+    own = sizes.argsort(descending=True, stable=True)[: min(MOST_ARMS, (sizes > 0).sum())]
+    fit = Logistic(design.mean(0), design.std(0).clamp_min(1), origin, spread, own, *[none] * 3)
+    bought = sample.outcome != 0
+    columns, weight = fit.parabolas(placed[bought]), sample.weight[bought]
+    gram, moment = columns.T * weight @ columns, columns.T * weight @ sample.outcome[bought]
+    return replace(fit, amount=torch.linalg.pinv(gram, rtol=1e-10, hermitian=True) @ moment)
 
 
-def _learned(variance: Tensor, fit: Logistic, group: Tensor, typical: Tensor) -> Tensor:
-    """The next prior variances: MacKay's update for each group, then Student's for each slope."""
-    used, squares = 1 - fit.root.square().sum(1) / variance, fit.mean.square()
-    scale = ((typical + torch.bincount(group, squares)) / (1 + torch.bincount(group, used)))[group]
-    own = (SLOPE_FREEDOM * scale + squares) / (SLOPE_FREEDOM + used)
-    learned = torch.where(group <= 1 + len(fit.origin), own, scale)
-    return torch.where(group == 0, variance, learned)
+class _Likelihood:
+    """The sample's rows, in the terms of the model."""
+
+    def __init__(self, sample: Sample, descriptors: Tensor, fit: Logistic) -> None:
+        self.sample, self.fit, self.x = sample, fit, fit.features(sample.design)
+        self.event = (sample.outcome != 0).to(self.x)
+        self.amount = fit.amounts(descriptors)[sample.arm]
+        period = sample.batch * MOST_PERIODS // (sample.batch.max() + 1)
+        periods = one_hot(period.unique(return_inverse=True)[1]).to(self.x)
+        arms = fit.arm_columns(descriptors)[sample.arm]
+        self.levels = torch.cat([arms, periods - periods.mean(0)], 1)
+        self.n_periods = periods.shape[1]
+
+    def linearised(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's log odds, and their derivatives in the coefficients."""
+        (slopes, bends, rest), x = self.fit.parts(coefficients), self.x
+        (shared, index), placed = (x @ slopes).tensor_split([1], 1), self.levels[:, : len(bends)]
+        odds = shared[:, 0] + (index * (placed + bends * index)).sum(1) + self.levels @ rest
+        crossed = ((placed + 2 * bends * index)[:, :, None] * x[:, None]).flatten(1)
+        return odds, torch.cat([x, crossed, index.square(), self.levels], 1)
+
+    def loss(self, odds: Tensor, coefficients: Tensor, variance: Tensor) -> Tensor:
+        misfit = self.sample.weight @ (softplus(odds) - self.event * odds)
+        return misfit + (coefficients.square() / variance).sum() / 2
+
+    def newton(
+        self, columns: Tensor, rate: Tensor, start: Tensor, variance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The step from `start`, and a root of the covariance there."""
+        weight = self.sample.weight
+        weighted = columns * (weight * rate * (1 - rate)).sqrt()[:, None]
+        root = inverse_root(weighted.T @ weighted + variance.reciprocal().diag())
+        return root @ (root.T @ (weight * (self.event - rate) @ columns - start / variance)), root
+
+    def chi_square(self, values: Tensor) -> float:
+        """The sum of squares about each arm's mean, over the outcome's variance."""
+        weight, arm, outcome = self.sample.weight, self.sample.arm, self.sample.outcome
+        apart = values - group_means(values, weight, arm)[arm]
+        return float(weight @ apart.square() / outcome.cov(correction=0, aweights=weight))
 
 
-def fit_logistic(sample: Sample, descriptors: Tensor) -> Logistic:
+class _Scales:
+    """The prior's groups. Group 0 keeps its scale; then come a, each b_j, arms and batches."""
+
+    def __init__(self, rows: _Likelihood) -> None:
+        count, width = len(rows.fit.origin), rows.x.shape[1]
+        sizes = [width] * (1 + count) + [3 * count + 1, len(rows.fit.own), rows.n_periods]
+        group = torch.tensor([*range(1, count + 2), 0, count + 2, count + 3])
+        self.group = group.repeat_interleave(torch.tensor(sizes))
+        self.is_slope = (self.group > 0) & (self.group <= 1 + count)
+        self.typical = rows.x.new_full((count + 4,), TYPICAL_SD**2)
+        self.typical[1 : count + 2] /= rows.x.var(0).sum().clamp_min(1)
+        self.constant = (1 + count) * width + 3 * count
+        self.first = self.typical[self.group]
+        self.first[self.constant - 2 * count : self.constant + 1] = VAGUE_SD**2
+
+    def learned(self, variance: Tensor, fit: Logistic) -> Tensor:
+        """The next variances: MacKay's update for each group, then Student's for each slope."""
+        used, squares = 1 - fit.root.square().sum(1) / variance, fit.mean.square()
+        total, count = (torch.bincount(self.group, part) for part in (squares, used))
+        scale = ((self.typical + total) / (1 + count))[self.group]
+        own = (SLOPE_FREEDOM * scale + squares) / (SLOPE_FREEDOM + used)
+        return torch.where(self.group == 0, variance, torch.where(self.is_slope, own, scale))
+
+
+def fit_logistic(
+    sample: Sample, descriptors: Tensor, least_bend: float = 0.0
+) -> tuple[Logistic, float]:
     """Gauss-Newton steps on the log posterior, alternating with the scales.
 
     Args:
-        sample: Rows whose outcomes are 0 or 1, with some of each.
+        sample: Rows, some of whose outcomes are zero and some not.
         descriptors: (n_arms, n_descriptors), each of which varies among the sample's arms.
+        least_bend: The work ends after one step, with no gain, if the link would move that
+            step's straight lines by less than this chi-square.
+
+    Returns:
+        The fit; and its gain over straight lines in the same terms, as a chi-square.
     """
-    fit, outcome, weight = _blank(sample, descriptors), sample.outcome, sample.weight
-    x, arms, count = fit.features(sample.design), fit.arm_columns(descriptors), len(fit.origin)
-    period = sample.batch * MOST_PERIODS // (sample.batch.max() + 1)
-    periods = one_hot(period.unique(return_inverse=True)[1]).to(x)
-    levels = torch.cat([arms[sample.arm], periods - periods.mean(0)], 1)
-    placed = levels[:, :count]
+    fit = _blank(sample, descriptors)
+    rows = _Likelihood(sample, descriptors, fit)
+    scales, overall = _Scales(rows), sample.weight @ rows.event / sample.weight.sum()
+    variance, mean = scales.first, torch.zeros_like(scales.first)
+    mean[scales.constant] = overall.logit()
+    odds, columns = rows.linearised(mean)
 
-    def linearised(coefficients: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's log odds, and their derivatives in the coefficients."""
-        slopes, bends, rest = fit.parts(coefficients)
-        shared, index = (x @ slopes).tensor_split([1], 1)
-        odds = shared[:, 0] + (index * (placed + bends * index)).sum(1) + levels @ rest
-        crossed = ((placed + 2 * bends * index)[:, :, None] * x[:, None]).flatten(1)
-        return odds, torch.cat([x, crossed, index.square(), levels], 1)
+    def straight(change: Tensor) -> Tensor:
+        """One step from a constant rate is the linear regression under the same prior."""
+        return (overall + overall * (1 - overall) * change).clamp(0, 1)
 
-    def loss(odds: Tensor, coefficients: Tensor) -> Tensor:
-        return weight @ (softplus(odds) - outcome * odds) + (coefficients**2 / variance).sum() / 2
-
-    def newton(columns: Tensor, rate: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
-        weighted = columns * (weight * rate * (1 - rate)).sqrt()[:, None]
-        root = inverse_root(weighted.T @ weighted + variance.reciprocal().diag())
-        return root @ (root.T @ (weight * (outcome - rate) @ columns - start / variance)), root
-
-    # Group 0 keeps its scale. Then come a, each b_j, the arms' own levels and the batches'.
-    sizes = [x.shape[1]] * (1 + count) + [3 * count + 1, len(fit.own), periods.shape[1]]
-    group = torch.tensor([*range(1, count + 2), 0, count + 2, count + 3])
-    group = group.repeat_interleave(torch.tensor(sizes))
-    typical = x.new_full((count + 4,), TYPICAL_SD**2)
-    typical[1 : count + 2] /= x.var(0).sum().clamp_min(1)
-    variance, first = typical[group], (1 + count) * x.shape[1] + count
-    variance[first : first + 2 * count + 1] = VAGUE_SD**2
-    overall, mean = weight @ outcome / weight.sum(), torch.zeros_like(variance)
-    mean[first + 2 * count] = overall.logit()
-    odds, columns = linearised(mean)
-    for _ in range(MOST_STEPS):
-        (step, root), before = newton(columns, odds.sigmoid(), mean), loss(odds, mean)
+    for number in range(MOST_STEPS):
+        step, root = rows.newton(columns, odds.sigmoid(), mean, variance)
+        if number == 0:
+            change = columns @ step
+            bend = (odds + change).sigmoid() - straight(change)
+            if rows.chi_square(rows.amount * bend) < least_bend:
+                return replace(fit, mean=mean + step, root=root), 0.0
+        before = rows.loss(odds, mean, variance)
         for stride in 0.5 ** torch.arange(MOST_STEPS):
-            odds, columns = linearised(moved := mean + stride * step)
-            if (after := loss(odds, moved)) <= before:
+            odds, columns = rows.linearised(moved := mean + stride * step)
+            if (after := rows.loss(odds, moved, variance)) <= before:
                 break
         fit = replace(fit, mean=(mean := moved), root=root)
         if before - after < SETTLED_GAIN:
             break
-        variance = _learned(variance, fit, group, typical)
-    # One step from a constant rate is the linear regression under the same prior.
-    noise = overall * (1 - overall)
-    straight = overall + noise * columns @ newton(columns, overall, 0 * mean)[0]
-    errors = ((outcome - rates).square() for rates in (straight.clamp(0, 1), odds.sigmoid()))
-    return replace(fit, gain=float(weight @ torch.sub(*errors) / noise))
+        variance = scales.learned(variance, fit)
+    lines = straight(columns @ rows.newton(columns, overall, 0 * mean, variance)[0])
+    without, left = (
+        rows.chi_square(sample.outcome - rows.amount * rate) for rate in (lines, odds.sigmoid())
+    )
+    return fit, without - left
