@@ -1,10 +1,10 @@
 """A logistic regression on people and arms, by Laplace's method, with learned scales.
 
-    log odds = level(arm) + batch effect + a'x + sum_j (d_j u_j + k_j u_j^2),  with u_j = b_j'x
+    log odds = level(arm) + batch effect + (a + c_arm)'x + sum_j (d_j u_j + k_j u_j^2)
 
-d_j is an ordered descriptor of the arm, such as its dose, and the level is a parabola in each,
-plus the arm's own effect. The square lets a person's best dose move without their best rate
-moving too. Without it, a design that gives people their best doses would mislead the fit.
+d_j is an ordered descriptor of the arm, such as its dose, and u_j = b_j'x. The level is a parabola
+in each d_j, plus the arm's own effect. The square lets a person's best dose move without their best
+rate moving too. Without it, a design that gives people their best doses would mislead the fit.
 
 The odds are those of an outcome other than zero. The mean is their rate times the arm's amount.
 """
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, softplus
+from torch.nn.functional import one_hot, pad, softplus
 
 from ax_rho.linalg import inverse_root
 from ax_rho.models.curves.residuals import MOST_ARMS, group_means
@@ -21,8 +21,9 @@ from ax_rho.models.sample import Sample
 from ax_rho.models.statistics import MOST_PERIODS
 
 # Typical standard deviations on the log odds: of the level and the parabolas, which is taken as
-# given; and of each other group's whole effect, which counts as one coefficient's worth of data.
-VAGUE_SD, TYPICAL_SD = 3.0, 0.5
+# given; of an arm's own slopes together; and of each other group's whole effect. The last two count
+# as one coefficient's worth of data.
+VAGUE_SD, TYPICAL_OWN_SD, TYPICAL_SD = 3.0, 0.15, 0.5
 # Slopes follow Student's law with this freedom, since a few features often do most of the work.
 SLOPE_FREEDOM = 2.0
 MOST_STEPS, SETTLED_GAIN = 20, 0.1  # The gain of a step is in log likelihood.
@@ -34,13 +35,14 @@ def rates_at(index: Tensor, loading: Tensor, level: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Logistic:
-    """The fit. Coefficients are in the order a, each b_j, the k_j, the arms', the batches'."""
+    """The fit. Coefficients are in the order a, each b_j, each c, the k_j, the arms', the batches'."""
 
     centre: Tensor  # (n_inputs,): for the leading columns of the design
     unit: Tensor  # (n_inputs,)
     origin: Tensor  # (n_descriptors,)
     spread: Tensor  # (n_descriptors,)
     own: Tensor  # the arms that have a level of their own: those with the most rows
+    n_sloped: int  # how many of those have slopes of their own too
     amount: Tensor  # the coefficients of a parabola in each descriptor
     mean: Tensor  # (n_coefficients,)
     root: Tensor  # of the coefficients' covariance
@@ -62,18 +64,22 @@ class Logistic:
         return self.parabolas(descriptors) @ self.amount
 
     def parts(self, coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """a beside the b_j, (n_inputs, 1 + n_descriptors); the k_j; and the rest."""
+        """a beside each b_j and c, (n_inputs, n_indices); the k_j; and the rest."""
         count, width = len(self.origin), len(self.centre)
-        slopes, bends, rest = coefficients.tensor_split(
-            [(1 + count) * width, (1 + count) * width + count]
-        )
+        n_slopes = (1 + count + self.n_sloped) * width
+        slopes, bends, rest = coefficients.tensor_split([n_slopes, n_slopes + count])
         return slopes.view(-1, width).T, bends, rest
+
+    def loadings(self, arms: Tensor) -> Tensor:
+        """What multiplies each index, from rows that start with `arm_columns`."""
+        placed, _, flags = arms.tensor_split([len(self.origin), 2 * len(self.origin)], 1)
+        return torch.cat([flags[:, :1], placed, flags[:, 1 : 1 + self.n_sloped]], 1)
 
     def by_arm(self, descriptors: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """Each arm's log odds are `[index, index^2] @ loading + level`, in the average batch."""
         (_, bends, rest), arms = self.parts(coefficients), self.arm_columns(descriptors)
-        loading = torch.cat([arms.new_ones(1, len(arms)), arms.T[: len(bends)]])
-        squares = torch.cat([bends.new_zeros(1), bends])[:, None].expand_as(loading)
+        loading = self.loadings(arms).T
+        squares = pad(bends, (1, self.n_sloped))[:, None].expand_as(loading)
         return torch.cat([loading, squares]), arms @ rest[: arms.shape[1]]
 
     def means(self, design: Tensor, descriptors: Tensor, coefficients: Tensor) -> Tensor:
@@ -89,7 +95,7 @@ class Logistic:
         return (statistic - len(mean)) / max(2 * len(mean), 1) ** 0.5
 
 
-def _blank(sample: Sample, descriptors: Tensor) -> Logistic:
+def _blank(sample: Sample, descriptors: Tensor, most_slopes: int) -> Logistic:
     """The units of the features and descriptors, and the amounts, from the sample's rows alone."""
     # Later columns may belong to categories that these rows lack, and that other designs omit.
     design = sample.design[:, : int(sample.design.any(0).nonzero().max()) + 1]
@@ -97,7 +103,9 @@ def _blank(sample: Sample, descriptors: Tensor) -> Logistic:
     origin, none = placed.mean(0), design.new_zeros(0)
     spread = (placed - origin).square().mean(0).sqrt()
     own = sizes.argsort(descending=True, stable=True)[: min(MOST_ARMS, (sizes > 0).sum())]
-    fit = Logistic(design.mean(0), design.std(0).clamp_min(1), origin, spread, own, *[none] * 3)
+    n_sloped = len(own) * ((1 + len(origin) + len(own)) * design.shape[1] <= most_slopes)
+    unit = design.std(0).clamp_min(1)
+    fit = Logistic(design.mean(0), unit, origin, spread, own, n_sloped, none, none, none)
     bought = sample.outcome != 0
     columns, weight = fit.parabolas(placed[bought]), sample.weight[bought]
     gram, moment = columns.T * weight @ columns, columns.T * weight @ sample.outcome[bought]
@@ -115,15 +123,16 @@ class _Likelihood:
         periods = one_hot(period.unique(return_inverse=True)[1]).to(self.x)
         arms = fit.arm_columns(descriptors)[sample.arm]
         self.levels = torch.cat([arms, periods - periods.mean(0)], 1)
-        self.n_periods = periods.shape[1]
+        self.loadings, self.n_periods = fit.loadings(arms), periods.shape[1]
 
     def linearised(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's log odds, and their derivatives in the coefficients."""
-        (slopes, bends, rest), x = self.fit.parts(coefficients), self.x
-        (shared, index), placed = (x @ slopes).tensor_split([1], 1), self.levels[:, : len(bends)]
-        odds = shared[:, 0] + (index * (placed + bends * index)).sum(1) + self.levels @ rest
-        crossed = ((placed + 2 * bends * index)[:, :, None] * x[:, None]).flatten(1)
-        return odds, torch.cat([x, crossed, index.square(), self.levels], 1)
+        slopes, bends, rest = self.fit.parts(coefficients)
+        index = self.x @ slopes
+        bent = index * pad(bends, (1, self.fit.n_sloped))
+        odds = (index * (self.loadings + bent)).sum(1) + self.levels @ rest
+        crossed = ((self.loadings + 2 * bent)[:, :, None] * self.x[:, None]).flatten(1)
+        return odds, torch.cat([crossed, index[:, 1 : 1 + len(bends)].square(), self.levels], 1)
 
     def loss(self, odds: Tensor, coefficients: Tensor, variance: Tensor) -> Tensor:
         misfit = self.sample.weight @ (softplus(odds) - self.event * odds)
@@ -146,17 +155,19 @@ class _Likelihood:
 
 
 class _Scales:
-    """The prior's groups. Group 0 keeps its scale; then come a, each b_j, arms and batches."""
+    """The prior's groups. Group 0 keeps its scale; then a, each b_j, c, arms and batches."""
 
     def __init__(self, rows: _Likelihood) -> None:
         count, width = len(rows.fit.origin), rows.x.shape[1]
-        sizes = [width] * (1 + count) + [3 * count + 1, len(rows.fit.own), rows.n_periods]
-        group = torch.tensor([*range(1, count + 2), 0, count + 2, count + 3])
+        slopes = [width] * (1 + count) + [width * rows.fit.n_sloped]
+        sizes = [*slopes, 3 * count + 1, len(rows.fit.own), rows.n_periods]
+        group = torch.tensor([*range(1, count + 3), 0, count + 3, count + 4])
         self.group = group.repeat_interleave(torch.tensor(sizes))
         self.is_slope = (self.group > 0) & (self.group <= 1 + count)
-        self.typical = rows.x.new_full((count + 4,), TYPICAL_SD**2)
-        self.typical[1 : count + 2] /= rows.x.var(0).sum().clamp_min(1)
-        self.constant = (1 + count) * width + 3 * count
+        self.typical = rows.x.new_full((count + 5,), TYPICAL_SD**2)
+        self.typical[count + 2] = TYPICAL_OWN_SD**2
+        self.typical[1 : count + 3] /= rows.x.var(0).sum().clamp_min(1)
+        self.constant = sum(slopes) + 3 * count
         self.first = self.typical[self.group]
         self.first[self.constant - 2 * count : self.constant + 1] = VAGUE_SD**2
 
@@ -170,20 +181,21 @@ class _Scales:
 
 
 def fit_logistic(
-    sample: Sample, descriptors: Tensor, least_bend: float = 0.0
+    sample: Sample, descriptors: Tensor, *, most_slopes: int = 0, least_bend: float = 0.0
 ) -> tuple[Logistic, float]:
     """Gauss-Newton steps on the log posterior, alternating with the scales.
 
     Args:
         sample: Rows, some of whose outcomes are zero and some not.
         descriptors: (n_arms, n_descriptors), each of which varies among the sample's arms.
+        most_slopes: The arms have slopes of their own if that makes no more than this in all.
         least_bend: The work ends after one step, with no gain, if the link would move that
             step's straight lines by less than this chi-square.
 
     Returns:
         The fit; and its gain over straight lines in the same terms, as a chi-square.
     """
-    fit = _blank(sample, descriptors)
+    fit = _blank(sample, descriptors, most_slopes)
     rows = _Likelihood(sample, descriptors, fit)
     scales, overall = _Scales(rows), sample.weight @ rows.event / sample.weight.sum()
     variance, mean = scales.first, torch.zeros_like(scales.first)

@@ -59,6 +59,13 @@ def _has_both(n_events: int, n_rows: int) -> bool:
     return n_rows >= FEWEST_ROWS and min(n_events, n_rows - n_events) >= FEWEST_PEOPLE
 
 
+def _beats_lines(sample: Sample, descriptors: Tensor) -> bool:
+    """The test leaves out the arms' own slopes, which would be most of its cost."""
+    # With many rows, a gain must also be large enough to pay for the time that it costs.
+    needed = CLEAR**2 * max(1, len(sample) / MANY_ROWS)
+    return fit_logistic(sample, descriptors, least_bend=(needed - CLEAR**2) / 2)[1] > needed
+
+
 def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> Odds | None:
     seen, width = at.summary, observations.encoding.width
     is_large = width > MOST_SLOPES or observations.n_arms > MOST_ARMS
@@ -74,13 +81,9 @@ def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> 
             return None
         placed = descriptors[sample.arm.unique()]
         varies = (placed != placed[0]).any(0)
-        # With many rows, a gain must also be large enough to pay for the time that it costs.
-        needed = CLEAR**2 * max(1, len(sample) / MANY_ROWS)
-        fit, gain = fit_logistic(
-            sample, descriptors[:, varies], (needed - CLEAR**2) / 2 * is_tested
-        )
-        if is_tested and not gain > needed:
+        if is_tested and not _beats_lines(sample, descriptors[:, varies]):
             return None
+        fit, _ = fit_logistic(sample, descriptors[:, varies], most_slopes=MOST_SLOPES)
         return fit, sample.design[:MOST_PEOPLE].clone(), varies, len(sample)
 
     # Arms that were added since the checkpoint make no difference to the fit.
