@@ -132,12 +132,16 @@ class Guardrail:
         error = float(shares @ pull) ** 0.5
         return error, pull / max(error, 1e-150)
 
+    def margin(self, shares: Tensor) -> float:
+        """What the confidence adds to the excess at the arms' `shares`."""
+        return self.sigmas * self._at(shares.cpu())[0]
+
     def interval(
         self, by_person: Tensor | None, weight: Tensor, probabilities: Tensor
     ) -> tuple[float, float]:
         """The least and most that the excess could be, for rows with these shares of the units."""
         shares = (weight @ probabilities).cpu()
-        excess, margin = float(shares @ self.expected), self.sigmas * self._at(shares)[0]
+        excess, margin = float(shares @ self.expected), self.margin(shares)
         if by_person is not None:
             excess += float(weight @ torch.einsum("na,na->n", probabilities, by_person))
         most = excess + margin + float((shares * (self.feared + self.surcharge)).sum()) + self.slack
@@ -149,9 +153,13 @@ class Guardrail:
         """The tangent limit at an allocation that breaks the bound; None if it holds."""
         if self.interval(by_person, weight, probabilities)[1] <= 0:
             return None
-        error, gradient = self._at((weight @ probabilities).cpu())
+        return self.tangent(by_person, weight @ probabilities)
+
+    def tangent(self, by_person: Tensor | None, shares: Tensor) -> MeanLimit:
+        """The tangent limit where the arms have these `shares`."""
+        error, gradient = self._at(shares.cpu())
         by_arm = self.expected + self.feared + self.surcharge + self.sigmas * gradient
-        by_arm = by_arm.to(probabilities)
+        by_arm = by_arm.to(shares)
         cut = MeanLimit(self.name, by_arm, -CUT_MARGIN * self.sigmas * error, slack=self.slack)
         if by_person is None or self.slopes is None:
             return cut

@@ -41,12 +41,10 @@ class StackedLimits(FeasibleSet):
             return super().try_project(scores, tolerance)
         if self.open_arms is not None:
             scores = scores.masked_fill(~self.open_arms, -math.inf)
-        if len(self.limits) * scores.numel() <= MOST_NUMBERS:
-            if self.stacked is None:
-                self.stacked = self._all_values() * scores.new_tensor(self.scale)[:, None, None]
-            if (found := self._by_newton(scores, tolerance)) is not None:
-                self.prices, probabilities = found
-                return probabilities
+        fits = len(self.limits) * scores.numel() <= MOST_NUMBERS
+        if fits and (found := self._by_newton(scores, tolerance)) is not None:
+            self.prices, probabilities = found
+            return probabilities
         projected, self.prices, self.last = [], self.prices.copy(), None
         for run, own in enumerate(scores):
             single = copy.copy(self._single)
@@ -74,5 +72,4 @@ class StackedLimits(FeasibleSet):
             return self.weight.new_zeros(len(binding), 0, len(self.weight), self.reserved.shape[-1])
         first = np.argsort(~binding, kind="stable")[:, : binding.sum(-1).max()]
         kept = self.weight.new_tensor(np.take_along_axis(binding, first, -1))
-        values = self._all_values() if self.stacked is None else self.stacked
-        return values[torch.from_numpy(first)] * kept[..., None, None]
+        return self.stacked.mT[torch.from_numpy(first)] * kept[..., None, None]
