@@ -181,14 +181,14 @@ def _sampled(
     )
 
 
-def _sample_size(observations: Observations) -> int:
+def sample_size(observations: Observations) -> int:
     """It halves as the width doubles, so that one more column seldom changes the sample."""
     return min(SAMPLE_ROWS, SAMPLE_ELEMENTS >> (observations.encoding.width - 1).bit_length())
 
 
 def sample_key(observations: Observations, n_batches: int) -> tuple:
     """What a sample of the first `n_batches` depends on."""
-    return observations.versions[:n_batches], observations.layout, _sample_size(observations)
+    return observations.versions[:n_batches], observations.layout, sample_size(observations)
 
 
 def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) -> list[Sample]:
@@ -209,7 +209,7 @@ def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) ->
 
 def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
     """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
-    return merged(_sampled_parts(observations, n_batches, amounts), _sample_size(observations))
+    return merged(_sampled_parts(observations, n_batches, amounts), sample_size(observations))
 
 
 def sample_ahead(observations: Observations) -> None:

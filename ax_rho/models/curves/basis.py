@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -70,11 +71,23 @@ class Curves:
         return by_row_blocks(columns, 3 * len(landmarks), points)
 
 
+class CurveSet(Protocol):
+    """Centred columns with first guesses at their sizes, as `Curves` has."""
+
+    @property
+    def width(self) -> int: ...
+    @property
+    def shared_size(self) -> float: ...
+    @property
+    def arm_size(self) -> float: ...
+    def __call__(self, design: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True, eq=False)
 class CurvedBasis:
     """Maps a design (..., n_units, n_columns) to itself followed by each set of curves."""
 
-    curves: tuple[Curves, ...]
+    curves: tuple[CurveSet, ...]
 
     @property
     def n_extra(self) -> int:

@@ -35,7 +35,7 @@ def rates_at(index: Tensor, loading: Tensor, level: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Logistic:
-    """The fit. Coefficients are in the order a, each b_j, each c, the k_j, the arms', the batches'."""
+    """Coefficients are in the order a, each b_j, each c, the k_j, the arms', the batches'."""
 
     centre: Tensor  # (n_inputs,): for the leading columns of the design
     unit: Tensor  # (n_inputs,)

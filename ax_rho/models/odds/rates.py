@@ -11,6 +11,7 @@ from ax_rho.models.checkpoints import (
     Checkpoint,
     checkpoints,
     sample_key,
+    sample_size,
     shape_checkpoint,
     steadied_sample,
 )
@@ -83,7 +84,8 @@ def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> 
         varies = (placed != placed[0]).any(0)
         if is_tested and not _beats_lines(sample, descriptors[:, varies]):
             return None
-        fit, _ = fit_logistic(sample, descriptors[:, varies], most_slopes=MOST_SLOPES)
+        most = int(MOST_SLOPES * min(1, MANY_ROWS / len(sample)) ** 0.5)  # for the same work
+        fit, _ = fit_logistic(sample, descriptors[:, varies], most_slopes=most)
         return fit, sample.design[:MOST_PEOPLE].clone(), varies, len(sample)
 
     # Arms that were added since the checkpoint make no difference to the fit.
@@ -112,7 +114,13 @@ def slopes_of(observations: Observations, basis: CurvedBasis | None) -> Slopes |
     if basis is None or not isinstance(basis.curves[0], RateCurves):
         return None
     found = checkpoints(observations)
-    at = max(found.curves, found.amounts, key=lambda checkpoint: checkpoint.n_batches)
+    # A sample that is full gains nothing by being fresher.
+    has_room = found.curves.summary.n_rows < sample_size(observations)
+    at = (
+        found.amounts
+        if has_room and found.amounts.n_batches > found.curves.n_batches
+        else found.curves
+    )
 
     def translate() -> Slopes | None:
         if (odds := _odds_at(observations, at, is_tested=at is found.curves)) is None:

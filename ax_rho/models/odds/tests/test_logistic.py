@@ -62,7 +62,7 @@ def test_the_derivatives_are_autograds():
     sample = sampled(dosed, 300, 9)
     fit, _ = fit_logistic(sample, DOSES, most_slopes=256)
     rows = _Likelihood(sample, DOSES, fit)
-    expected = torch.func.jacfwd(lambda at: rows.linearised(at)[0])(fit.mean)
+    expected = torch.autograd.functional.jacobian(lambda at: rows.linearised(at)[0], fit.mean)
     assert fit.n_sloped == 9
     torch.testing.assert_close(rows.linearised(fit.mean)[1], expected)
 
