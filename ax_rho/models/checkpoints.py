@@ -138,6 +138,15 @@ def checkpoints(observations: Observations) -> Checkpoints:
     return cache.fold("checkpoints", observations.versions, add, Checkpoints())
 
 
+def shape_checkpoint(observations: Observations) -> Checkpoint | None:
+    """That from which to learn how the features act; None if there are none, or the user said."""
+    encoding, has_formula = observations.encoding, observations.structure.arm_columns is not None
+    if encoding.width == 1 or encoding.raw or has_formula:
+        return None
+    at = checkpoints(observations).curves
+    return at if at.summary.n_rows else None
+
+
 def bounds(observations: Observations) -> Bounds | None:
     """The range of a rate, or of an amount of one sign, if every outcome so far lies in it."""
     seen = checkpoints(observations).latest.summary
@@ -172,14 +181,14 @@ def _sampled(
     )
 
 
-def _sample_size(observations: Observations) -> int:
+def sample_size(observations: Observations) -> int:
     """It halves as the width doubles, so that one more column seldom changes the sample."""
     return min(SAMPLE_ROWS, SAMPLE_ELEMENTS >> (observations.encoding.width - 1).bit_length())
 
 
 def sample_key(observations: Observations, n_batches: int) -> tuple:
     """What a sample of the first `n_batches` depends on."""
-    return observations.versions[:n_batches], observations.layout, _sample_size(observations)
+    return observations.versions[:n_batches], observations.layout, sample_size(observations)
 
 
 def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) -> list[Sample]:
@@ -200,7 +209,7 @@ def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) ->
 
 def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
     """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
-    return merged(_sampled_parts(observations, n_batches, amounts), _sample_size(observations))
+    return merged(_sampled_parts(observations, n_batches, amounts), sample_size(observations))
 
 
 def sample_ahead(observations: Observations) -> None:
@@ -224,3 +233,9 @@ def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amou
 
     key = sample_key(observations, at.n_batches)
     return observations.cache.get(("amounts", at.n_batches), key, learn)
+
+
+def steadied_sample(observations: Observations, at: Checkpoint) -> Sample:
+    """A sample of the rows up to a checkpoint, with heavy tails steadied as they were then."""
+    sample, amounts = sample_of(observations, at.n_batches), amounts_of(observations, at)
+    return sample if amounts is None else replace(sample, outcome=amounts(sample.outcome))
