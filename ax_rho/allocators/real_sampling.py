@@ -9,7 +9,7 @@ from torch import Tensor
 from ax_rho.allocators.interface import Policy, with_floor
 from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
 from ax_rho.data.tables import codec
-from ax_rho.linalg import by_row_blocks, quadratic_form
+from ax_rho.linalg import by_columns, by_row_blocks, quadratic_form
 from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.posterior import Posterior
 
@@ -62,7 +62,7 @@ class FactorSamplingPolicy:
         The log is the information that a unit would give, so an unusual one is not spent on doubt
         that it could not remove.
         """
-        variance = self.variance(design)
+        variance = by_columns(self.variance(design))
         if self.typical_variance is not None and self.noise_variance is not None:
             typical = self.typical_variance.clamp_min(1e-200)
             scale = typical / (typical / self.noise_variance).log1p()
@@ -77,7 +77,7 @@ class FactorSamplingPolicy:
             competing = competing | (allowed & ~competing.any(-1, keepdim=True))
         # Masks are applied as 0s and 1s: selecting by a mask costs ten times a product.
         left_out = (~competing).to(design)
-        mean = design @ self.mean.T
+        mean = by_columns(design @ self.mean.T)
         top, leader = mean.add(left_out, alpha=BARRED).max(-1, keepdim=True)
         # z = (leader's mean - arm's mean) / sd of that gap; an arm that is left out is far behind.
         gap = (top - mean).mul_((variance + variance.gather(-1, leader)).rsqrt_())

@@ -20,7 +20,7 @@ from ax_rho.allocators.interface import (
 from ax_rho.allocators.roots import standardised
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
-from ax_rho.linalg import by_row_blocks, normal_draws, quadratic_form
+from ax_rho.linalg import by_columns, by_row_blocks, normal_draws, quadratic_form
 from ax_rho.models.belief import require_small
 from ax_rho.models.posterior import Posterior
 
@@ -186,8 +186,8 @@ class TopTwoPolicy:
 
     def _by_stand_ins(self, design: Tensor, allowed: Tensor | None) -> Tensor:
         """Log probability that each allowed arm is the unit's best, (..., n_units, n_arms)."""
-        mean = design @ self.mean.mT
-        variance = self.variance(design)
+        mean = by_columns(design @ self.mean.mT)
+        variance = by_columns(self.variance(design))
         # A unit on which the arms cannot differ would divide by zero.
         sd = variance.clamp_min_(1e-12 * variance.amax(-1, keepdim=True)).add_(1e-60).sqrt_()
         barred = None if allowed is None else (~allowed).to(mean).mul_(BARRED)
