@@ -25,7 +25,7 @@ from ax_rho.models.odds.rates import follows_parameters
 
 CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.
 # A batch with more rows times columns than this is condensed, by Dask's workers if it has any.
-MOST_NUMBERS = 1 << 20
+MOST_NUMBERS = 1 << 17
 PARTS_AT_ONCE = 16
 MOST_TRAITS = 24  # Each adds a coefficient for every factor.
 
