@@ -1,10 +1,12 @@
 """Shapes and mixes of options drawn at random, with each verb timed beside its peer.
 
-    python -m benchmarks speed.sweep [--draws 30] [--first 0] [--named]
+    python -m benchmarks speed.sweep [--draws 30] [--first 0]
+    python -m benchmarks speed.sweep --named [--units 900000] [--only plain curves]
 
 A round (assign, then attach) and `recommend` stand beside MABWiser's LinTS, and `estimate_effects`
 beside a statsmodels regression with robust errors. It prints the ten worst ratios of our time to
 the peer's, and each verb's median and worst. `--named` times a few fixed cases in their place.
+The process's peak memory comes last; for that of one case, run it alone.
 """
 
 import argparse
@@ -117,12 +119,13 @@ def timed(case):
     }
 
 
-NAMED = [
-    Case(),
-    *(Case(options=(name,)) for name in OPTIONS[:3]),
-    Case(options=OPTIONS[:3]),
-    Case(units=700),
-]
+def named(units):
+    return {
+        "plain": Case(units=units),
+        **{name: Case(units=units, options=(name,)) for name in OPTIONS[:3]},
+        "all": Case(units=units, options=OPTIONS[:3]),
+        "small": Case(units=700),
+    }
 
 
 def table_of(cases):
@@ -141,11 +144,15 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=30)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--named", action="store_true")
+    parser.add_argument("--units", type=int, default=Case.units, help="in the named cases")
+    parser.add_argument("--only", nargs="+", choices=list(named(0)), default=list(named(0)))
     arguments = parser.parse_args()
     workload.quiet()
     if arguments.named:
-        print(table_of(NAMED).sort_values("verb", kind="stable").to_string(index=False))
+        cases = map(named(arguments.units).get, arguments.only)
+        print(table_of(cases).sort_values("verb", kind="stable").to_string(index=False))
     else:
         table = table_of(map(Case.drawn, range(arguments.first, arguments.first + arguments.draws)))
         print(table.nlargest(10, "ratio").to_string(index=False))
         print(table.groupby("verb")["ratio"].agg(["median", "max"]).to_string())
+    print(f"Peak memory: {workload.memory('VmHWM') / 1e9:.2f} GB")
