@@ -19,7 +19,6 @@ from ax_rho.allocators.real_sampling import (
 from ax_rho.allocators.top_two import MOST_PRECISE_SCORES, sampled_for
 from ax_rho.data.tables import codec
 from ax_rho.errors import InputError
-from ax_rho.models.low_rank.arm_rows import Rows, joined
 from ax_rho.models.low_rank.enhancement import Estimate, real_estimate
 from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.model import (
@@ -30,6 +29,7 @@ from ax_rho.models.low_rank.model import (
     section,
 )
 from ax_rho.models.low_rank.sampler import LARGEST_RANK
+from ax_rho.models.observed_rows import Rows, joined
 from ax_rho.models.posterior import Posterior
 
 Exploration = Literal["posterior", "forced"]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ax_rho.data.tables import codec
-from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.enhancement import Estimate
+from ax_rho.models.observed_rows import Rows
 
 # Forced rows for each free parameter of the fit, and their growth for each e-fold of the run.
 FORCED_PER_PARAMETER, FORCED_GROWTH = 3.0, 0.1

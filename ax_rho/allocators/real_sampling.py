@@ -10,7 +10,7 @@ from ax_rho.allocators.interface import Policy, with_floor
 from ax_rho.allocators.top_two import BARRED, grid_width, log_chance_best
 from ax_rho.data.tables import codec
 from ax_rho.linalg import by_columns, by_row_blocks, quadratic_form
-from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.posterior import Posterior
 
 LEAST_OPEN_ARMS = 4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.linalg import identity_like
-from ax_rho.models.sample import Sample
+from ax_rho.models.observed_rows import Rows
 
 # Of the outcomes other than zero. A normal law has 3, an exponential one 9.
 HEAVY_KURTOSIS = 12.0
@@ -83,7 +83,7 @@ def _real_share(
     return float(chance @ share), float(chance @ (share * typical))
 
 
-def _arm_share(values: Tensor, sample: Sample, unit: float, scale_up: float) -> tuple[float, float]:
+def _arm_share(values: Tensor, sample: Rows, unit: float, scale_up: float) -> tuple[float, float]:
     size = torch.bincount(sample.arm, sample.weight)
     mean = torch.bincount(sample.arm, sample.weight * values) / size.clamp_min(1e-300)
     within = sample.weight @ (values - mean[sample.arm]).square()
@@ -110,7 +110,7 @@ def _own_kind_chance(size: Tensor, arm: Tensor) -> float:
     return float(1 - 1 / (1 + odds))
 
 
-def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
+def _occurrence_share(sample: Rows, units: Tensor, scale_up: float) -> float:
     amounts = torch.bincount(sample.arm, minlength=len(units)).to(units)[units > 0]
     units = units[units > 0] / scale_up
     rate = float(amounts.sum() / units.sum())
@@ -119,7 +119,7 @@ def _occurrence_share(sample: Sample, units: Tensor, scale_up: float) -> float:
     )[0]
 
 
-def _feature_share(values: Tensor, sample: Sample) -> float:
+def _feature_share(values: Tensor, sample: Rows) -> float:
     """The same for differences along the features, shared or by arm: James and Stein's factor."""
     features = sample.design[:, 1:] - sample.design[:, 1:].mean(0)
     features = features[:, features.any(0)]
@@ -147,7 +147,7 @@ def _with_record(amounts: Amounts, extremes: Sequence[float], error: float) -> A
 
 
 def learn_amounts(
-    sample: Sample, extremes: Sequence[float], n_amounts: int, units: Tensor
+    sample: Rows, extremes: Sequence[float], n_amounts: int, units: Tensor
 ) -> Amounts | None:
     """How far to trust differences in amount; None if there are too few amounts to say.
 

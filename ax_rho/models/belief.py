@@ -19,7 +19,7 @@ from ax_rho.linalg import block_rows, by_row_blocks, pad_to
 from ax_rho.models.amounts import Amounts
 from ax_rho.models.change import Drift, Timeline
 from ax_rho.models.hierarchical import Structure
-from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.posterior import Posterior
 
 # Arms times columns squared: the size of a covariance matrix for each arm.

@@ -18,7 +18,7 @@ from ax_rho.data.tables.bulk import power_of_two
 from ax_rho.data.tables.ids import mix, smallest
 from ax_rho.models.amounts import HEAVY_KURTOSIS, Amounts, learn_amounts
 from ax_rho.models.belief import Bounds, Observations
-from ax_rho.models.sample import Sample, merged
+from ax_rho.models.observed_rows import Rows, joined
 
 # The factor by which the rows must grow before curves, or amounts, are learned again.
 CURVES_GROWTH, AMOUNTS_GROWTH = 2.0, 1.2
@@ -160,7 +160,7 @@ def bounds(observations: Observations) -> Bounds | None:
 
 def _sampled(
     rows: UnitRows, position: int, label: int, size: int, amounts: bool, most: int
-) -> Sample:
+) -> Rows:
     """At most `size` of the rows, and none whose priority is over `most`."""
     outcome = rows.outcome.numpy()
     keys = np.arange(len(outcome), dtype="uint64") if rows.keys is None else rows.keys
@@ -170,13 +170,14 @@ def _sampled(
     lowest = np.flatnonzero(priority <= most)
     lowest = lowest[smallest(priority[lowest], size)]
     chosen = torch.from_numpy(wanted[lowest])
-    return Sample(
+    return Rows(
         design=rows.design.index_select(0, chosen),
         arm=rows.arm[chosen],
         outcome=rows.outcome[chosen],
         weight=rows.outcome.new_ones(len(chosen)) if rows.weight is None else rows.weight[chosen],
         batch=torch.full_like(chosen, position),
-        priority=torch.from_numpy(priority[lowest]),
+        n_arms=0,
+        key=torch.from_numpy(priority[lowest]),
         person=torch.from_numpy(keys[wanted[lowest]].view("int64")),
     )
 
@@ -191,25 +192,28 @@ def sample_key(observations: Observations, n_batches: int) -> tuple:
     return observations.versions[:n_batches], observations.layout, sample_size(observations)
 
 
-def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) -> list[Sample]:
+def _sampled_parts(observations: Observations, n_batches: int, amounts: bool) -> list[Rows]:
     versions, layout, size = sample_key(observations, n_batches)
 
-    def add(parts: list[Sample], position: int) -> list[Sample]:
+    def add(parts: list[Rows], position: int) -> list[Rows]:
         batch = observations.batches[position]
-        most = int(parts[0].priority[-1]) if parts and len(parts[0]) == size else 2**63 - 1
+        full = parts[0].key if parts and len(parts[0]) == size else None
+        most = 2**63 - 1 if full is None else int(full[-1])
         options = {"label": batch.label, "size": size, "amounts": amounts, "most": most}
         parts = parts + batch.map(partial(_sampled, position=position, **options))
         is_large = len(parts) > MOST_PARTS or sum(map(len, parts)) > 2 * size
-        return [merged(parts, size)] if is_large else parts
+        return [joined(parts).lowest(size)] if is_large else parts
 
     observations.cache.put(("sampled", amounts), layout, n_batches)
     kept = observations.cache.get(("sample", amounts), (layout, size), Cache)
     return kept.fold("parts", versions, add, [])
 
 
-def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Sample:
+def sample_of(observations: Observations, n_batches: int, *, amounts: bool = False) -> Rows:
     """A sample of the rows of the first `n_batches`; with `amounts`, of those that are not zero."""
-    return merged(_sampled_parts(observations, n_batches, amounts), sample_size(observations))
+    parts = _sampled_parts(observations, n_batches, amounts)
+    sample = parts[0] if len(parts) == 1 else joined(parts).lowest(sample_size(observations))
+    return replace(sample, n_arms=observations.n_arms)
 
 
 def sample_ahead(observations: Observations) -> None:
@@ -235,7 +239,7 @@ def amounts_of(observations: Observations, at: Checkpoint | None = None) -> Amou
     return observations.cache.get(("amounts", at.n_batches), key, learn)
 
 
-def steadied_sample(observations: Observations, at: Checkpoint) -> Sample:
+def steadied_sample(observations: Observations, at: Checkpoint) -> Rows:
     """A sample of the rows up to a checkpoint, with heavy tails steadied as they were then."""
     sample, amounts = sample_of(observations, at.n_batches), amounts_of(observations, at)
     return sample if amounts is None else replace(sample, outcome=amounts(sample.outcome))

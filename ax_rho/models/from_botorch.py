@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ax_rho.data.tables import codec
 from ax_rho.models.belief import Observations
-from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.observed_rows import Rows
 
 # A posterior is joint over its points, so marginals are asked for this many at a time.
 POINTS_AT_ONCE = 512

@@ -9,9 +9,9 @@ import cvxpy
 import numpy as np
 import torch
 
-from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.nuclear import NuclearRegression
 from ax_rho.models.low_rank.tests.problems import low_rank_matrix, observe, seeded
+from ax_rho.models.observed_rows import Rows
 
 SIZES = ((10, 10, 200), (20, 20, 600), (30, 30, 1000), (40, 40, 2000))
 PENALTY_SHARE = 0.1

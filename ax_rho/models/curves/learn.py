@@ -13,7 +13,7 @@ from ax_rho.models.curves.relevance import learn_metric
 from ax_rho.models.curves.residuals import FEWEST_ROWS, ROWS_A_LANDMARK, Residuals, linear_residuals
 from ax_rho.models.curves.screen import Signs, screen
 from ax_rho.models.hierarchical import TYPICAL_INTERACTION
-from ax_rho.models.sample import Sample
+from ax_rho.models.observed_rows import Rows
 
 # The chance that a test lets curves in when there are none. They would cost time and little else.
 # It falls in proportion past this many rows, where time counts and real curves are plain to see.
@@ -105,7 +105,7 @@ def _curves(rows: Residuals, signs: Signs, scale_up: float, most: int) -> tuple[
 
 
 @torch.inference_mode(False)
-def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> CurvedBasis | None:
+def learn_curves(sample: Rows, n_arms: int, n_rows: int | None = None) -> CurvedBasis | None:
     """A basis for the curves and interactions that a sample shows, or None if it shows none.
 
     Curves that all arms share, and those in the differences between arms, get a distance each:
@@ -121,12 +121,12 @@ def learn_curves(sample: Sample, n_arms: int, n_rows: int | None = None) -> Curv
         >>> x = torch.linspace(-2, 2, 400, dtype=torch.float64)
         >>> design, arm = torch.stack([x**0, x], 1), torch.arange(400) % 2
         >>> noise = torch.randn(400, generator=torch.Generator().manual_seed(0)) / 2
-        >>> learn_curves(Sample.of(design, arm, arm * x + noise), 2) is None
+        >>> learn_curves(Rows.shuffled(design, arm, arm * x + noise), 2) is None
         True
-        >>> learn_curves(Sample.of(design, arm, arm * x**2 + noise), 2).n_extra > 0
+        >>> learn_curves(Rows.shuffled(design, arm, arm * x**2 + noise), 2).n_extra > 0
         True
     """
-    if len(sample.person[:FEWEST_ROWS].unique()) < FEWEST_PEOPLE:
+    if len(sample.people[:FEWEST_ROWS].unique()) < FEWEST_PEOPLE:
         return None
     if len(sample) < FEWEST_ROWS or (rows := linear_residuals(sample)) is None:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ax_rho.data.tables.samples import FEWEST_PEOPLE
 from ax_rho.linalg import identity_like
-from ax_rho.models.sample import Sample
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.statistics import in_order_of_arm
 
 SWEEPS = 3
@@ -145,7 +145,7 @@ def _ridge(gram: Tensor, moment: Tensor, noise: Tensor, least: float = 0.0) -> t
     return torch.linalg.solve(ratio * gram + identity_like(gram), ratio * moment), ratio
 
 
-def _standardised(sample: Sample) -> Residuals | None:
+def _standardised(sample: Rows) -> Residuals | None:
     design, outcome = sample.design, sample.outcome
     centre = design.mean(0)
     centred = (design - centre).float()
@@ -168,7 +168,7 @@ def _standardised(sample: Sample) -> Residuals | None:
         features=centred.index_select(0, order)[:, : len(centre)] @ scaling,
         residual=((outcome - outcome.mean()) / outcome.std()).float()[order],
         weight=sample.weight.float()[order],
-        person=sample.person[order],
+        person=sample.people[order],
         sizes=[size for size in torch.bincount(arm).tolist() if size],
         shuffled=torch.empty_like(order).scatter_(0, order, torch.arange(len(order))),
         centre=centre,
@@ -178,7 +178,7 @@ def _standardised(sample: Sample) -> Residuals | None:
     )
 
 
-def linear_residuals(sample: Sample) -> Residuals | None:
+def linear_residuals(sample: Rows) -> Residuals | None:
     """Residuals from batch and arm effects and shared and arm slopes, fitted in turn.
 
     None if no feature varies, or the outcome does not.

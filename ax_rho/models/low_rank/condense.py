@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ax_rho.linalg import identity_like
-from ax_rho.models.low_rank.arm_rows import Rows, joined
+from ax_rho.models.observed_rows import Rows, joined
 
 # Keeps a Cholesky factor defined for collinear columns. The fits take so little for rounding.
 JITTER = 1e-12

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ax_rho.linalg import by_row_blocks
 from ax_rho.models.hierarchical import fit
-from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.posterior import Posterior
 from ax_rho.models.statistics import Statistics, summarise
 

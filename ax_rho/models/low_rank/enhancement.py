@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ax_rho.linalg import pad_to
-from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.draws import SubspaceBelief, linear_posterior
 from ax_rho.models.low_rank.nuclear import NuclearFit, NuclearRegression
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.posterior import Posterior
 
 # With fewer arms or columns than this, low rank saves little, and the linear model is used.

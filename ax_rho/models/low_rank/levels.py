@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ax_rho.models.change import Timeline, timeline
 from ax_rho.models.hierarchical import LEAST_NOISE_SHARE, outcome_variance
-from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.draws import statistics_of
 from ax_rho.models.moves import Cells
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.statistics import in_periods
 
 

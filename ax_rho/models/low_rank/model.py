@@ -15,12 +15,12 @@ from ax_rho.models.belief import LinearBelief, Observations, as_units
 from ax_rho.models.checkpoints import amounts_of, bounds
 from ax_rho.models.crossed import principal
 from ax_rho.models.default import DefaultModel, fit_in_time
-from ax_rho.models.low_rank.arm_rows import Rows, joined
 from ax_rho.models.low_rank.condense import condensed
 from ax_rho.models.low_rank.draws import statistics_of
 from ax_rho.models.low_rank.enhancement import is_small
 from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.sampler import fit_low_rank
+from ax_rho.models.observed_rows import Rows, joined
 from ax_rho.models.odds.rates import follows_parameters
 
 CHAIN = "chain"  # The part of an allocator's memory that holds the sampler's state.

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ax_rho.models.low_rank.arm_rows import ArmGroups, Rows
+from ax_rho.models.low_rank.arm_rows import ArmGroups
+from ax_rho.models.observed_rows import Rows
 
 
 @dataclass(frozen=True)

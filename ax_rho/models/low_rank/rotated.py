@@ -8,7 +8,8 @@ make diagonal for every ratio at once. At most `n_columns` rotated rows are left
 import torch
 from torch import Tensor
 
-from ax_rho.models.low_rank.arm_rows import ArmGroups, Rows
+from ax_rho.models.low_rank.arm_rows import ArmGroups
+from ax_rho.models.observed_rows import Rows
 
 # Directions with a smaller share of the arm's largest eigenvalue are rounding error.
 NULL_SHARE = 1e-10

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ax_rho.linalg import pad_to
 from ax_rho.models.low_rank import gibbs
-from ax_rho.models.low_rank.arm_rows import Rows, normal
+from ax_rho.models.low_rank.arm_rows import normal
 from ax_rho.models.low_rank.draws import DrawnBelief
 from ax_rho.models.low_rank.enhancement import real_estimate
 from ax_rho.models.low_rank.gibbs import BasisSampler, Chain, Conditional
 from ax_rho.models.low_rank.rotated import RotatedRows
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.posterior import Posterior
 
 LARGEST_RANK = 40

@@ -17,7 +17,7 @@ from torch.nn.functional import one_hot, pad, softplus
 
 from ax_rho.linalg import inverse_root
 from ax_rho.models.curves.residuals import MOST_ARMS, group_means
-from ax_rho.models.sample import Sample
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.statistics import MOST_PERIODS
 
 # Typical standard deviations on the log odds: of the level and the parabolas, which is taken as
@@ -95,7 +95,7 @@ class Logistic:
         return (statistic - len(mean)) / max(2 * len(mean), 1) ** 0.5
 
 
-def _blank(sample: Sample, descriptors: Tensor, most_slopes: int) -> Logistic:
+def _blank(sample: Rows, descriptors: Tensor, most_slopes: int) -> Logistic:
     """The units of the features and descriptors, and the amounts, from the sample's rows alone."""
     # Later columns may belong to categories that these rows lack, and that other designs omit.
     design = sample.design[:, : int(sample.design.any(0).nonzero().max()) + 1]
@@ -115,7 +115,7 @@ def _blank(sample: Sample, descriptors: Tensor, most_slopes: int) -> Logistic:
 class _Likelihood:
     """The sample's rows, in the terms of the model."""
 
-    def __init__(self, sample: Sample, descriptors: Tensor, fit: Logistic) -> None:
+    def __init__(self, sample: Rows, descriptors: Tensor, fit: Logistic) -> None:
         self.sample, self.fit, self.x = sample, fit, fit.features(sample.design)
         self.event = (sample.outcome != 0).to(self.x)
         self.amount = fit.amounts(descriptors)[sample.arm]
@@ -181,7 +181,7 @@ class _Scales:
 
 
 def fit_logistic(
-    sample: Sample, descriptors: Tensor, *, most_slopes: int = 0, least_bend: float = 0.0
+    sample: Rows, descriptors: Tensor, *, most_slopes: int = 0, least_bend: float = 0.0
 ) -> tuple[Logistic, float]:
     """Gauss-Newton steps on the log posterior, alternating with the scales.
 

@@ -18,9 +18,9 @@ from ax_rho.models.checkpoints import (
 from ax_rho.models.curves.basis import CurvedBasis
 from ax_rho.models.curves.learn import MANY_ROWS
 from ax_rho.models.curves.residuals import FEWEST_ROWS
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.odds.linearised import RateCurves, Slopes
 from ax_rho.models.odds.logistic import Logistic, fit_logistic
-from ax_rho.models.sample import Sample
 from ax_rho.models.structure import ordered_descriptors
 
 # A test passes at this many standard deviations. If straight lines are right, the gain over them is
@@ -42,7 +42,7 @@ class Odds:
     def curves(self) -> RateCurves:
         return RateCurves.of(self.fit, self.people, self.descriptors)
 
-    def leaves(self, sample: Sample) -> Sample:
+    def leaves(self, sample: Rows) -> Rows:
         """The sample, less the part of its outcomes that `slopes_of` accounts for."""
 
         def means(design: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _has_both(n_events: int, n_rows: int) -> bool:
     return n_rows >= FEWEST_ROWS and min(n_events, n_rows - n_events) >= FEWEST_PEOPLE
 
 
-def _beats_lines(sample: Sample, descriptors: Tensor) -> bool:
+def _beats_lines(sample: Rows, descriptors: Tensor) -> bool:
     """The test leaves out the arms' own slopes, which would be most of its cost."""
     # With many rows, a gain must also be large enough to pay for the time that it costs.
     needed = CLEAR**2 * max(1, len(sample) / MANY_ROWS)
@@ -77,7 +77,7 @@ def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> 
 
     def learn() -> tuple[Logistic, Tensor, Tensor, int] | None:
         sample = steadied_sample(observations, at)
-        are_many = len(sample.person[:FEWEST_ROWS].unique()) >= FEWEST_PEOPLE
+        are_many = len(sample.people[:FEWEST_ROWS].unique()) >= FEWEST_PEOPLE
         if not (are_many and _has_both(int(sample.outcome.count_nonzero()), len(sample))):
             return None
         placed = descriptors[sample.arm.unique()]

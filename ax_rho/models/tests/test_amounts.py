@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ax_rho.models.amounts import learn_amounts
-from ax_rho.models.sample import Sample
+from ax_rho.models.observed_rows import Rows
 
 UNITS = 3000
 
@@ -20,7 +20,7 @@ def learned(arm, size, feature=None):
     design = torch.stack([size**0] if feature is None else [size**0, feature], 1)
     ends = size.sort().values[[0, 1, -2, -1]].tolist()
     units = torch.full((4,), UNITS, dtype=torch.float64)
-    return learn_amounts(Sample.of(design, arm, size), ends, len(size), units)
+    return learn_amounts(Rows.shuffled(design, arm, size), ends, len(size), units)
 
 
 def wins(runs):

@@ -11,9 +11,9 @@ from ax_rho.data.evidence import evidence_of
 from ax_rho.data.goals import target_of
 from ax_rho.models.default import fit_in_time
 from ax_rho.models.fitting import linear_belief
-from ax_rho.models.low_rank.arm_rows import Rows
 from ax_rho.models.low_rank.draws import statistics_of
 from ax_rho.models.low_rank.model import low_rank_belief
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.tests.reference import F64, normal, seeded
 from integration_tests.helpers import new_client
 

@@ -10,7 +10,7 @@ from ax_rho.models.curves.learn import learn_curves
 from ax_rho.models.curves.residuals import linear_residuals
 from ax_rho.models.curves.screen import screen
 from ax_rho.models.hierarchical import CurveTerms, Structure, fit
-from ax_rho.models.sample import Sample, merged
+from ax_rho.models.observed_rows import Rows, joined
 from ax_rho.models.statistics import summarise
 from ax_rho.models.tests.reference import F64, normal, seeded
 
@@ -24,7 +24,7 @@ def sample_of(gain, seed=0, size=2000, n_features=8, shared=lambda x: 0):
     generator, arm = seeded(seed), torch.arange(size) % 2
     x = normal(generator, size, n_features)
     outcome = shared(x) + (arm - 0.5) * gain(x) + normal(generator, size)
-    return Sample.of(with_constant(x), arm, outcome)
+    return Rows.shuffled(with_constant(x), arm, outcome)
 
 
 def share_of_gain(sample, gain):
@@ -106,7 +106,7 @@ def test_one_large_arm_does_not_make_the_others_slopes_pass_for_curves():
         generator, size = seeded(seed), 30_000
         x, arm = normal(generator, size, 10), (torch.arange(size) % 30 - 23).clamp_min(0)
         outcome = 0.4 * (arm % 2) * x[:, 0] + normal(generator, size)
-        assert learn_curves(Sample.of(with_constant(x), arm, outcome), 7) is None
+        assert learn_curves(Rows.shuffled(with_constant(x), arm, outcome), 7) is None
 
 
 def test_a_simple_curve_takes_few_landmarks_however_many_the_rows():
@@ -177,8 +177,8 @@ def test_awkward_samples_give_finite_columns_or_none(spoil):
 
 def test_a_sample_does_not_depend_on_how_rows_were_split():
     sample = sample_of(GAINS["band"], size=200)
-    parts = [sample.take(rows).lowest(50) for rows in torch.randperm(200).split([120, 10, 70])]
-    assert torch.equal(merged(parts, 50).design, sample.design[:50])
+    parts = [sample.subset(rows).lowest(50) for rows in torch.randperm(200).split([120, 10, 70])]
+    assert torch.equal(joined(parts).lowest(50).design, sample.design[:50])
 
 
 def test_many_categories_are_screened_without_error():
@@ -187,5 +187,5 @@ def test_many_categories_are_screened_without_error():
         generator, size = seeded(seed), 1000
         labels = [torch.randint(count, (size,), generator=generator) for count in (30, 3)]
         x = torch.cat([normal(generator, size, 8), *map(torch.nn.functional.one_hot, labels)], 1)
-        sample = Sample.of(with_constant(x), torch.arange(size) % 2, normal(generator, size))
+        sample = Rows.shuffled(with_constant(x), torch.arange(size) % 2, normal(generator, size))
         assert all(signs.p_value > 1e-5 for signs in screen(linear_residuals(sample)))

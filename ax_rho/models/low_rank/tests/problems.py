@@ -2,7 +2,7 @@
 
 import torch
 
-from ax_rho.models.low_rank.arm_rows import Rows
+from ax_rho.models.observed_rows import Rows
 
 
 def seeded(seed=0):

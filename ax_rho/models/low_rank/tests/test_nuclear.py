@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.models.low_rank.arm_rows import ArmGroups, Rows
+from ax_rho.models.low_rank.arm_rows import ArmGroups
 from ax_rho.models.low_rank.nuclear import NuclearRegression, shrink_spectrum
 from ax_rho.models.low_rank.tests.problems import low_rank_matrix, observe, randn, seeded
+from ax_rho.models.observed_rows import Rows
 from benchmarks.real.solver import convex_solver
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ax_rho.models.low_rank.arm_rows import joined
 from ax_rho.models.low_rank.condense import condensed
 from ax_rho.models.low_rank.enhancement import real_estimate
 from ax_rho.models.low_rank.levels import timeline_of
 from ax_rho.models.low_rank.sampler import fit_low_rank
 from ax_rho.models.low_rank.tests.problems import low_rank_matrix, observe, randn, seeded
+from ax_rho.models.observed_rows import joined
 from ax_rho.models.statistics import gram_by_arm
 
 

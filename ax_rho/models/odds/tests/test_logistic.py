@@ -7,9 +7,9 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import one_hot
 
+from ax_rho.models.observed_rows import Rows
 from ax_rho.models.odds.logistic import _Likelihood, fit_logistic
 from ax_rho.models.odds.rates import CLEAR
-from ax_rho.models.sample import Sample
 
 NO_DESCRIPTORS = torch.zeros(3, 0, dtype=torch.float64)
 DOSES = torch.linspace(-2, 2, 9, dtype=torch.float64)[:, None]
@@ -21,7 +21,7 @@ def sampled(rate, n_rows, n_arms=3, seed=0):
     design[:, 0] = 1
     arm = torch.randint(n_arms, (n_rows,), generator=generator)
     outcome = torch.rand(n_rows, generator=generator) < rate(design, arm)
-    return Sample.of(design, arm, outcome.double())
+    return Rows.shuffled(design, arm, outcome.double())
 
 
 def shared(design, arm):
