@@ -373,7 +373,8 @@ def under_arm(fitted: Belief, design: Tensor, arm: Tensor) -> tuple[Tensor, Tens
         step = max(len(arm), 1) if fitted.basis is None else 4 * block_rows(design.device)
         for rows, arms in zip(design.split(step), arm.split(step), strict=True):
             columns = fitted.columns(rows)
-            means.append(fitted.bounded((columns * posterior.mean[arms]).sum(-1), rows, arms))
+            mean = posterior.mean.index_select(0, arms).mul_(columns).sum(-1)
+            means.append(fitted.bounded(mean, rows, arms))
             variances.append(posterior.variance_of(columns, arms))
         return torch.cat(means), torch.cat(variances)
     mean, variance = fitted.predict(design), fitted.variance(design)

@@ -21,7 +21,8 @@ def variance_by_arm(design: Tensor, arm: Tensor, roots: Tensor) -> Tensor:
     variance = torch.empty_like(design[:, 0])
     for root, rows in zip(roots, rows_by_arm(arm, len(roots)), strict=True):
         if len(rows):
-            variance[rows] = quadratic_form(design[rows], (root @ root.T)[None])[:, 0]
+            own = design.index_select(0, rows)
+            variance[rows] = quadratic_form(own, (root @ root.T)[None])[:, 0]
     return variance.clamp_min_(0)
 
 
