@@ -37,14 +37,22 @@ def arms(bench):
     beside_ax(bench, "20 arms, four batches of 2,000", problem, ours)
 
 
-def weak_features(bench):
-    """The setting of the RHO paper's study that is kindest to a strategy with no features."""
-    problem = Personalization(noise_variance=0.2, context_variance=0.1)
+def personalization(bench, context_variance, fewer):
+    problem = Personalization(noise_variance=0.2, context_variance=context_variance)
     told = {"batches": problem.batches, "features": problem.features}
     ours = {"rho": rho_strategy(**told), "top_two": top_two_strategy(**told)}
     ours["rho, no features"] = rho_strategy(batches=problem.batches)
-    beside_ax(bench, "Personalization (0.2, 0.1)", problem, ours, fewer=1.5)
+    beside_ax(bench, f"Personalization (0.2, {context_variance})", problem, ours, fewer)
+
+
+def weak_features(bench):
+    """The setting of the RHO paper's study that is kindest to a strategy with no features."""
+    personalization(bench, 0.1, fewer=1.5)
+
+
+def strong_features(bench):
+    personalization(bench, 5, fewer=8)
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(arms, weak_features)
+    Bench(__doc__).run(arms, weak_features, strong_features)

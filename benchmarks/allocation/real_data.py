@@ -1,4 +1,4 @@
-"""Default strategies against Ax's built-ins on public experiments."""
+"""Default strategies against Ax's built-ins on public experiments. `--only none` skips Ax's."""
 
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,9 @@ def against_built_ins(bench, title, scenario, ours=1024, theirs=64, gp=8):
         "rho": rho_strategy(batches=problem.batches),
         "top_two": top_two_strategy(),
         "uniform": uniform_strategy(),
-        **ax_rivals(len(problem.arms)),
     }
+    rivals = ax_rivals(len(problem.arms))
+    strategies |= {name: rivals[name] for name in rivals if name in (bench.args.only or rivals)}
     counts = dict.fromkeys(["rho", "top_two", "uniform"], ours)
     result = bench.compare(problem, strategies, theirs, botorch=gp, sobol=theirs // 2, **counts)
     table = result.table.set_index("metric")

@@ -1,16 +1,11 @@
 """The studies of the RHO paper (Che, Wang and Namkoong), as a percentage of uniform's regret."""
 
-from pathlib import Path
-
 import pandas as pd
 
 from ax_rho import rho_strategy, top_two_strategy, uniform_strategy
-from ax_rho.comparison import ax_rivals
 from ax_rho.comparison.problems import DayOfWeek, Personalization, RandomArms
 from benchmarks.support.reporting import Bench, percent, show
-from benchmarks.support.study_plots import headline_plot, horizon_plot
 
-IMAGES = Path(__file__).parents[2] / "docs" / "images"
 # (noise variance, context variance): the replications that bring standard errors under 1.
 SETTINGS = {(0.2, 0.1): 1760, (0.2, 5): 240, (1, 0.1): 1280, (1, 5): 256}
 
@@ -51,16 +46,14 @@ def other_noise(bench):
 
 
 def horizon(bench):
-    rows, tables = {}, []
+    rows = {}
     for batches in (2, 4, 7, 10, 15):
         problem = study((0.2, 0.1), batches=batches)
         strategies = papers_strategies(problem)
         del strategies["myopic"]
         result = bench.compare(problem, strategies, 256)
         rows[f"{batches} batches"] = percent(result, "uniform", "expected_regret")
-        tables.append(result.relative_to("uniform", "expected_regret").assign(batches=batches))
     show("Personalization (0.2, 0.1) by horizon, Gaussian noise", rows)
-    horizon_plot(pd.concat(tables), IMAGES / "horizon.png")
 
 
 def day_strategies(problem):
@@ -167,25 +160,7 @@ def default_model(bench):
     show("Personalization: the default model's cost, in points of uniform's regret", rows)
 
 
-def built_ins(bench):
-    common, own = {}, {}
-    for setting in SETTINGS:
-        problem = study(setting)
-        count = 64 if setting[1] < 1 else 16
-        strategies = {"rho": rho_strategy(batches=10, features=problem.features), **ax_rivals(10)}
-        few = min(count, 24)
-        result = bench.compare(
-            problem, strategies, count, rho=96, factorial=few, sobol=few, botorch=count // 4 + 4
-        )
-        common[str(setting)] = percent(result, "rho", "expected_regret")
-        own[str(setting)] = percent(result, "rho", "own_expected_regret")
-        if setting == (0.2, 5):
-            headline_plot(result, IMAGES / "headline.png")
-    show("Ax's built-ins as a percentage of RHO's regret (default model), common rule", common)
-    show("The same, by each one's own recommendation", own)
-
-
 if __name__ == "__main__":
     Bench(__doc__).run(
-        gaussian, day_of_week, launch, learned_prior, default_model, built_ins, horizon, other_noise
+        gaussian, day_of_week, launch, learned_prior, default_model, horizon, other_noise
     )
