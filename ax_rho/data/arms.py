@@ -214,7 +214,8 @@ def assemble(
     is_member = membership(space)
     control = [experiment.status_quo.parameters] if experiment.status_quo else []
     names = {key_of(arm.parameters): name for name, arm in experiment.arms_by_name.items()}
-    tried = [arm.parameters for _, trial in trials for arm in trial.arms_by_name.values()]
+    once_each = {name: arm for _, trial in trials for name, arm in trial.arms_by_name.items()}
+    tried = [arm.parameters for arm in once_each.values()]
     arms = {key_of(arm): arm for arm in (*earlier, *(listed or ()), *control, *tried, *others)}
     for arm in listed or ():
         if key_of(arm) not in names and not is_member(arm):
