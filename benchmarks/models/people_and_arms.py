@@ -1,12 +1,13 @@
 """What crossing people with arms gains, and what it costs where there is nothing to find.
 
-    python -m benchmarks models.people_and_arms PROBLEM... [--runs 8] [--first-seed 100]
+    python -m benchmarks models.people_and_arms PROBLEM... [--runs 8] [--first-seed 200]
 
 A problem is topic, price, price_range, embedding, score, unrelated or useless. The figure is the
 share of the possible gain over a random arm that `recommend` gets for new people; for topic and
 embedding, among arms that nobody has had. "own slopes" is the default model without the crossed
 terms, and for score with the columns as plain features. Kernel ridge has an even split of the same
-people, and chooses its lengths and penalty by leave-one-out error.
+people, and chooses its lengths and penalty by leave-one-out error. The topics have a formula
+that states the truth. Differences are from the first method, in points of its regret too.
 """
 
 import argparse
@@ -24,14 +25,17 @@ from ax.api.configs import RangeParameterConfig
 from scipy.spatial.distance import cdist
 from scipy.special import expit
 
-from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy
+from ax_rho import BatchClient, real_strategy, rho_strategy, top_two_strategy, uniform_strategy
 
 BATCHES, SCORED = 4, 2000
 STRATEGIES = {
     "rho": lambda **options: rho_strategy(batches=BATCHES, **options),
     "top-two": top_two_strategy,
     "real": lambda **options: real_strategy(batches=BATCHES, **options),
+    "even split": uniform_strategy,
 }
+
+RIVALS = {"price": ["kernel ridge"], "topic": ["even split, formula"]}
 
 
 @dataclass
@@ -202,6 +206,8 @@ def share_of_gain(problem: str, method: str, seed: int) -> float:
     else:
         name, _, without = method.partition(", ")
         world.options = {} if without else world.options
+        if without == "formula":
+            world.options = {"formula": "likes * topic"}
         with patch("ax_rho.models.structure.traits_of", lambda _: ()) if without else nullcontext():
             earned = ours(world, STRATEGIES[name], people, seed)
     means = world.means(people, world.arms[-world.n_unseen :])
@@ -212,21 +218,23 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("problems", nargs="+", choices=WORLDS)
     parser.add_argument("--runs", type=int, default=8)
-    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=200)
     parser.add_argument("--methods", nargs="+", default=[*STRATEGIES, "top-two, own slopes"])
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
     for problem in arguments.problems:
         first = None
-        for method in arguments.methods + ["kernel ridge"] * (problem == "price"):
+        for method in arguments.methods + RIVALS.get(problem, []):
             began = time.process_time()
             shares = pd.Series([share_of_gain(problem, method, seed) for seed in seeds])
             seconds = (time.process_time() - began) / len(seeds)
             first = shares if first is None else first
+            apart, regret = shares - first, max(100 - first.mean(), 1e-9) / 100
             print(
                 f"{problem:12}{method:22}{shares.mean():6.1f} ± {shares.sem():.1f}%, against the "
-                f"first {(shares - first).mean():+.1f} ± {(shares - first).sem():.1f}; "
+                f"first {apart.mean():+.1f} ± {apart.sem():.1f}, or {-apart.mean() / regret:+.1f} ± "
+                f"{apart.sem() / regret:.1f} of its regret; "
                 f"{seconds:.1f} s a run",
                 flush=True,
             )

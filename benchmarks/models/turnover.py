@@ -34,14 +34,14 @@ STRATEGIES = {
 }
 VOWPAL_CHOICES = {
     "terms": ["-q vf", "-q vf -q vi", ""],
-    "rate": [f"-l {rate}" for rate in (0.1, 0.02, 0.3, 1)],
+    "rate": [f"-l {rate}" for rate in (0.1, 0.02, 0.3, 1, 3)],
     "exploring": [
-        *(f"--epsilon {share}" for share in (0.1, 0.03, 0.2)),
+        *(f"--epsilon {share}" for share in (0.1, 0.01, 0.03, 0.2)),
         *("--squarecb --gamma_scale 30", "--softmax --lambda 30"),
     ],
-    "estimator": ["--cb_type mtr", "--cb_type dr", "--cb_type mtr --clip_p 1"],
+    "estimator": ["--cb_type mtr", "--cb_type dr", "--clip_p 1"],
 }
-VOWPAL_TUNED = "-q vf -l 0.02 --squarecb --gamma_scale 10"
+VOWPAL_TUNED = "-q vf -l 1 --epsilon 0.03 --clip_p 1"
 
 
 @dataclass(frozen=True)
