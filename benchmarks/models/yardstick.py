@@ -169,6 +169,11 @@ def report(results):
     if len(rivals := means.columns.intersection(list(RIVALS))):
         ahead = means.drop(columns=rivals).lt(means[rivals].min(axis=1), axis=0)
         rows["cells ahead of every rival"] = ahead.sum().astype(str)
+    if "forest" in wide:
+        saved = wide.rsub(wide["forest"], axis=0).groupby(CELL)
+        unit = 100 / means["forest"].sum()
+        share, error = unit * saved.mean().sum(), unit * (saved.sem() ** 2).sum(min_count=1) ** 0.5
+        rows["% under the forest"] = share.map("{:.1f}".format) + error.map(" ± {:.1f}".format)
     rows["processor seconds a run"] = results.groupby("method")["seconds"].mean().round(2)
     rows["replications"] = by_cell.count().min()
     show("Held-out people given the wrong arm, in percent", rows)
