@@ -233,8 +233,8 @@ if __name__ == "__main__":
             apart, regret = shares - first, max(100 - first.mean(), 1e-9) / 100
             print(
                 f"{problem:12}{method:22}{shares.mean():6.1f} ± {shares.sem():.1f}%, against the "
-                f"first {apart.mean():+.1f} ± {apart.sem():.1f}, or {-apart.mean() / regret:+.1f} ± "
-                f"{apart.sem() / regret:.1f} of its regret; "
+                f"first {apart.mean():+.1f} ± {apart.sem():.1f}, or "
+                f"{-apart.mean() / regret:+.1f} ± {apart.sem() / regret:.1f} of its regret; "
                 f"{seconds:.1f} s a run",
                 flush=True,
             )
