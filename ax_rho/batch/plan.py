@@ -209,7 +209,7 @@ class Planning:
             horizon.rows,
             past,
             n_units=self.n_units,
-            among=play and play.arms,
+            among=None if play is None else play.arms,
         )
         sample = PlanningSample(
             design=belief.columns(horizon.rows.design),

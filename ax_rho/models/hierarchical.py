@@ -314,9 +314,9 @@ def fit(
     mean = torch.zeros_like(data.moment)
     if stated is not None:
         mean, loadings = (part.to(mean) for part in stated)
-        shared = scales.shared.with_dense(loadings)
-        factor_sd = pad_to(scales.factor_sd, shared.n_factors, value=1.0)
-        scales, data = replace(scales, shared=shared, factor_sd=factor_sd), data.less(mean)
+        widened = scales.shared.with_dense(loadings)
+        factor_sd = pad_to(scales.factor_sd, widened.n_factors, value=1.0)
+        scales, data = replace(scales, shared=widened, factor_sd=factor_sd), data.less(mean)
     posterior = Update(scales, data).posterior(reference)
     # Factors that the prior leaves out would only slow the planner.
     used = posterior.shared.flatten(0, -2).any(0)

@@ -99,7 +99,7 @@ def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> 
 def odds_of(observations: Observations) -> Odds | None:
     """The logistic fit to the rows from which curves are learned, if it beats straight lines."""
     at = shape_checkpoint(observations)
-    return at and _odds_at(observations, at, is_tested=True)
+    return None if at is None else _odds_at(observations, at, is_tested=True)
 
 
 def follows_parameters(observations: Observations) -> bool:
