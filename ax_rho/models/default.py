@@ -104,13 +104,15 @@ def basis_of(observations: Observations) -> CurvedBasis | None:
     """Columns for the log odds and the curves that the rows up to the last checkpoint show."""
     if (at := shape_checkpoint(observations)) is None:
         return None
+    odds = odds_of(observations)
 
     def learn() -> CurvedBasis | None:
         sample = steadied_sample(observations, at)
-        if (odds := odds_of(observations)) is None:
+        if odds is None:
             return learn_curves(sample, observations.n_arms, at.summary.n_rows)
         others = learn_curves(odds.leaves(sample), observations.n_arms, at.summary.n_rows)
         return CurvedBasis((odds.curves(), *(others.curves if others else ())))
 
-    key = *sample_key(observations, at.n_batches), power_of_two(observations.n_arms)
+    rows = sample_key(observations, at.n_batches) if odds is None else odds.key
+    key = rows, power_of_two(observations.n_arms)
     return observations.cache.get(("curves", at.n_batches), key, learn)

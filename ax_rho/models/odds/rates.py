@@ -38,6 +38,7 @@ class Odds:
     people: Tensor  # some rows of the design
     descriptors: Tensor  # (n_arms, n_descriptors)
     n_rows: int  # that were fitted
+    key: tuple  # equal for equal fits
 
     def curves(self) -> RateCurves:
         return RateCurves.of(self.fit, self.people, self.descriptors)
@@ -93,7 +94,7 @@ def _odds_at(observations: Observations, at: Checkpoint, *, is_tested: bool) -> 
     if (found := observations.cache.get(("odds", at.n_batches, is_tested), key, learn)) is None:
         return None
     fit, people, varies, n_rows = found
-    return Odds(fit, pad_to(people, width), descriptors[:, varies], n_rows)
+    return Odds(fit, pad_to(people, width), descriptors[:, varies], n_rows, key)
 
 
 def odds_of(observations: Observations) -> Odds | None:
@@ -121,12 +122,12 @@ def slopes_of(observations: Observations, basis: CurvedBasis | None) -> Slopes |
         if has_room and found.amounts.n_batches > found.curves.n_batches
         else found.curves
     )
+    if (odds := _odds_at(observations, at, is_tested=at is found.curves)) is None:
+        return None
 
-    def translate() -> Slopes | None:
-        if (odds := _odds_at(observations, at, is_tested=at is found.curves)) is None:
-            return None
+    def translate() -> Slopes:
         columns, share = CurvedBasis(basis.curves[:1]), odds.n_rows / at.summary.n_rows
         return Slopes.of(odds.fit, odds.people, odds.descriptors, columns, share)
 
-    key = sample_key(observations, at.n_batches), observations.encoding.width, basis
+    key = odds.key, odds.descriptors.tolist(), observations.encoding.width, basis
     return observations.cache.get("odds as slopes", key, translate)
