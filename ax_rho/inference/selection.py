@@ -38,7 +38,8 @@ def correct_for_selection(
     its estimate falls to the end of that one, so the estimate is kept from making the winner worse
     than the average of the candidates that might have won.
 
-    `winner` is for an arm picked by a kindred estimate; by default it is `pick_winner`'s.
+    `winner` is for an arm picked by a kindred estimate; by default it is `pick_winner`'s. One that
+    is behind here may have had no luck at all, so its interval takes in the ordinary one.
     """
     n_rules = candidates.shape[-1]
     winner = (pick_winner(estimates, candidates, sign) if winner is None else winner).unsqueeze(-1)
@@ -81,8 +82,11 @@ def correct_for_selection(
     over_average = ratio(lead.where(near, 0.0).sum(-1), near.sum(-1).to(lead)).clamp(min=0)
     estimate = value + sign * (sign * (estimate - value)).clamp(min=-over_average)
     # After a near tie the hybrid interval shrinks to a sliver, far from what was seen.
+    is_behind = (candidates & (lead < 0)).any(-1)
+    margin = is_behind * stats.norm.isf(miss / 2) * (error * widening).nan_to_num().squeeze(-1)
+    lower, upper = lower.minimum(estimate).minimum(value - margin), upper.maximum(value + margin)
     below, above = _beyond_normal(estimates, target, level)
-    return estimate, lower.minimum(estimate).minimum(value) + below, upper.maximum(value) + above
+    return estimate, lower + below, upper + above
 
 
 def _beyond_normal(estimates: Estimates, target: Tensor, level: float) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,14 @@ def test_the_best_of_equal_arms_is_estimated_without_its_luck(rng, sign, offset)
     assert (sign * (estimate - average)).min() > -1e-12
 
 
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_a_winner_that_was_picked_on_other_evidence_is_covered(rng, sign):
+    result = estimate_arms([drawn_batch(rng, [1 / 24] * 24, normal(rng, 600, 960, 24))])
+    picked = torch.zeros(600, dtype=torch.long)
+    _, *ends = correct_for_selection(result, result.trusted[:, :24], picked, 0.95, sign, picked)
+    assert coverage(ends, 0) > 0.95 - 3 * (0.95 * 0.05 / 600) ** 0.5
+
+
 def test_a_clear_winner_needs_no_correction(rng):
     result = estimate_arms([drawn_batch(rng, [1 / 3] * 3, normal(rng, 900, 3) + tensor([0, 2, 0]))])
     estimate, low, high = correct_for_selection(result, result.trusted[:3], torch.tensor(1))
