@@ -78,7 +78,7 @@ def _trial_axis(trials: Sequence[int]) -> dict:
 
 def _by_arm(table: pd.DataFrame, index: str, values: str) -> pd.DataFrame:
     """A column for each of the largest arms, and one for all the others."""
-    wide = table.pivot_table(values, index, "arm", aggfunc="sum", fill_value=0, sort=False)
+    wide = table.pivot_table(values, index, "arm", "sum", fill_value=0, observed=True, sort=False)
     wide = wide.sort_index(axis=1).rename(columns=str)
     if wide.shape[1] <= MAX_COLOURS:
         return wide
